@@ -1,0 +1,23 @@
+"""torch.library operators for the attention and rotary embeddings of packed vision towers.
+
+The names below and `vitops.testing` are the public interface. Every other module is private.
+"""
+
+from vitops.kernels.explain import explain
+from vitops.kernels.external import register_backend
+from vitops.kernels.registry import use_backend
+from vitops.ops.attention import varlen_attention
+from vitops.ops.rotary import rotary, rotary_qk
+from vitops.ops.rotary_attention import rotary_attention
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "explain",
+    "register_backend",
+    "rotary",
+    "rotary_attention",
+    "rotary_qk",
+    "use_backend",
+    "varlen_attention",
+]

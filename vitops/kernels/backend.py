@@ -1,0 +1,34 @@
+"""What a backend is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryAttentionCall, RotaryCall
+
+AttentionKernel = Callable[[AttentionCall], tuple[Tensor, Tensor]]
+RotaryAttentionKernel = Callable[[RotaryAttentionCall], tuple[Tensor, Tensor]]
+AttentionBackwardKernel = Callable[[AttentionBackwardCall], tuple[Tensor, Tensor, Tensor]]
+RotaryKernel = Callable[[RotaryCall], tuple[Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A set of kernels, and three checks that each return a reason or None."""
+
+    name: str
+    priority: int  # the highest that takes a call gets it
+    attention: AttentionKernel | None = None
+    # Without this, a RotaryAttentionCall that the backend takes runs as rotary and then its `attention`.
+    rotary_attention: RotaryAttentionKernel | None = None
+    attention_backward: AttentionBackwardKernel | None = None
+    rotary: RotaryKernel | None = None
+    # Why it cannot run in this process at all. Asked once, at first need: the place for a lazy import.
+    unavailable: Callable[[], str | None] | None = None
+    # Why it cannot run this call. Asked before `unavailable`, so that a CPU call imports no GPU package.
+    declines: Callable[[Call], str | None] | None = None
+    # Why it should not be the default for a call that it can run. `use_backend` overrides this.
+    defers: Callable[[Call], str | None] | None = None
+    # One line for `vitops info`, such as a version or an instruction set. Asked only if available.
+    describe: Callable[[], str] | None = None

@@ -1,0 +1,85 @@
+"""Cut a pack into dense blocks of bounded size, for the backends that are written in PyTorch.
+
+A block holds only queries that see a key, and only keys that one of them sees. So rows past the last
+offset and rows that see no key are never read, whatever they hold.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from vitops.kernels.calls import AttentionCall
+from vitops.meta.attention import read_offsets
+
+# Scores in one block, over all heads: 16 MB in float32.
+MAX_SCORES = 1 << 22
+# Matrix products slow down below this many queries, so a block may pass the bound to reach it.
+_MIN_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Span:
+    """The same rows of `count` neighbouring segments of equal length."""
+
+    start: int
+    count: int
+    length: int
+    rows: slice
+
+    def of(self, x: Tensor) -> Tensor:
+        """A view of `x`, `[T, H, ...]`, as `[count, H, rows, ...]`."""
+        run = x[self.start : self.start + self.count * self.length]
+        return run.unflatten(0, (self.count, self.length))[:, self.rows].transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class Block:
+    queries: Span
+    keys: Span
+    visible: Tensor | None  # [queries, keys], or None where every query sees every key
+
+
+def blocks(call: AttentionCall, *, split_unmasked: bool = True) -> Iterator[Block]:
+    """The blocks of `call`. A kernel that never stores its scores may take unmasked segments whole."""
+    q_offsets = read_offsets("cu_seqlens", call.cu_seqlens, call.q.shape[0])
+    k_offsets = q_offsets
+    if call.cu_seqlens_k is not call.cu_seqlens:
+        k_offsets = read_offsets("cu_seqlens_k", call.cu_seqlens_k, call.k.shape[0])
+    split = split_unmasked or call.window != (-1, -1)
+    q_start = k_start = 0
+    for (q_length, k_length), run in groupby(zip(_lengths(q_offsets), _lengths(k_offsets), strict=True)):
+        count = len(list(run))
+        if q_length and k_length:
+            rows = max(MAX_SCORES // (call.q.shape[1] * k_length), _MIN_ROWS) if split else q_length * count
+            batch = max(rows // q_length, 1)
+            for first in range(0, count, batch):
+                size = min(batch, count - first)
+                for query_rows, key_rows, visible in _row_blocks(q_length, k_length, rows, call):
+                    queries = Span(q_start + first * q_length, size, q_length, query_rows)
+                    yield Block(queries, Span(k_start + first * k_length, size, k_length, key_rows), visible)
+        q_start += count * q_length
+        k_start += count * k_length
+
+
+def _lengths(offsets: list[int]) -> Iterator[int]:
+    return (end - start for start, end in pairwise(offsets))
+
+
+def _row_blocks(
+    q_length: int, k_length: int, rows: int, call: AttentionCall
+) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    left, right = (q_length + k_length if side < 0 else side for side in call.window)
+    shift = k_length - q_length  # query i lines up with key i + shift
+    for first in range(max(0, -shift - right), q_length, rows):
+        end = min(first + rows, q_length)
+        first_key, end_key = max(0, first + shift - left), min(k_length, end + shift + right)
+        visible = None
+        if first + shift + right < end_key - 1 or end - 1 + shift - left > first_key:
+            aligned = rearrange(torch.arange(first + shift, end + shift, device=call.device), "query -> query 1")
+            distance = torch.arange(first_key, end_key, device=call.device) - aligned
+            visible = (distance >= -left) & (distance <= right)
+        yield slice(first, end), slice(first_key, end_key), visible

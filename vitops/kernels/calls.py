@@ -1,0 +1,82 @@
+"""What a kernel is handed: one call, checked and in normal form.
+
+Every tensor may have any strides and storage offset, and none may be written. A kernel never sees an
+empty tensor or a pack of no segments. It returns fresh, contiguous tensors.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+
+@dataclass(slots=True)
+class AttentionCall:
+    """Asks for `(out [T, H, Dv], lse [H, T])`."""
+
+    kernel: ClassVar[str] = "attention"
+
+    q: Tensor  # [T, H, D]
+    k: Tensor  # [Tk, Hk, D]
+    v: Tensor  # [Tk, Hk, Dv]
+    # [S + 1], int32 or int64. Checked if on the CPU; on q's device they may hold anything.
+    cu_seqlens: Tensor
+    cu_seqlens_k: Tensor  # `cu_seqlens` itself where the caller gave none
+    max_seqlen: int | None  # an unchecked hint
+    scale: float  # finite; may be zero or negative
+    # Query i of Lq sees key j of Lk if -left <= j - (i + Lk - Lq) <= right; -1 is open. Causal is right = 0.
+    window: tuple[int, int]
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.q.dtype
+
+
+@dataclass(slots=True)
+class RotaryAttentionCall(AttentionCall):
+    """Asks for attention over q and k rotated and then rounded to their dtype."""
+
+    cos: Tensor  # [T, R/2], of any float dtype
+    sin: Tensor
+    interleaved: bool
+
+
+@dataclass(slots=True)
+class AttentionBackwardCall(AttentionCall):
+    """Asks for `(grad_q, grad_k, grad_v)`. Any backend may have made `out` and `lse`."""
+
+    kernel: ClassVar[str] = "attention_backward"
+
+    out: Tensor
+    lse: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor | None
+
+
+@dataclass(slots=True)
+class RotaryCall:
+    """Asks for each of `xs` rotated."""
+
+    kernel: ClassVar[str] = "rotary"
+
+    xs: tuple[Tensor, ...]  # one or two of [B, T, H, D] that differ in H alone
+    cos: Tensor  # [B, T, R/2], of any float dtype
+    sin: Tensor
+    interleaved: bool
+    inverse: bool  # turn the other way, as the backward pass does
+
+    @property
+    def device(self) -> torch.device:
+        return self.xs[0].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.xs[0].dtype
+
+
+Call = AttentionCall | RotaryCall

@@ -1,0 +1,117 @@
+"""The `reference` backend: plain PyTorch on any device. Read it as the specification.
+
+Its backward, in linear memory, serves every call that no other backend takes.
+"""
+
+from collections.abc import Sequence
+from math import inf
+
+import torch
+from einops import rearrange, reduce
+from torch import Tensor
+
+from vitops.kernels import registry
+from vitops.kernels.backend import Backend
+from vitops.kernels.blocks import Block, Span, blocks
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryCall
+from vitops.meta.attention import attention_outputs
+from vitops.meta.checks import compute_dtype
+from vitops.meta.rotary import rotary_outputs
+
+
+def _gather(span: Span, x: Tensor, call: AttentionCall) -> Tensor:
+    """Rows of `x` in the compute dtype, with the heads that share a key head side by side."""
+    rows = span.of(x).to(compute_dtype(call.dtype))
+    return rearrange(rows, "n (hk group) ... -> n hk group ...", hk=call.k.shape[1])
+
+
+def _scatter(span: Span, x: Tensor, grouped: Tensor) -> None:
+    span.of(x).copy_(rearrange(grouped, "n hk group ... -> n (hk group) ..."))
+
+
+def _scores(q: Tensor, k: Tensor, block: Block, call: AttentionCall) -> Tensor:
+    scores = (q @ k.mT).mul_(call.scale)
+    return scores if block.visible is None else scores.masked_fill_(~block.visible, -inf)
+
+
+def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    out, lse = attention_outputs(call.q, call.v)
+    out.zero_()
+    lse.fill_(-inf)
+    for block in blocks(call):
+        q = _gather(block.queries, call.q, call)
+        k, v = _gather(block.keys, call.k, call), _gather(block.keys, call.v, call)
+        scores = _scores(q, k, block, call)
+        _scatter(block.queries, out, scores.softmax(-1) @ v)
+        _scatter(block.queries, lse.T, scores.logsumexp(-1))
+    return out, lse
+
+
+def log_sum_exp(call: AttentionCall, lse: Tensor) -> None:
+    """Write the lse of every row that sees a key, for kernels that give none."""
+    for block in blocks(call):
+        q, k = _gather(block.queries, call.q, call), _gather(block.keys, call.k, call)
+        _scatter(block.queries, lse.T, _scores(q, k, block, call).logsumexp(-1))
+
+
+def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
+    grad_q = call.q.new_zeros(call.q.shape)
+    # Several blocks add to a key's gradient, so it is rounded only at the end.
+    grad_k, grad_v = (x.new_zeros(x.shape, dtype=compute_dtype(call.dtype)) for x in (call.k, call.v))
+    for block in blocks(call):
+        q, grad_out = _gather(block.queries, call.q, call), _gather(block.queries, call.grad_out, call)
+        k, v = _gather(block.keys, call.k, call), _gather(block.keys, call.v, call)
+        # A block holds whole rows, so the rounded `out` and `lse` are not needed.
+        weights = _scores(q, k, block, call).softmax(-1)
+        grad_weights = grad_out @ v.mT
+        row_term = (weights * grad_weights).sum(-1)
+        if call.grad_lse is not None:
+            row_term -= _gather(block.queries, call.grad_lse.T, call)
+        grad_scores = grad_weights.sub_(row_term[..., None]).mul_(weights).mul_(call.scale)
+        _scatter(block.queries, grad_q, grad_scores @ k)
+        block.keys.of(grad_k).add_(reduce(grad_scores.mT @ q, "n hk group key d -> n hk key d", "sum"))
+        block.keys.of(grad_v).add_(reduce(weights.mT @ grad_out, "n hk group key d -> n hk key d", "sum"))
+    return grad_q, grad_k.to(call.dtype), grad_v.to(call.dtype)
+
+
+def _pairs(x: Tensor, count: int, interleaved: bool) -> Tensor:
+    """A view of the rotated channels as `[2, ..., count]`: each pair's first channel, and its second."""
+    layout = "... (pair two) -> two ... pair" if interleaved else "... (two pair) -> two ... pair"
+    return rearrange(x[..., : 2 * count], layout, two=2, pair=count)
+
+
+def _rotary_dtype(x: Tensor, cos: Tensor) -> torch.dtype:
+    return torch.promote_types(compute_dtype(x.dtype), cos.dtype)
+
+
+def rotary(call: RotaryCall) -> tuple[Tensor, ...]:
+    count, dtype = call.cos.shape[-1], _rotary_dtype(call.xs[0], call.cos)
+    cos, sin = (rearrange(table.to(dtype), "b t pair -> b t 1 pair") for table in (call.cos, call.sin))
+    if call.inverse:
+        sin = -sin
+    outs = rotary_outputs(call.xs)
+    for x, out in zip(call.xs, outs, strict=True):
+        first, second = _pairs(x, count, call.interleaved).to(dtype)
+        out_first, out_second = _pairs(out, count, call.interleaved)
+        out_first.copy_(first * cos - second * sin)
+        out_second.copy_(second * cos + first * sin)
+        out[..., 2 * count :] = x[..., 2 * count :]
+    return outs
+
+
+def rotary_table_gradients(
+    grads: Sequence[Tensor], xs: Sequence[Tensor], cos: Tensor, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    """`grad_cos` and `grad_sin`. Tables are seldom trained, so every backend shares this."""
+    count, dtype = cos.shape[-1], _rotary_dtype(xs[0], cos)
+    grad_cos, grad_sin = (cos.new_zeros(cos.shape, dtype=dtype) for _ in range(2))
+    if xs[0].numel() and count:
+        for grad, x in zip(grads, xs, strict=True):
+            first, second = _pairs(x, count, interleaved).to(dtype)
+            grad_first, grad_second = _pairs(grad, count, interleaved).to(dtype)
+            grad_cos += (grad_first * first + grad_second * second).sum(-2).sum_to_size(cos.shape)
+            grad_sin += (grad_second * first - grad_first * second).sum(-2).sum_to_size(cos.shape)
+    return grad_cos.to(cos.dtype), grad_sin.to(cos.dtype)
+
+
+registry.add(Backend("reference", 0, attention=attention, attention_backward=attention_backward, rotary=rotary))

@@ -1,0 +1,116 @@
+"""The one place that picks a backend."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from vitops.kernels.backend import Backend
+from vitops.kernels.calls import Call
+
+_backends: dict[str, Backend] = {}  # highest priority first
+_unavailable: dict[str, str | None] = {}
+_forced: ContextVar[str | None] = ContextVar("vitops_forced_backend", default=None)
+_dry_run: ContextVar[bool] = ContextVar("vitops_dry_run", default=False)
+
+
+class Chosen(BaseException):
+    """Ends a dry run at its first kernel. Not an `Exception`, so that a model's own handlers let it pass."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+def add(backend: Backend) -> None:
+    global _backends
+    if backend.name in _backends:
+        raise ValueError(f"a backend named {backend.name!r} is already registered")
+    # Rebound rather than mutated: another thread may be walking the old table.
+    ranked = sorted([backend, *_backends.values()], key=lambda each: -each.priority)
+    _backends = {each.name: each for each in ranked}
+
+
+def backends() -> list[Backend]:
+    return list(_backends.values())
+
+
+def find(name: str) -> Backend:
+    if name not in _backends:
+        raise ValueError(f"unknown backend {name!r}; the backends are {', '.join(_backends)}")
+    return _backends[name]
+
+
+def why_unavailable(backend: Backend) -> str | None:
+    if backend.name not in _unavailable:
+        try:
+            reason = backend.unavailable() if backend.unavailable else None
+        except Exception as error:  # a broken optional package can raise anything on import
+            reason = f"{type(error).__name__}: {error}"
+        _unavailable[backend.name] = reason
+    return _unavailable[backend.name]
+
+
+def why_unable(backend: Backend, call: Call) -> str | None:
+    """Why `backend` cannot run `call`, even when forced."""
+    if getattr(backend, call.kernel) is None:
+        return f"has no {call.kernel} kernel"
+    return (backend.declines and backend.declines(call)) or why_unavailable(backend)
+
+
+def why_not_default(backend: Backend, call: Call) -> str | None:
+    return why_unable(backend, call) or (backend.defers and backend.defers(call)) or None
+
+
+def forced_name() -> str | None:
+    return _forced.get()
+
+
+def forced_for(call: Call) -> Backend | None:
+    name = _forced.get()
+    if name is None or getattr(_backends[name], call.kernel) is None:
+        return None
+    return _backends[name]
+
+
+def choose(call: Call) -> Backend:
+    if _dry_run.get():
+        raise Chosen(call)
+    if backend := forced_for(call):
+        if reason := why_unable(backend, call):
+            raise BackendDeclinedError(f"backend {backend.name!r} declines this call: {reason}")
+        return backend
+    for backend in _backends.values():
+        if why_not_default(backend, call) is None:
+            return backend
+    raise AssertionError("the reference backend takes every call")
+
+
+class BackendDeclinedError(RuntimeError):
+    """A forced backend cannot run a call."""
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force backend `name` for the kernels that it has, in this thread or task; the rest use the default.
+
+    A call that it declines raises `RuntimeError` with the reason. The choice is made inside the op, so
+    compiled code follows it with no recompile. Enter it around a compiled function, not inside one.
+    """
+    token = _forced.set(find(name).name)
+    try:
+        # Autograd's device threads cannot see a context variable, so backward stays on this thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _forced.reset(token)
+
+
+@contextmanager
+def dry_run() -> Iterator[None]:
+    """Make the first kernel call raise `Chosen` instead of running."""
+    token = _dry_run.set(True)
+    try:
+        yield
+    finally:
+        _dry_run.reset(token)

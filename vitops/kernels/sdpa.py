@@ -1,0 +1,92 @@
+"""The `sdpa` backend: PyTorch's scaled dot-product attention, segment by segment, on any device.
+
+Public SDPA returns no lse. On a CPU we call the kernel underneath it, which does, and its backward.
+Elsewhere lse and the backward come from the reference's formulas.
+"""
+
+from math import inf
+
+import torch
+import torch.nn.functional as F
+from einops import reduce, repeat
+from torch import Tensor
+
+from vitops.kernels import reference, registry
+from vitops.kernels.backend import Backend
+from vitops.kernels.blocks import Block, blocks
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.meta.attention import attention_outputs
+from vitops.meta.checks import compute_dtype
+
+
+def _operand(x: Tensor, heads: int, width: int) -> Tensor:
+    """`x`, `[n, heads or fewer, rows, width or less]`, as SDPA's kernels need it."""
+    if x.shape[1] != heads:
+        x = repeat(x, "n hk row d -> n (hk group) row d", group=heads // x.shape[1])
+    if x.shape[3] != width:
+        x = F.pad(x, (0, width - x.shape[3]))
+    # With no error, the CPU kernel misreads a last stride other than 1 (torch 2.9, 2.11), and on ROCm
+    # strided inputs have given garbage. Other devices' fused kernels need aligned rows.
+    if x.is_cpu and x.stride(3) == 1 and x.stride(2) >= width:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _operands(block: Block, call: AttentionCall, *more: Tensor) -> list[Tensor]:
+    """The block's q, k and v, then its rows of `more`, all with q's heads and one head size."""
+    width = max(call.q.shape[2], call.v.shape[2])
+    views = [block.queries.of(call.q), block.keys.of(call.k), block.keys.of(call.v), *map(block.queries.of, more)]
+    return [_operand(view, call.q.shape[1], width) for view in views]
+
+
+def _bias(block: Block, call: AttentionCall) -> Tensor | None:
+    if block.visible is None:
+        return None
+    return call.q.new_zeros(block.visible.shape).masked_fill_(~block.visible, -inf)
+
+
+def _has_fused_cpu_kernel(call: AttentionCall) -> bool:
+    # That kernel takes the row maximum before it scales, so it needs a positive scale.
+    return call.q.is_cpu and call.scale > 0
+
+
+def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    out, lse = attention_outputs(call.q, call.v)
+    out.zero_()
+    lse.fill_(-inf)
+    fused = _has_fused_cpu_kernel(call)
+    for block in blocks(call, split_unmasked=not fused):
+        q, k, v = _operands(block, call)
+        if fused:
+            block_out, block_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                q, k, v, attn_mask=_bias(block, call), scale=call.scale
+            )
+            block.queries.of(lse.T).copy_(block_lse)
+        else:
+            q, scale = (q, call.scale) if call.scale > 0 else (-q, -call.scale) if call.scale else (q * 0, 1.0)
+            block_out = F.scaled_dot_product_attention(q, k, v, attn_mask=block.visible, scale=scale)
+        block.queries.of(out).copy_(block_out[..., : out.shape[2]])
+    if not fused:
+        reference.log_sum_exp(call, lse)
+    return out, lse
+
+
+def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
+    if not _has_fused_cpu_kernel(call) or call.grad_lse is not None:
+        return reference.attention_backward(call)
+    grad_q = call.q.new_zeros(call.q.shape)
+    grad_k, grad_v = (x.new_zeros(x.shape, dtype=compute_dtype(call.dtype)) for x in (call.k, call.v))
+    for block in blocks(call, split_unmasked=False):
+        q, k, v, out, grad_out = _operands(block, call, call.out, call.grad_out)
+        lse = block.queries.of(call.lse.T)
+        block_q, block_k, block_v = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad_out, q, k, v, out, lse, 0.0, False, attn_mask=_bias(block, call), scale=call.scale
+        )
+        block.queries.of(grad_q).copy_(block_q[..., : grad_q.shape[2]])
+        for total, part in ((grad_k, block_k), (grad_v, block_v)):
+            part = part[..., : total.shape[2]].to(total.dtype)
+            block.keys.of(total).add_(reduce(part, "n (hk group) key d -> n hk key d", "sum", hk=total.shape[1]))
+    return grad_q, grad_k.to(call.dtype), grad_v.to(call.dtype)
+
+
+registry.add(Backend("sdpa", 10, attention=attention, attention_backward=attention_backward))

@@ -1,0 +1,95 @@
+"""Arguments and outputs of the attention ops."""
+
+from collections.abc import Sequence
+from math import inf
+
+from torch import Tensor
+
+from vitops.meta.checks import check_alike, check_device, check_float, check_index, check_shape, compute_dtype
+
+
+def check_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen: int | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int] | None = None,
+) -> None:
+    """All that can be checked of `varlen_attention`'s arguments without reading a tensor's values."""
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    for name, shape in (("q", q_shape), ("k", k_shape), ("v", v_shape)):
+        if len(shape) != 3 or shape[1] == 0 or shape[2] == 0:
+            raise ValueError(f"{name} must be [tokens, heads > 0, head size > 0], got shape {list(shape)}")
+    check_float("q", q)
+    check_alike("k", k, "q", q)
+    check_alike("v", v, "q", q)
+    if k_shape[2] != q_shape[2]:
+        raise ValueError(f"k must have q's head size, {q_shape[2]}, got {k_shape[2]}")
+    if v_shape[0] != k_shape[0] or v_shape[1] != k_shape[1]:
+        raise ValueError(f"v must have k's tokens and heads, {list(k_shape[:2])}, got {list(v_shape[:2])}")
+    if q_shape[1] % k_shape[1] != 0:
+        raise ValueError(f"k's head count must divide q's, {q_shape[1]}, got {k_shape[1]}")
+
+    _check_offsets_tensor("cu_seqlens", cu_seqlens, q)
+    if cu_seqlens_k is not None:
+        _check_offsets_tensor("cu_seqlens_k", cu_seqlens_k, q)
+        check_shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens.shape)
+    elif k_shape[0] != q_shape[0]:
+        raise ValueError(f"without cu_seqlens_k, k must have q's {q_shape[0]} tokens, got {k_shape[0]}")
+
+    if scale is not None and not -inf < scale < inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+    if window is not None and (len(window) != 2 or window[0] < -1 or window[1] < -1):
+        raise ValueError(f"window must be (left, right), each at least 0 or -1 for open, got {tuple(window)}")
+
+
+def _check_offsets_tensor(name: str, offsets: Tensor, q: Tensor) -> None:
+    check_index(name, offsets)
+    if offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"{name} must be [segments + 1], got shape {list(offsets.shape)}")
+    if not offsets.is_cpu and offsets.device != q.device:
+        raise ValueError(f"{name} must be on the CPU or on q's device, {q.device}, got {offsets.device}")
+
+
+def read_offsets(name: str, offsets: Tensor, tokens: int) -> list[int]:
+    """The values of real offsets into `tokens` rows, checked. Waits for the device if they are on one."""
+    values: list[int] = offsets.tolist()
+    if values[0] != 0:
+        raise ValueError(f"{name} must start at 0, got {values[0]}: pass cumulative offsets, not lengths")
+    if values != sorted(values):
+        at = next(i for i in range(1, len(values)) if values[i] < values[i - 1])
+        raise ValueError(f"{name} must never fall, got {values[at]} after {values[at - 1]} at index {at}")
+    if values[-1] > tokens:
+        raise ValueError(f"{name} must end at or before the {tokens} tokens given, got {values[-1]}")
+    return values
+
+
+def check_attention_gradients(
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, v: Tensor
+) -> None:
+    tokens, heads, _ = q.shape
+    for name, tensor in (("grad_out", grad_out), ("out", out)):
+        check_alike(name, tensor, "q", q)
+        check_shape(name, tensor, (tokens, heads, v.shape[2]))
+    if lse.dtype != compute_dtype(q.dtype):
+        raise TypeError(f"lse must be {compute_dtype(q.dtype)}, got {lse.dtype}")
+    check_device("lse", lse, "q", q)
+    check_shape("lse", lse, (heads, tokens))
+    if grad_lse is not None:
+        check_alike("grad_lse", grad_lse, "lse", lse)
+        check_shape("grad_lse", grad_lse, lse.shape)
+
+
+def attention_outputs(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Uninitialised `out` and `lse`."""
+    tokens, heads, _ = q.shape
+    return q.new_empty((tokens, heads, v.shape[2])), q.new_empty((heads, tokens), dtype=compute_dtype(q.dtype))
+
+
+def attention_gradients(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Uninitialised `grad_q`, `grad_k` and `grad_v`."""
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)

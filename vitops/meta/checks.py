@@ -1,0 +1,41 @@
+"""Checks that several ops share. Each error names the argument and the value found."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_FLOAT_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_INDEX_DTYPES = frozenset({torch.int32, torch.int64})
+
+
+def check_float(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+
+
+def check_index(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+
+
+def check_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(f"{name} must be on {other_name}'s device, {other.device}, got {tensor.device}")
+
+
+def check_alike(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    """`tensor` has the dtype and device of `other`."""
+    if tensor.dtype != other.dtype:
+        raise TypeError(f"{name} must have {other_name}'s dtype, {other.dtype}, got {tensor.dtype}")
+    check_device(name, tensor, other_name, other)
+
+
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums and of lse for inputs of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

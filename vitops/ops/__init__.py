@@ -1,0 +1,1 @@
+"""What an op is: its schema, registration, autograd, autocast and Python wrapper."""

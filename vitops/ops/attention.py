@@ -1,0 +1,154 @@
+"""`varlen_attention` and its backward op."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from vitops.kernels import dispatch
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.meta import attention as meta
+from vitops.ops.autograd import Derivative
+from vitops.ops.library import define
+
+
+@overload
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None = ...,
+    *,
+    max_seqlen: int | Tensor | None = ...,
+    scale: float | None = ...,
+    causal: bool = ...,
+    window: Sequence[int] | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def varlen_attention(*args: Any, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
+def varlen_attention(  # type: ignore[misc]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    max_seqlen: int | Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int] | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention within each segment of a packed sequence.
+
+    Args:
+        q: `[T, H, D]`.
+        k: `[Tk, Hk, D]`, where Hk divides H.
+        v: `[Tk, Hk, Dv]`.
+        cu_seqlens: `[S + 1]` offsets of the segments, from 0. Rows past the last one give zeros.
+        cu_seqlens_k: offsets into k and v, where they differ from q's.
+        max_seqlen: the longest segment, as a hint for flash kernels. A tensor is dropped unread.
+        scale: of the scores; `D ** -0.5` by default.
+        causal: a query sees no later key. The last query lines up with the last key.
+        window: `(left, right)`: how far a query sees, inclusive; -1 is open.
+        return_lse: also return each row's log-sum-exp, `[H, T]`.
+
+    Returns:
+        `out`, `[T, H, Dv]`, or `(out, lse)`.
+    """
+    results: tuple[Tensor, Tensor] = torch.ops.vitops.varlen_attention.default(
+        q, k, v, cu_seqlens, cu_seqlens_k, usable_hint(max_seqlen), scale, causal, window
+    )
+    return results if return_lse else results[0]
+
+
+def usable_hint(max_seqlen: int | Tensor | None) -> int | None:
+    """Drop a hint that would cost a device sync to read, or a recompile when it changes."""
+    return None if torch.compiler.is_compiling() or isinstance(max_seqlen, Tensor) else max_seqlen
+
+
+def checked_fields(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen: int | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int | None, float, tuple[int, int]]:
+    """The fields of an `AttentionCall`, from the op's real arguments."""
+    meta.check_attention(q, k, v, cu_seqlens, cu_seqlens_k, max_seqlen, scale, causal, window)
+    tokens, _, head_size = q.shape
+    if cu_seqlens.is_cpu:
+        meta.read_offsets("cu_seqlens", cu_seqlens, tokens)
+    if cu_seqlens_k is None:
+        cu_seqlens_k = cu_seqlens
+    elif cu_seqlens_k.is_cpu:
+        meta.read_offsets("cu_seqlens_k", cu_seqlens_k, k.shape[0])
+    left = right = -1
+    if window is not None:
+        # A side that reaches past every key is open. This also keeps kernels' sums from overflowing.
+        left, right = (side if side < max(tokens, k.shape[0]) else -1 for side in window)
+    scale = head_size**-0.5 if scale is None else scale
+    return q, k, v, cu_seqlens, cu_seqlens_k, max_seqlen, scale, (left, 0 if causal else right)
+
+
+def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return dispatch.attention(AttentionCall(*checked_fields(*arguments)))
+
+
+def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    meta.check_attention(q, k, v, *rest)
+    return meta.attention_outputs(q, v)
+
+
+def _backward(
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    fields = checked_fields(q, k, v, *rest)
+    meta.check_attention_gradients(grad_out, grad_lse, out, lse, q, v)
+    return dispatch.attention_backward(AttentionBackwardCall(*fields, out, lse, grad_out, grad_lse))
+
+
+def _fake_backward(
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    meta.check_attention(q, k, v, *rest)
+    meta.check_attention_gradients(grad_out, grad_lse, out, lse, q, v)
+    return meta.attention_gradients(q, k, v)
+
+
+def derivative_through(backward_op: Any) -> Derivative:
+    """For an attention op whose backward op takes the output gradients, the outputs, then the op's arguments."""
+
+    def save(arguments: dict[str, Any], outputs: tuple[Tensor, Tensor], wanted: set[str]) -> dict[str, Any]:
+        tables = {"table_grads": True} if wanted & {"cos", "sin"} else {}
+        return {"out": outputs[0], "lse": outputs[1], **arguments, **tables}
+
+    def gradients(grad_out: Tensor | None, grad_lse: Tensor | None, out: Tensor, **saved: Any) -> Any:
+        return backward_op(torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, out, **saved)
+
+    return Derivative(save, gradients)
+
+
+BACKWARD_ARGUMENTS = "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse"
+OPTIONS = "SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None"
+_ARGUMENTS = f"Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, {OPTIONS}"
+
+_backward_op = define(
+    f"varlen_attention_backward({BACKWARD_ARGUMENTS}, {_ARGUMENTS}) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)",
+    run=_backward,
+    fake=_fake_backward,
+)
+define(
+    f"varlen_attention({_ARGUMENTS}) -> (Tensor out, Tensor lse)",
+    run=_attention,
+    fake=_fake_attention,
+    derivative=derivative_through(_backward_op),
+    autocast_inputs=3,
+)

@@ -1,0 +1,60 @@
+"""The `vitops` namespace, and what registering an op in it means."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
+
+from vitops.ops.autograd import Derivative, autograd_kernel
+
+_library = torch.library.Library("vitops", "DEF")
+
+# CompositeExplicitAutograd is the default for every device that has no entry of its own.
+_DEVICE_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd")
+_AUTOCAST_KEYS = [name for name in DispatchKey.__members__ if name.startswith("Autocast")]
+
+
+def define(
+    schema: str,
+    *,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    derivative: Derivative | None = None,
+    autocast_inputs: int = 0,
+) -> OpOverload:
+    """Register an op. Under autocast its first `autocast_inputs` tensors take the active dtype.
+
+    The dispatcher drops trailing arguments that equal their defaults, so `run` and `fake` repeat them.
+    """
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op: OpOverload = getattr(torch.ops.vitops, name).default
+    for key in _DEVICE_KEYS:
+        _library.impl(name, run, key)
+    torch.library.register_fake(op, fake, lib=_library)
+    _library.impl(name, autograd_kernel(op, derivative), "Autograd", with_keyset=True)
+    for key in _AUTOCAST_KEYS:
+        _library.impl(name, _autocast_kernel(op, key, autocast_inputs), key)
+    return op
+
+
+def _autocast_kernel(op: OpOverload, key: str, count: int) -> Callable[..., Any]:
+    # `register_autocast` would pin one dtype. Ops that cast nothing need this too: it keeps autocast
+    # away from the float32 matrix products inside their kernels.
+    keys = DispatchKeySet(getattr(DispatchKey, key))
+
+    def kernel(*args: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return op(*map(_to_active_dtype, args[:count]), *args[count:])
+
+    return kernel
+
+
+def _to_active_dtype(x: Tensor) -> Tensor:
+    device = x.device.type
+    eligible = x.is_floating_point() and x.dtype != torch.float64
+    if eligible and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return x.to(torch.get_autocast_dtype(device))
+    return x

@@ -1,0 +1,138 @@
+"""`rotary_attention` and its backward op."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from vitops.kernels import dispatch
+from vitops.kernels.calls import AttentionBackwardCall, RotaryAttentionCall
+from vitops.meta.attention import attention_gradients, attention_outputs, check_attention, check_attention_gradients
+from vitops.meta.rotary import check_rotary, table_gradients
+from vitops.ops.attention import BACKWARD_ARGUMENTS, OPTIONS, checked_fields, derivative_through, usable_hint
+from vitops.ops.library import define
+from vitops.ops.rotary import run_backward
+
+
+@overload
+def rotary_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    interleaved: bool = ...,
+    max_seqlen: int | Tensor | None = ...,
+    scale: float | None = ...,
+    causal: bool = ...,
+    window: Sequence[int] | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def rotary_attention(*args: Any, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
+def rotary_attention(  # type: ignore[misc]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    interleaved: bool = False,
+    max_seqlen: int | Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int] | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`rotary_qk` and then `varlen_attention`, without the trip through memory. The tables are `[T, R/2]`."""
+    results: tuple[Tensor, Tensor] = torch.ops.vitops.rotary_attention.default(
+        q, k, v, cos, sin, cu_seqlens, interleaved, usable_hint(max_seqlen), scale, causal, window
+    )
+    return results if return_lse else results[0]
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cu_seqlens: Tensor,
+    interleaved: bool = False,
+    *options: Any,
+) -> tuple[Tensor, Tensor]:
+    fields = checked_fields(q, k, v, cu_seqlens, None, *options)
+    check_rotary("q", q, cos, sin)
+    return dispatch.attention(RotaryAttentionCall(*fields, cos, sin, interleaved))
+
+
+def _fake_attention(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor, _: bool = False, *options: Any
+) -> tuple[Tensor, Tensor]:
+    check_attention(q, k, v, cu_seqlens, None, *options)
+    check_rotary("q", q, cos, sin)
+    return attention_outputs(q, v)
+
+
+def _backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cu_seqlens: Tensor,
+    interleaved: bool = False,
+    max_seqlen: int | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int] | None = None,
+    table_grads: bool = False,
+) -> tuple[Tensor, ...]:
+    call = AttentionBackwardCall(
+        *checked_fields(q, k, v, cu_seqlens, None, max_seqlen, scale, causal, window), out, lse, grad_out, grad_lse
+    )
+    check_rotary("q", q, cos, sin)
+    check_attention_gradients(grad_out, grad_lse, out, lse, q, v)
+    # Rows past the last offset may hold NaN, in the tables too, and zero times NaN is not zero.
+    unused = (torch.arange(q.shape[0], device=q.device) >= cu_seqlens[-1]).unsqueeze(1)
+    cos, sin = cos.masked_fill(unused, 0), sin.masked_fill(unused, 0)
+    call.q, call.k = dispatch.rotary([q, k], cos, sin, interleaved)
+    grad_q, grad_k, grad_v = dispatch.attention_backward(call)
+    grad_q, grad_k, *tables = run_backward([grad_q, grad_k], [q, k] if table_grads else None, cos, sin, interleaved)
+    return grad_q, grad_k, grad_v, *(grad.masked_fill_(unused, 0) if table_grads else grad for grad in tables)
+
+
+def _fake_backward(grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, *rest: Any) -> Any:
+    forward_arguments, table_grads = rest[:_FORWARD_COUNT], any(rest[_FORWARD_COUNT:])
+    _fake_attention(*forward_arguments)
+    q, k, v, cos, *_ = forward_arguments
+    check_attention_gradients(grad_out, grad_lse, out, lse, q, v)
+    return *attention_gradients(q, k, v), *table_gradients(cos, table_grads)
+
+
+_ARGUMENTS = (
+    f"Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, {OPTIONS}"
+)
+_FORWARD_COUNT = len(_ARGUMENTS.split(","))
+
+_backward_op = define(
+    f"rotary_attention_backward({BACKWARD_ARGUMENTS}, {_ARGUMENTS}, bool table_grads=False)"
+    " -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_cos, Tensor grad_sin)",
+    run=_backward,
+    fake=_fake_backward,
+)
+define(
+    f"rotary_attention({_ARGUMENTS}) -> (Tensor out, Tensor lse)",
+    run=_attention,
+    fake=_fake_attention,
+    derivative=derivative_through(_backward_op),
+    autocast_inputs=3,
+)
