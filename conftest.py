@@ -1,0 +1,17 @@
+import os
+import shutil
+import tempfile
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_configure(config):
+    # Inductor's disk cache does not notice a changed fake or backward, so each run starts with none.
+    if not hasattr(config, "workerinput"):
+        cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="vitops-inductor-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    else:
+        torch.set_num_threads(1)

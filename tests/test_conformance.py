@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from vitops.testing import CASES
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("backend", ["reference", "sdpa"])
+def test_pytorch_backends(backend, case, dtype, backward):
+    case.check(backend, dtype, DEVICE, backward=backward)

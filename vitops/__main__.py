@@ -1,0 +1,5 @@
+import sys
+
+from vitops.cli import main
+
+sys.exit(main())

@@ -1,0 +1,22 @@
+"""The `vitops` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from vitops.cli.errors import UsageError
+
+_COMMANDS: dict = {}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="vitops", description="Attention and rotary ops for packed vision towers.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    arguments = parser.parse_args(argv)
+    try:
+        return int(_COMMANDS[arguments.command].run(arguments))
+    except UsageError as error:
+        print(f"vitops {arguments.command}: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,5 @@
+"""Checks for ops and backends: `opcheck`, and the conformance cases."""
+
+from vitops.testing.cases import CASES
+
+__all__ = ["CASES"]
