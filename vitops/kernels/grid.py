@@ -1,0 +1,100 @@
+"""Grid bookkeeping in plain PyTorch, on any device, with no host sync. The grid is int64 and checked.
+
+Patches come image by image and frame by frame. Within a frame, each square of `merge_size` patches a side
+(a merged token) is contiguous, and the squares run row by row.
+"""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from vitops.meta.grid import padded_offsets, taps_per_axis
+
+_CUBIC_SHARPNESS = -0.75  # as in F.interpolate
+
+
+def _starts(counts: Tensor) -> Tensor:
+    return F.pad(counts.cumsum(0), (1, 0))
+
+
+def _locate(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """For each of `total` items, dealt out `counts` to an image: its image, and its index there."""
+    starts, index = _starts(counts), torch.arange(total, device=counts.device)
+    image = torch.searchsorted(starts, index, right=True) - 1
+    return image, index - starts[image]
+
+
+def _coordinates(grid: Tensor, num_patches: int, merge_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The image, frame, row and column of each patch."""
+    image, index = _locate(grid.prod(1), num_patches)
+    _, height, width = grid[image].unbind(1)
+    in_frame = index % (height * width)
+    square, in_square = in_frame // merge_size**2, in_frame % merge_size**2
+    squares_across = width // merge_size
+    row = square // squares_across * merge_size + in_square // merge_size
+    column = square % squares_across * merge_size + in_square % merge_size
+    return image, index // (height * width), row, column
+
+
+def positions(grid: Tensor, num_patches: int, merge_size: int) -> Tensor:
+    return torch.stack(_coordinates(grid, num_patches, merge_size)[1:], dim=1)
+
+
+def image_offsets(grid: Tensor) -> Tensor:
+    return _starts(grid.prod(1)).int()
+
+
+def frame_offsets(grid: Tensor, num_patches: int, merge_size: int) -> Tensor:
+    offsets = padded_offsets(grid, num_patches, merge_size)
+    # Frames past the last belong to one more image, whose frames are empty.
+    image, frame = _locate(grid[:, 0], len(offsets))
+    frame_size = F.pad(grid[:, 1] * grid[:, 2], (0, 1))
+    return offsets.copy_(_starts(grid.prod(1))[image] + frame * frame_size[image])
+
+
+def windows(grid: Tensor, num_patches: int, merge_size: int, window_size: int) -> tuple[Tensor, Tensor]:
+    """Merged tokens in window order, and the windows' offsets in patches."""
+    unit = merge_size**2
+    grid = torch.cat([grid[:, :1], grid[:, 1:] // merge_size], dim=1)
+    image, frame, row, column = _coordinates(grid, num_patches // unit, 1)
+    _, height, width = grid[image].unbind(1)
+    top, left = row - row % window_size, column - column % window_size
+    # Windows at the bottom and right edges are cut short.
+    rows, columns = (height - top).clamp(max=window_size), (width - left).clamp(max=window_size)
+    window_start = _starts(grid.prod(1))[image] + (frame * height + top) * width + left * rows
+    place = window_start + (row - top) * columns + column - left
+    order = torch.empty_like(place).scatter_(0, place, torch.arange(len(place), device=grid.device))
+
+    # Every token of a window writes the same start to that window's slot.
+    opens_window = (place == window_start)[order]
+    offsets = padded_offsets(grid, num_patches, merge_size).fill_(num_patches)
+    return order, offsets.scatter_(0, opens_window.cumsum(0) - 1, (window_start[order] * unit).int())
+
+
+def interpolation(
+    grid: Tensor, num_patches: int, merge_size: int, table_size: int, mode: str, align_corners: bool
+) -> tuple[Tensor, Tensor]:
+    """Rows of a square position table, and their weights, that resample it to each image."""
+    image, _, row, column = _coordinates(grid, num_patches, merge_size)
+    place, size = torch.stack([row, column]).float(), grid[image, 1:].T
+    if align_corners:
+        source = place * (table_size - 1) / (size - 1).clamp(min=1)
+    else:
+        source = (place + 0.5) * table_size / size - 0.5
+    count = taps_per_axis(mode)
+    taps = source.floor().unsqueeze(2) + torch.arange(1 - count // 2, 1 + count // 2, device=grid.device)
+    distance = (source.unsqueeze(2) - taps).abs()
+    row_weights, column_weights = 1 - distance if mode == "bilinear" else _cubic(distance)
+    row_taps, column_taps = taps.long().clamp(0, table_size - 1)
+    indices = row_taps.unsqueeze(2) * table_size + column_taps.unsqueeze(1)
+    weights = row_weights.unsqueeze(2) * column_weights.unsqueeze(1)
+    flatten = "patch down across -> patch (down across)"
+    return rearrange(indices, flatten).contiguous(), rearrange(weights, flatten).contiguous()
+
+
+def _cubic(distance: Tensor) -> Tensor:
+    """Keys' cubic convolution kernel, for distances up to 2."""
+    inner = (distance - 1) * ((_CUBIC_SHARPNESS + 2) * distance**2 - distance - 1)
+    outer = _CUBIC_SHARPNESS * (distance - 1) * (distance - 2) ** 2
+    return torch.where(distance <= 1, inner, outer)

@@ -1,0 +1,67 @@
+"""Arguments and outputs of the grid ops.
+
+`grid_thw` is `[N, 3]`: the frames, rows and columns of patches of each image or video. Output sizes come
+from the patch count, never from the grid's values.
+"""
+
+import torch
+from torch import Tensor
+
+from vitops.meta.checks import check_index
+
+_TAPS_PER_AXIS = {"bilinear": 2, "bicubic": 4}
+_MAX_PATCHES = 2**31 - 1  # offsets are int32
+
+
+def check_grid(grid_thw: Tensor, merge_size: int) -> None:
+    check_index("grid_thw", grid_thw)
+    if grid_thw.dim() != 2 or grid_thw.shape[1] != 3:
+        raise ValueError(f"grid_thw must be [images, 3], got shape {list(grid_thw.shape)}")
+    check_positive("merge_size", merge_size)
+
+
+def check_positive(name: str, value: int) -> None:
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+
+
+def check_grid_values(grid_thw: Tensor, num_patches: int, merge_size: int) -> None:
+    """For real tensors. On a GPU the grid is not read back: a bad one fails a device-side assertion."""
+    check_grid(grid_thw, merge_size)
+    if not 0 <= num_patches <= _MAX_PATCHES:
+        raise ValueError(f"num_patches, the total of grid_thw, must be from 0 to {_MAX_PATCHES}, got {num_patches}")
+    if grid_thw.is_cuda:
+        assert_grid_on_device(grid_thw, num_patches, merge_size)
+        return
+    total = 0
+    for index, (frames, rows, columns) in enumerate(grid_thw.tolist()):
+        found = f"got {[frames, rows, columns]} in row {index}"
+        if min(frames, rows, columns) < 1:
+            raise ValueError(f"grid_thw must hold positive sizes, {found}")
+        if rows % merge_size or columns % merge_size:
+            raise ValueError(
+                f"grid_thw's heights and widths must be multiples of the merge size, {merge_size}, {found}"
+            )
+        total += frames * rows * columns
+    if total != num_patches:
+        raise ValueError(f"grid_thw must add up to the {num_patches} patches given, got {total}")
+
+
+def assert_grid_on_device(grid_thw: Tensor, num_patches: int, merge_size: int) -> None:
+    # In float64 a huge product cannot wrap around to the right total.
+    adds_up = grid_thw.double().prod(1).sum() == num_patches
+    valid = adds_up & (grid_thw > 0).all() & (grid_thw[:, 1:] % merge_size == 0).all()
+    torch._assert_async(
+        valid, "grid_thw must be positive, divisible by the merge size, and add up to the patches given"
+    )
+
+
+def taps_per_axis(mode: str) -> int:
+    if mode not in _TAPS_PER_AXIS:
+        raise ValueError(f"mode must be one of {', '.join(_TAPS_PER_AXIS)}, got {mode!r}")
+    return _TAPS_PER_AXIS[mode]
+
+
+def padded_offsets(grid_thw: Tensor, num_patches: int, merge_size: int) -> Tensor:
+    """Uninitialised offsets with room for the most segments possible: one for each merged token."""
+    return grid_thw.new_empty(num_patches // merge_size**2 + 1, dtype=torch.int32)
