@@ -1,0 +1,26 @@
+"""Exported programs name these schemas. One may gain trailing arguments with defaults, and nothing else."""
+
+import pytest
+import torch
+
+from vitops.testing.samples import op_names
+
+expecttest = pytest.importorskip("expecttest")
+
+
+def test_schemas():
+    schemas = "\n".join(str(getattr(torch.ops.vitops, name).default._schema) for name in op_names())
+    expecttest.assert_expected_inline(schemas, """\
+vitops::grid_checked(Tensor grid_thw, SymInt num_patches, int merge_size) -> Tensor
+vitops::grid_cu_seqlens(Tensor grid_thw, SymInt num_patches, int merge_size, bool per_frame=True) -> Tensor
+vitops::grid_interpolation(Tensor grid_thw, SymInt num_patches, int merge_size, int table_size, str mode, bool align_corners) -> (Tensor indices, Tensor weights)
+vitops::grid_positions(Tensor grid_thw, SymInt num_patches, int merge_size) -> Tensor
+vitops::grid_windows(Tensor grid_thw, SymInt num_patches, int merge_size, int window_size) -> (Tensor order, Tensor cu_seqlens)
+vitops::rotary(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> Tensor
+vitops::rotary_attention(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor out, Tensor lse)
+vitops::rotary_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None, bool table_grads=False) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_cos, Tensor grad_sin)
+vitops::rotary_backward(Tensor grad, Tensor? x, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor grad_x, Tensor grad_cos, Tensor grad_sin)
+vitops::rotary_qk(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor, Tensor)
+vitops::rotary_qk_backward(Tensor grad_q, Tensor grad_k, Tensor? q, Tensor? k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor, Tensor, Tensor, Tensor)
+vitops::varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor out, Tensor lse)
+vitops::varlen_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)""")

@@ -1,0 +1,84 @@
+"""Arguments for every op in the namespace: strided views, empty inputs, options and gradients."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.testing.cases import CASES
+from vitops.testing.conformance import Case, Device
+
+Sample = tuple[Any, ...]
+
+_CASE_NAMES = {
+    "varlen_attention": ("grouped heads", "no tokens", "gradient of lse", "last stride of 2", "max_seqlen of 0"),
+    "rotary_attention": ("fused, partial", "fused, no tokens", "fused, strided"),
+    "rotary": ("rotary, broadcast tables", "rotary, no tokens", "rotary, channels first"),
+    "rotary_qk": ("q and k, grouped", "q and k, no tokens", "q and k, batched"),
+}
+
+
+def op_names() -> list[str]:
+    """Every op in `torch.ops.vitops`, as the dispatcher knows them."""
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted(name.removeprefix("vitops::") for name in names if name.startswith("vitops::"))
+
+
+def samples(op_name: str, dtype: torch.dtype, device: Device = "cpu") -> Iterator[Sample]:
+    """Positional arguments for `torch.ops.vitops.<op_name>`. Grid ops take no floats, and ignore `dtype`."""
+    if op_name not in _SAMPLERS:
+        raise LookupError(f"vitops::{op_name} has no samples")
+    return _SAMPLERS[op_name](dtype, device)
+
+
+def _cases(op_name: str) -> list[Case]:
+    by_name = {case.name: case for case in CASES}
+    return [by_name[name] for name in _CASE_NAMES[op_name]]
+
+
+def _forward(op_name: str, dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    for index, case in enumerate(_cases(op_name)):
+        trained = 1 if index == 2 else 5  # one sample leaves all but its first input frozen
+        yield tuple(
+            x.detach().requires_grad_() if at < trained and isinstance(x, Tensor) and x.is_floating_point() else x
+            for at, x in enumerate(case.arguments(dtype, device))
+        )
+
+
+def _attention_backward(op_name: str, dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    for index, case in enumerate(_cases(op_name)):
+        arguments = case.arguments(dtype, device)
+        out, lse = getattr(torch.ops.vitops, op_name)(*arguments)
+        grad_lse = torch.ones_like(lse) if index == 2 else None
+        table_grads = (index != 2,) if op_name == "rotary_attention" else ()
+        yield out.cos()[:, :1].expand_as(out), grad_lse, out, lse, *arguments, *table_grads
+
+
+def _rotary_backward(op_name: str, dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    for index, case in enumerate(_cases(op_name)):
+        *xs, cos, sin, interleaved = case.arguments(dtype, device)
+        yield *xs, *(None if index == 2 else x.cos() for x in xs), cos, sin, interleaved
+
+
+def _grid(options: list[Sample], dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    mixed = torch.tensor([[1, 10, 6], [3, 2, 4]], device=device)
+    for option in options:
+        yield mixed, 84, 2, *option
+    yield mixed.int().T.contiguous().T, 84, 1, *options[0]
+    yield mixed[:0], 0, 2, *options[0]
+
+
+_SAMPLERS: dict[str, Callable[[torch.dtype, Device], Iterator[Sample]]] = {
+    **{name: partial(_forward, name) for name in _CASE_NAMES},
+    "varlen_attention_backward": partial(_attention_backward, "varlen_attention"),
+    "rotary_attention_backward": partial(_attention_backward, "rotary_attention"),
+    "rotary_backward": partial(_rotary_backward, "rotary"),
+    "rotary_qk_backward": partial(_rotary_backward, "rotary_qk"),
+    "grid_checked": partial(_grid, [()]),
+    "grid_positions": partial(_grid, [()]),
+    "grid_cu_seqlens": partial(_grid, [(), (False,)]),
+    "grid_windows": partial(_grid, [(2,)]),
+    "grid_interpolation": partial(_grid, [(5, "bilinear", True), (4, "bicubic", False)]),
+}
