@@ -3,21 +3,31 @@
 The names below and `vitops.testing` are the public interface. Every other module is private.
 """
 
+from vitops.integrations.transformers.compiling import compile
+from vitops.integrations.transformers.exporting import export
+from vitops.integrations.transformers.patching import patch, unpatch
 from vitops.kernels.explain import explain
 from vitops.kernels.external import register_backend
 from vitops.kernels.registry import use_backend
 from vitops.ops.attention import varlen_attention
 from vitops.ops.rotary import rotary, rotary_qk
 from vitops.ops.rotary_attention import rotary_attention
+from vitops.ops.tables import axial_tables, mrope_tables
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "axial_tables",
+    "compile",
     "explain",
+    "export",
+    "mrope_tables",
+    "patch",
     "register_backend",
     "rotary",
     "rotary_attention",
     "rotary_qk",
+    "unpatch",
     "use_backend",
     "varlen_attention",
 ]

@@ -1,0 +1,53 @@
+
+import pytest
+import torch
+
+import vitops
+from tests.support.towers import FAMILY_NAMES, GRIDS, assert_near, gradients, make_inputs, run, stock_and_copy
+
+
+@pytest.fixture(params=FAMILY_NAMES)
+def pair(request):
+    stock, patched = stock_and_copy(request.param)
+    return stock, vitops.patch(patched)
+
+
+def test_outputs_and_gradients_match_stock(pair):
+    stock, patched = pair
+    for grid in GRIDS:
+        inputs = make_inputs(stock, grid)
+        with torch.no_grad():
+            assert_near(run(patched, inputs, output_hidden_states=True), run(stock, inputs, output_hidden_states=True))
+    inputs = make_inputs(stock)
+    assert_near(gradients(patched, inputs), gradients(stock, inputs))
+
+
+def test_no_images(pair):
+    stock, patched = pair
+    outputs = run(patched, make_inputs(stock, []))
+    assert list(outputs) == list(run(stock, make_inputs(stock)))
+    assert outputs.last_hidden_state.numel() == 0
+    # A rank with no image must still take part in the backward pass.
+    outputs.last_hidden_state.sum().backward()
+    assert all((each.grad == 0).all() for name, each in patched.named_parameters() if "attn" in name)
+
+
+@pytest.mark.parametrize(
+    ("grid", "patches", "cause"),
+    [
+        ([[1, 4, 4]], 20, "add up to the 20 patches given, got 16"),
+        ([[1, 4, 4]], 18, "add up to the 18 patches given, got 16"),
+        ([[1, 4, 4]], 0, "add up to the 0 patches given, got 16"),
+        ([[10**4, 10**4, 10**4]], 16, "got 1000000000000"),
+        ([[1, 4, 4], [0, 2, 2]], 16, r"positive sizes, got \[0, 2, 2\] in row 1"),
+        ([[1, -4, -4]], 16, "positive sizes"),
+        ([[1, 3, 4]], 12, "multiples of the merge size, 2"),
+        ([[1, 3, 3]], 9, "multiples of the merge size, 2"),
+    ],
+)
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "qwen2_5_vl"])
+def test_bad_grid(name, grid, patches, cause):
+    tower = vitops.patch(stock_and_copy(name)[1])
+    pixels, _ = make_inputs(tower)
+    with pytest.raises(ValueError, match=f"grid_thw.*{cause}"):
+        tower(pixels[:patches], torch.tensor(grid))

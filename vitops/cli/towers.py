@@ -1,0 +1,48 @@
+"""Qwen2.5-VL towers with random weights, for the commands that need a model and no download."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.integrations.transformers import miniature
+from vitops.integrations.transformers.families import find_towers
+
+FULL_DEPTH = 32
+_FULL_ATTENTION_EVERY = 8
+
+
+def _config(depth: int) -> Any:
+    """Qwen2.5-VL-3B's published sizes. Every eighth layer attends over the whole image, and so does the last."""
+    from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
+
+    return Qwen2_5_VLVisionConfig(
+        depth=depth,
+        hidden_size=1280,
+        intermediate_size=3420,
+        num_heads=16,
+        out_hidden_size=2048,
+        fullatt_block_indexes=sorted({*range(_FULL_ATTENTION_EVERY - 1, depth, _FULL_ATTENTION_EVERY), depth - 1}),
+        attn_implementation="sdpa",
+    )
+
+
+def _tower_class() -> Any:
+    from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
+
+    return Qwen2_5_VisionTransformerPretrainedModel
+
+
+def random_tower(depth: int, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Any:
+    """A stock tower of the 3B model's widths. As in a loaded checkpoint, its rotary frequencies stay float32."""
+    with torch.random.fork_rng(devices=[]):
+        torch.random.default_generator.manual_seed(0)
+        return _tower_class()._from_config(_config(depth), dtype=dtype).eval().to(device)
+
+
+def tiny_tower(device: torch.device | str = "cpu") -> Any:
+    return miniature.tiny_tower(_tower_class(), miniature.tiny_config(_config(FULL_DEPTH))).to(device)
+
+
+def random_pixels(tower: Any, grid_thw: Tensor) -> Tensor:
+    return miniature.random_pixels(tower, find_towers(tower)[0].family, grid_thw)

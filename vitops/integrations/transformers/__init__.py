@@ -1,0 +1,1 @@
+"""transformers' packed vision towers on our ops."""

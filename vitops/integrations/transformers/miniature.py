@@ -1,0 +1,72 @@
+"""A tiny tower of any family, with every weight random so that attention is far from uniform."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitops.integrations.transformers.families import Family
+
+_WIDTH, _DEPTH = 48, 2
+_SIZES = {
+    "depth": _DEPTH,
+    "num_hidden_layers": _DEPTH,
+    "hidden_size": _WIDTH,
+    "embed_dim": _WIDTH,
+    "adapter_in_dim": _WIDTH,
+    "num_heads": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "intermediate_size": 40,
+    "moe_intermediate_size": 16,
+    "projection_intermediate_size": 40,
+    "out_hidden_size": 32,
+    "adapter_out_dim": 32,
+    "num_position_embeddings": 25,
+    "vocab_size": 16,
+    "fullatt_block_indexes": [1],
+    "layer_types": ["window_attention", "full_attention"],
+    "mlp_layer_types": ["dense", "dense"],
+    "deepstack_visual_indexes": [0],
+}
+
+
+def tiny_config(config: Any, **changes: Any) -> Any:
+    """A copy of `config` in which only the sizes differ."""
+    fields = copy.deepcopy(config.to_dict())
+    fields |= {name: size for name, size in _SIZES.items() if name in fields}
+    if "image_size" in fields:
+        fields["image_size"] = 5 * config.patch_size
+    for name in ("per_layer_config", "quantization_config", "dtype", "output_attentions", "output_hidden_states"):
+        fields.pop(name, None)
+    return type(config)(**(fields | {"return_dict": True, "attn_implementation": "sdpa"} | changes))
+
+
+def tiny_tower(tower_class: type[nn.Module], config: Any, seed: int = 0) -> nn.Module:
+    """On the CPU, in float32 and eval mode. The global random state is left as it was."""
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        tower = tower_class(config).float().eval()
+    randomise(tower, seed)
+    return tower
+
+
+def randomise(model: nn.Module, seed: int = 0) -> None:
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator, device="cpu")
+            if parameter.dim() > 1:
+                parameter.copy_(noise * 1.5 * parameter[0].numel() ** -0.5)
+            else:
+                parameter.copy_(0.2 * noise + name.endswith("weight"))
+
+
+def random_pixels(tower: Any, family: Family, grid_thw: Tensor, seed: int = 0) -> Tensor:
+    """Patches for `grid_thw`, as the family's processor shapes them, in the tower's dtype and on its device."""
+    config, weight = tower.config, next(tower.parameters())
+    channels = getattr(config, "in_channels", None) or config.num_channels
+    patch = (channels * getattr(config, "temporal_patch_size", 1), config.patch_size, config.patch_size)
+    shape = (int(grid_thw.prod(1).sum()), *patch)
+    pixels = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(weight)
+    return pixels.unsqueeze(0) if family.patch_dim else pixels.flatten(1)

@@ -1,0 +1,82 @@
+"""A patched tower's forward: the class's own, handed the bookkeeping that it would do with `.tolist()`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.integrations.transformers.families import Family
+from vitops.integrations.transformers.padding import with_dummy_image, without_dummy_image
+
+# A tower that is given no max_seqlen may read one from the device. Our attention never looks at it.
+_UNUSED_MAX_SEQLEN = 0
+
+
+def forward(tower: Any, family: Family, parameters: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
+    """`parameters` names the stock forward's positional parameters, of which the first takes the pixels."""
+    arguments = dict(zip(parameters, args, strict=False), **kwargs)
+    if len(arguments) != len(args) + len(kwargs) or parameters[0] not in arguments or "grid_thw" not in arguments:
+        raise TypeError(f"the tower takes {', '.join(parameters)}, each once, and needs the pixels and grid_thw")
+    if arguments.get("output_attentions", tower.config.output_attentions):
+        raise NotImplementedError("output_attentions is not supported: a patched tower never forms attention weights")
+    if torch.compiler.is_dynamo_compiling() and _wants_hidden_states(tower, arguments):
+        _install_output_hooks(tower)
+
+    pixels, grid_thw = arguments.pop(parameters[0]), arguments.pop("grid_thw")
+    patches, merge_size = pixels.shape[family.patch_dim], tower.config.spatial_merge_size
+    # Stock code cannot reshape zero patches, and a compiled block would compile again for one. A count
+    # that is not whole merged tokens is an error, which a trace must live through for the grid op to report.
+    padded = torch.compiler.is_exporting() or patches < 2 or patches % merge_size**2 != 0
+    if padded:
+        pixels, grid_thw = with_dummy_image(pixels, grid_thw, family.patch_dim, merge_size)
+        patches = pixels.shape[family.patch_dim]
+    for name, value in _bookkeeping(tower, family, grid_thw, patches, pixels.device).items():
+        if padded or arguments.get(name) is None:  # the caller may have worked it out already
+            arguments[name] = value
+    outputs = type(tower).forward(tower, pixels, grid_thw=grid_thw, **arguments)
+    return without_dummy_image(outputs, patches, merge_size) if padded else outputs
+
+
+def _wants_hidden_states(tower: Any, arguments: dict[str, Any]) -> bool:
+    wanted = arguments.get("output_hidden_states", tower.config.output_hidden_states)
+    return wanted is not None and wanted is not False
+
+
+def _install_output_hooks(tower: Any) -> None:
+    """transformers installs them at first use, under a lock that cannot be traced. This runs untraced."""
+    from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+    maybe_install_capturing_hooks(tower)
+
+
+# What `torch.compiler.assume_constant_result` sets. Calling that would import Dynamo along with vitops.
+_install_output_hooks._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _bookkeeping(tower: Any, family: Family, grid_thw: Tensor, patches: int, device: torch.device) -> dict[str, Any]:
+    """What the stock forward takes as keywords in place of reading the grid."""
+    ops, merge_size = torch.ops.vitops, tower.config.spatial_merge_size
+    order = 1 if family.raster else merge_size
+    positions = ops.grid_positions(grid_thw, patches, order)
+    tensors = {
+        "position_ids": positions if family.clips else positions[:, 1:],
+        "cu_seqlens": ops.grid_cu_seqlens(grid_thw, patches, merge_size, not family.clips),
+    }
+    hints = {"max_seqlen": _UNUSED_MAX_SEQLEN}
+    if family.windows:
+        window_size = tower.window_size // merge_size // tower.patch_size
+        tensors["window_index"], tensors["cu_window_seqlens"] = ops.grid_windows(
+            grid_thw, patches, merge_size, window_size
+        )
+        hints["max_window_seqlen"] = _UNUSED_MAX_SEQLEN
+    if family.position_table is not None:
+        table = getattr(tower, family.position_table) if family.position_table else tower
+        tensors["interp_indices"], tensors["interp_weights"] = ops.grid_interpolation(
+            grid_thw,
+            patches,
+            order,
+            table.num_grid_per_side,
+            table.interpolation_mode,
+            table.interpolation_align_corners,
+        )
+    return {name: tensor.to(device) for name, tensor in tensors.items()} | hints
