@@ -1,0 +1,48 @@
+"""The `cpu` backend: our C++ kernels, in csrc/, called through ctypes."""
+
+from vitops.kernels import registry
+from vitops.kernels.backend import Backend
+from vitops.kernels.calls import Call, RotaryCall
+from vitops.kernels.cpu import abi, library
+from vitops.kernels.cpu.peak import peak_flops
+
+__all__ = ["peak_flops"]
+
+
+def _unavailable() -> str | None:
+    try:
+        library.load()
+    except library.UnavailableError as error:
+        return str(error)
+    return None
+
+
+def _declines(call: Call) -> str | None:
+    first, last = (call.xs[0], call.xs[-1]) if isinstance(call, RotaryCall) else (call.q, call.v)
+    if not first.is_cpu:
+        return f"takes CPU tensors, got {first.device}"
+    if first.dtype not in abi.DTYPES:
+        return f"takes float32, bfloat16 or float16, got {first.dtype}"
+    if (head_size := max(first.shape[-1], last.shape[-1])) > abi.LARGEST_HEAD:
+        return f"takes head sizes up to {abi.LARGEST_HEAD}, got {head_size}"
+    return None
+
+
+def _describe() -> str:
+    loaded = library.load()
+    cap = "" if loaded.isa == loaded.widest_isa else f", of {library.ISAS[loaded.widest_isa]}"
+    return f"instruction set {library.ISAS[loaded.isa]}{cap}"
+
+
+registry.add(
+    Backend(
+        "cpu",
+        50,
+        attention=abi.attention,
+        rotary_attention=abi.rotary_attention,
+        rotary=abi.rotary,
+        unavailable=_unavailable,
+        declines=_declines,
+        describe=_describe,
+    )
+)

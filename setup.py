@@ -1,0 +1,66 @@
+"""Builds the `cpu` backend's library. Everything else about the package is in pyproject.toml.
+
+The library includes neither Python's headers nor PyTorch's, so one build serves every version of both.
+`CXX` names the compiler, and `CXXFLAGS` and `LDFLAGS` add to its flags.
+"""
+
+import os
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+SOURCES = Path("vitops/kernels/cpu/csrc")
+# Contraction is off so that results are what the source says, with any compiler.
+FLAGS = "-std=c++17 -O2 -fPIC -fvisibility=hidden -fno-exceptions -fno-strict-aliasing -ffp-contract=off"
+AVX2 = "-mavx2 -mfma -mf16c"
+AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+EVERYWHERE = {"isa_portable.cpp": "", "driver.cpp": ""}
+X86_64 = {"isa_avx512.cpp": AVX512, "isa_avx2.cpp": AVX2, "isa_avx512_bf16.cpp": f"{AVX512} -mavx512bf16"}
+
+
+def run_compiler(flags: str, *paths: str | Path) -> str:
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *shlex.split(flags), *map(str, paths)]
+    try:
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise CompileError(f"{error}; vitops will work without its cpu backend") from error
+
+
+class BuildLibrary(build_ext):
+    """Compiles each instruction set's file with flags of its own, and links a plain shared library."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, ext: Extension) -> None:
+        library = Path(self.get_ext_fullpath(ext.name))
+        library.unlink(missing_ok=True)  # a failed build must not ship the last one's library
+        for folder in (library.parent, Path(self.build_temp)):
+            folder.mkdir(parents=True, exist_ok=True)
+        files = X86_64 | EVERYWHERE if run_compiler("-dumpmachine").startswith(("x86_64", "amd64")) else EVERYWHERE
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(self._compile, files, files.values()))
+        run_compiler(f"-shared {os.environ.get('LDFLAGS', '')} -o", library, *objects)
+
+    def _compile(self, name: str, isa_flags: str) -> Path:
+        target = Path(self.build_temp, name).with_suffix(".o")
+        run_compiler(f"{os.environ.get('CXXFLAGS', '')} {FLAGS} {isa_flags} -c -o", target, SOURCES / name)
+        return target
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    # Optional: with no compiler the install goes on, and the `sdpa` backend serves.
+    ext_modules=[Extension("vitops.kernels.cpu.libvitops_cpu", sources=[], optional=True)],
+    cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
+)

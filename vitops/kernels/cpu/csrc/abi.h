@@ -1,0 +1,91 @@
+// The C interface. abi.py packs these structs field by field, so every field is 8 bytes wide.
+#pragma once
+
+#include <stdint.h>
+
+namespace vitops {
+
+// Raise it here and in abi.py whenever this file changes meaning.
+constexpr int64_t kAbiVersion = 1;
+
+enum Isa : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kIsaCount };
+enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kDtypeCount };
+enum Status : int64_t { kOk, kOutOfMemory, kBadOffsets, kBadArgument };
+
+// `GOMP_parallel` of the OpenMP runtime that PyTorch has loaded. Linking one of our own could start a second pool.
+using Parallel = void (*)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+
+struct Launch {
+  int64_t isa, dtype, threads;
+  Parallel parallel;
+};
+
+// [T, H, D]. All strides are in elements.
+struct Tensor {
+  const void* data;
+  int64_t token_stride, head_stride, channel_stride;
+};
+
+// [H, T], float32.
+struct RowValues {
+  const float* data;
+  int64_t head_stride, token_stride;
+};
+
+// [S + 1] integers of 4 or 8 bytes. They are checked here again.
+struct Offsets {
+  const void* data;
+  int64_t stride, item_bytes;
+};
+
+// [T, pairs], float32, with neighbouring columns. No pairs, no rotation.
+struct Tables {
+  const float *cos, *sin;
+  int64_t cos_stride, sin_stride, pairs, interleaved;
+};
+
+struct Attention {
+  Launch launch;
+  int64_t tokens, heads, head_size, keys, key_heads, value_size, segments, left, right;
+  double scale;
+  Tensor q, k, v;
+  Offsets q_offsets, k_offsets;
+};
+
+// Outputs are contiguous, here and below.
+struct Forward : Attention {
+  Tables tables;
+  void* out;
+  float* lse;
+};
+
+struct Backward : Attention {
+  Tensor out, grad_out;
+  RowValues lse, grad_lse;  // grad_lse.data may be null
+  void *grad_q, *grad_k, *grad_v;
+};
+
+// x is [B, T, H, D] and the tables are [B, T, pairs].
+struct Rotary {
+  Launch launch;
+  int64_t batch, tokens, heads, head_size, inverse;
+  int64_t x_batch_stride, cos_batch_stride, sin_batch_stride;
+  Tensor x;
+  Tables tables;
+  void* out;
+};
+
+#pragma GCC visibility push(default)
+extern "C" {
+int64_t vitops_abi_version();
+int64_t vitops_widest_isa();  // this processor runs it and every one before it
+int64_t vitops_has_amx();
+int64_t vitops_forward(const Forward* call);
+int64_t vitops_backward(const Backward* call);
+int64_t vitops_rotary(const Rotary* call);
+// Runs `rounds` rounds of independent multiply-adds in registers. Returns the floating-point operations done.
+int64_t vitops_spin(const Launch* launch, int64_t rounds);
+}
+#pragma GCC visibility pop
+
+}  // namespace vitops

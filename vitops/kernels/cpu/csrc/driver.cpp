@@ -1,0 +1,213 @@
+// The entry points: check a call, cut it into pieces, and run them on the chosen instruction set's kernels.
+// Built with baseline flags, so it runs on any processor.
+#include "processor.h"
+#include "schedule.h"
+#include "segments.h"
+
+namespace vitops {
+namespace {
+
+// Sizes of scratch memory cannot overflow below this.
+constexpr int64_t kLargestHead = 1 << 24;
+// Keys are packed again for each piece. At this many queries that costs about 1%.
+constexpr int64_t kLongestPiece = 2048;
+// Packing a row costs about as much as meeting this many others.
+constexpr int64_t kPackingCost = 16;
+
+bool is_valid(const Launch& launch) {
+  return launch.isa >= 0 && launch.isa <= vitops_widest_isa() && launch.dtype >= 0 && launch.dtype < kDtypeCount &&
+         (launch.threads == 1 || (launch.threads > 1 && launch.parallel));
+}
+
+bool is_head_size(int64_t channels) { return channels > 0 && channels <= kLargestHead; }
+bool fit(const Tables& tables, int64_t head_size) { return tables.pairs >= 0 && tables.pairs <= head_size / 2; }
+bool is_valid(const Offsets& offsets) { return offsets.item_bytes == 4 || offsets.item_bytes == 8; }
+
+bool is_valid(const Attention& call) {
+  return is_valid(call.launch) && is_valid(call.q_offsets) && is_valid(call.k_offsets) && call.segments >= 0 &&
+         call.tokens >= 0 && call.keys >= 0 && call.heads > 0 && call.key_heads > 0 &&
+         call.heads % call.key_heads == 0 && is_head_size(call.head_size) && is_head_size(call.value_size);
+}
+
+const Kernels& kernels_of(const Launch& launch) { return kernels_of(launch.isa, launch.dtype); }
+int64_t item_bytes(const Launch& launch) { return launch.dtype == kFloat32 ? 4 : 2; }
+
+void zero_rows(void* x, Range rows, int64_t row_items, const Launch& launch) {
+  const int64_t row_bytes = row_items * item_bytes(launch);
+  memset(static_cast<char*>(x) + rows.begin * row_bytes, 0, size(rows) * row_bytes);
+}
+
+// Of one head of a segment.
+double cost(const Attention& call, const Segment& segment) {
+  const int64_t keys_seen = least(segment.keys, segment.band.high - segment.band.low + 1);
+  const double rows = double(segment.queries + segment.keys);
+  return (double(segment.queries) * keys_seen + kPackingCost * rows) * (call.head_size + call.value_size);
+}
+
+// Work in which each segment has `heads` heads, and each head is cut into parts of `step` rows.
+struct Cut {
+  int64_t heads, rows, step;
+
+  int64_t parts() const { return divide_up(rows, step); }
+  Group group(double head_cost) const { return {heads * parts(), head_cost / parts()}; }
+
+  // Calls `body(head, rows)` for `items`, joining neighbours into pieces of up to `longest` rows.
+  template <class Body>
+  void each_piece(Range items, int64_t longest, Body body) const {
+    each_part(items, parts(), [&](Range part) {
+      const int64_t head = part.begin / parts(), first = head * parts();
+      const int64_t end = least((part.end - first) * step, rows);
+      for (int64_t begin = (part.begin - first) * step, length; begin < end; begin += length) {
+        // Even lengths, so that no short piece packs all the keys for a few queries.
+        length = round_up(divide_up(end - begin, divide_up(end - begin, longest)), step);
+        body(head, Range{begin, least(begin + length, end)});
+      }
+    });
+  }
+};
+
+// No more than a thread's share, so that scratch memory over all threads stays in proportion to the inputs.
+int64_t longest_piece(const Attention& call, const Segments& segments, int64_t step) {
+  const int64_t share = divide_up(call.tokens * call.heads, 2 * call.launch.threads);
+  return round_up(most(least(least(segments.most_queries(), kLongestPiece), share), 1), step);
+}
+
+Status forward(const Forward& call, const Segments& segments) {
+  segments.each_unused_queries(call.tokens, [&](Range rows) {
+    zero_rows(call.out, rows, call.heads * call.value_size, call.launch);
+    for (int64_t head = 0; head < call.heads; ++head) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) call.lse[head * call.tokens + row] = -__builtin_inff();
+    }
+  });
+  const Kernels& kernels = kernels_of(call.launch);
+  const Extent extent = {longest_piece(call, segments, kernels.tile), segments.most_keys(), 0};
+  auto cut = [&](int64_t index) { return Cut{call.heads, segments[index].queries, kernels.tile}; };
+  Schedule schedule(call.launch, segments.count(), [&](int64_t index) { return cut(index).group(cost(call, segments[index])); });
+  return schedule.run(kernels.forward_bytes(call, extent), [&](int64_t index, Range items, char* scratch) {
+    const FlushSubnormals flush;
+    cut(index).each_piece(items, extent.queries, [&](int64_t head, Range queries) {
+      kernels.forward(call, extent, {&segments[index], head, queries}, scratch);
+    });
+  });
+}
+
+// One thread takes a whole key head of a segment, and gets all three gradients from five products. Where that
+// would leave threads idle, the head is split twice: by keys for their gradients, then by queries for theirs.
+// That takes seven products, but shares no sum between threads, and gives the same bits.
+class BackwardPlan {
+ public:
+  BackwardPlan(const Backward& call, const Segments& segments)
+      : call_(call), segments_(segments), kernels_(kernels_of(call.launch)), group_(call.heads / call.key_heads) {
+    double total = 0;
+    for (int64_t index = 0; index < segments.count(); ++index) total += call.key_heads * key_head_cost(index);
+    costliest_whole_ = total / call.launch.threads * 7 / 5;
+    longest_piece_ = longest_piece(call, segments, kernels_.block);
+    extent_ = {segments.most_queries(), segments.most_keys(), 0};
+    for (int64_t index = 0; index < segments.count(); ++index) {
+      any_split_ |= is_split(index);
+      const int64_t rows = is_split(index) ? longest_piece_ : group_ * round_up(segments[index].queries, kernels_.block);
+      extent_.query_gradients = most(extent_.query_gradients, rows);
+    }
+  }
+
+  Status run() const {
+    const Status status = run_by_keys();
+    return status == kOk && any_split_ ? run_by_queries() : status;
+  }
+
+ private:
+  double key_head_cost(int64_t index) const { return 2.5 * group_ * cost(call_, segments_[index]); }
+  bool is_split(int64_t index) const {
+    return key_head_cost(index) > costliest_whole_ && key_head_cost(index) > 2 * kLeastStretch;
+  }
+
+  Status run_by_keys() const {
+    auto cut = [&](int64_t index) {
+      return Cut{call_.key_heads, segments_[index].keys, is_split(index) ? kernels_.tile : segments_[index].keys};
+    };
+    Schedule schedule(call_.launch, segments_.count(), [&](int64_t index) { return cut(index).group(key_head_cost(index)); });
+    return schedule.run(kernels_.backward_bytes(call_, extent_), [&](int64_t index, Range items, char* scratch) {
+      const FlushSubnormals flush;
+      const Segment& segment = segments_[index];
+      cut(index).each_piece(items, segment.keys, [&](int64_t key_head, Range keys) {
+        const Range heads = {key_head * group_, (key_head + 1) * group_};
+        kernels_.backward(call_, extent_, {&segment, heads, {0, segment.queries}, keys, !is_split(index), true}, scratch);
+      });
+    });
+  }
+
+  Status run_by_queries() const {
+    auto cut = [&](int64_t index) { return Cut{is_split(index) ? call_.heads : 0, segments_[index].queries, kernels_.block}; };
+    Schedule schedule(call_.launch, segments_.count(), [&](int64_t index) { return cut(index).group(key_head_cost(index) / group_); });
+    return schedule.run(kernels_.backward_bytes(call_, extent_), [&](int64_t index, Range items, char* scratch) {
+      const FlushSubnormals flush;
+      const Segment& segment = segments_[index];
+      cut(index).each_piece(items, longest_piece_, [&](int64_t head, Range queries) {
+        kernels_.backward(call_, extent_, {&segment, {head, head + 1}, queries, {0, segment.keys}, true, false}, scratch);
+      });
+    });
+  }
+
+  const Backward& call_;
+  const Segments& segments_;
+  const Kernels& kernels_;
+  int64_t group_, longest_piece_;
+  double costliest_whole_;
+  bool any_split_ = false;
+  Extent extent_;
+};
+
+Status backward(const Backward& call, const Segments& segments) {
+  segments.each_unused_queries(call.tokens, [&](Range rows) {
+    zero_rows(call.grad_q, rows, call.heads * call.head_size, call.launch);
+  });
+  segments.each_unused_keys(call.keys, [&](Range rows) {
+    zero_rows(call.grad_k, rows, call.key_heads * call.head_size, call.launch);
+    zero_rows(call.grad_v, rows, call.key_heads * call.value_size, call.launch);
+  });
+  return BackwardPlan(call, segments).run();
+}
+
+Status rotary(const Rotary& call) {
+  constexpr double kChannelCost = 32;  // bound by memory, not by arithmetic
+  const Group tokens = {call.batch * call.tokens, kChannelCost * call.heads * call.head_size};
+  Schedule schedule(call.launch, 1, [&](int64_t) { return tokens; });
+  return schedule.run(call.head_size * item_bytes(call.launch), [&](int64_t, Range items, char* scratch) {
+    kernels_of(call.launch).rotary(call, items, scratch);
+  });
+}
+
+// Asked once: under a hypervisor each question takes tens of microseconds.
+std::atomic<int64_t> widest_isa{-1};
+
+}  // namespace
+
+int64_t vitops_abi_version() { return kAbiVersion; }
+
+int64_t vitops_widest_isa() {
+  if (widest_isa < 0) widest_isa = find_widest_isa();
+  return widest_isa;
+}
+
+int64_t vitops_has_amx() { return has_amx(); }
+
+int64_t vitops_forward(const Forward* call) {
+  if (!is_valid(*call) || !fit(call->tables, call->head_size)) return kBadArgument;
+  const Segments segments(*call);
+  return segments.status() == kOk ? forward(*call, segments) : segments.status();
+}
+
+int64_t vitops_backward(const Backward* call) {
+  if (!is_valid(*call)) return kBadArgument;
+  const Segments segments(*call);
+  return segments.status() == kOk ? backward(*call, segments) : segments.status();
+}
+
+int64_t vitops_rotary(const Rotary* call) {
+  const bool has_sizes = call->batch >= 0 && call->tokens >= 0 && call->heads > 0 && is_head_size(call->head_size);
+  return is_valid(call->launch) && has_sizes && fit(call->tables, call->head_size) ? rotary(*call) : kBadArgument;
+}
+
+int64_t vitops_spin(const Launch* launch, int64_t rounds) { return is_valid(*launch) ? kernels_of(*launch).spin(rounds) : 0; }
+
+}  // namespace vitops

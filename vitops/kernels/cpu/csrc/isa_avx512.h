@@ -1,0 +1,32 @@
+// The primitives that the two AVX-512 builds share.
+#pragma once
+
+#include <immintrin.h>
+
+namespace vitops {
+constexpr int kLanes = 16;
+constexpr int kTileVectors = 4;  // 16 sums hide a latency of 6 at two instructions a cycle
+constexpr float kZeroPower = -160;
+}  // namespace vitops
+
+#include "vector.h"
+
+namespace vitops {
+namespace {
+
+VITOPS_INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
+VITOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+VITOPS_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+VITOPS_INLINE Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+VITOPS_INLINE Vec nearest_integer(Vec x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+VITOPS_INLINE Vec times_power_of_two(Vec x, Vec power) { return _mm512_scalef_ps(x, power); }
+
+VITOPS_INLINE __m256i load_halves(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+VITOPS_INLINE void store_halves(void* to, __m256i x) { _mm256_storeu_si256(static_cast<__m256i*>(to), x); }
+
+VITOPS_INLINE Vec load(const BFloat16* from) { return (Vec)((Bits)_mm512_cvtepu16_epi32(load_halves(from)) << 16); }
+VITOPS_INLINE Vec load(const Float16* from) { return _mm512_cvtph_ps(load_halves(from)); }
+VITOPS_INLINE void store(Float16* to, Vec x) { store_halves(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+}  // namespace
+}  // namespace vitops

@@ -1,0 +1,84 @@
+// What the driver, built with baseline flags, asks of each instruction set's build.
+//
+// Code that both sides include sits in an anonymous namespace and uses no out-of-line template of the standard
+// library. Otherwise the linker could keep the AVX-512 copy of a function for a processor that lacks AVX-512.
+#pragma once
+
+#include "abi.h"
+
+namespace vitops {
+
+struct Range {
+  int64_t begin, end;
+};
+
+// Index i on one side sees index j on the other if low <= j - i <= high.
+struct Band {
+  int64_t low, high;
+};
+
+// A segment less its queries that see no key and its keys that no query sees. Those are never read.
+struct Segment {
+  int64_t first_query, queries, first_key, keys;
+  Band band;  // from queries to keys
+};
+
+// Some of one head's queries, starting at a multiple of `Kernels::tile`.
+struct ForwardPiece {
+  const Segment* segment;
+  int64_t head;
+  Range queries;
+};
+
+// Some heads that share a key head. Queries start at a multiple of `Kernels::block`, keys of `Kernels::tile`.
+// A piece that wants one side's gradients covers the whole of the other side.
+struct BackwardPiece {
+  const Segment* segment;
+  Range heads, queries, keys;
+  bool wants_queries, wants_keys;
+};
+
+// The most that any piece of a call holds. Scratch memory is sized by it.
+struct Extent {
+  int64_t queries, keys;
+  int64_t query_gradients;  // rows, over all of a piece's heads, each head's rounded up to `Kernels::block`
+};
+
+// For one instruction set and one dtype. Each runs on one thread, in the scratch memory that it is given.
+struct Kernels {
+  int64_t tile, block;
+  int64_t (*forward_bytes)(const Forward&, const Extent&);
+  void (*forward)(const Forward&, const Extent&, const ForwardPiece&, char* scratch);
+  int64_t (*backward_bytes)(const Backward&, const Extent&);
+  void (*backward)(const Backward&, const Extent&, const BackwardPiece&, char* scratch);
+  void (*rotary)(const Rotary&, Range tokens, char* scratch);  // scratch holds one row of x
+  int64_t (*spin)(int64_t rounds);
+};
+
+extern const Kernels kPortableKernels[kDtypeCount], kAvx2Kernels[kDtypeCount], kAvx512Kernels[kDtypeCount];
+extern const Kernels kAvx512Bf16Kernels;  // bfloat16 only
+
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+
+constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t divide_up(int64_t n, int64_t step) { return (n + step - 1) / step; }
+constexpr int64_t round_up(int64_t n, int64_t step) { return divide_up(n, step) * step; }
+constexpr int64_t round_down(int64_t n, int64_t step) { return n / step * step; }
+constexpr int64_t size(Range range) { return range.end - range.begin; }
+constexpr Range overlap(Range a, Range b) { return {most(a.begin, b.begin), least(a.end, b.end)}; }
+constexpr Band reversed(Band band) { return {-band.high, -band.low}; }
+
+// Calls `body` with each part of `range` between multiples of `step`.
+template <class Body>
+inline void each_part(Range range, int64_t step, Body body) {
+  for (int64_t begin = range.begin, end; begin < range.end; begin = end) {
+    end = least(round_down(begin, step) + step, range.end);
+    body(Range{begin, end});
+  }
+}
+
+}  // namespace
+}  // namespace vitops

@@ -1,0 +1,61 @@
+"""Load the C++ library, and choose the instruction set that it runs."""
+
+import ctypes
+import os
+from functools import cache
+from pathlib import Path
+
+import torch
+
+ABI_VERSION = 1  # kAbiVersion in csrc/abi.h
+ISAS = ("portable", "avx2", "avx512", "avx512_bf16")  # by their numbers there
+PATH = Path(__file__).with_name("libvitops_cpu.so")
+_HOW_TO_BUILD = "install vitops again (`pip install -v` shows the compiler's errors)"
+
+
+class UnavailableError(RuntimeError):
+    """The library cannot run in this process."""
+
+
+class Library:
+    """The entry points of csrc/abi.h, and what every call to them shares."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise UnavailableError(f"its C++ library was not built: with GCC 10+ or Clang 10+ present, {_HOW_TO_BUILD}")
+        self._handle = ctypes.CDLL(str(path))
+        if (version := self._function("abi_version")()) != ABI_VERSION:
+            raise UnavailableError(f"{path} is stale, with ABI {version} in place of {ABI_VERSION}: {_HOW_TO_BUILD}")
+        self.forward = self._function("forward", ctypes.c_char_p)
+        self.backward = self._function("backward", ctypes.c_char_p)
+        self.rotary = self._function("rotary", ctypes.c_char_p)
+        self.spin = self._function("spin", ctypes.c_char_p, ctypes.c_int64)
+        self.widest_isa: int = self._function("widest_isa")()
+        self.has_amx = bool(self._function("has_amx")())
+        self.isa = min(self.widest_isa, _isa_cap())
+        self.parallel = _openmp_entry()
+
+    def _function(self, name: str, *argument_types: type) -> "ctypes._NamedFuncPointer":
+        function = self._handle[f"vitops_{name}"]
+        function.argtypes, function.restype = argument_types, ctypes.c_int64
+        return function
+
+
+@cache
+def load() -> Library:
+    return Library(PATH)
+
+
+def _isa_cap() -> int:
+    name = os.environ.get("VITOPS_CPU_ISA") or ISAS[-1]
+    if name not in ISAS:
+        raise UnavailableError(f"VITOPS_CPU_ISA must be one of {', '.join(ISAS)}, got {name!r}")
+    return ISAS.index(name)
+
+
+def _openmp_entry() -> int:
+    # A look-up through torch's own module searches the libraries that it links, whatever their file names.
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if entry is None:
+        raise UnavailableError("it takes its threads from PyTorch's OpenMP runtime, and this PyTorch has none")
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0
