@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 import torch
 
+from vitops.kernels import measured
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import Call
 
@@ -59,7 +60,14 @@ def why_unable(backend: Backend, call: Call) -> str | None:
 
 
 def why_not_default(backend: Backend, call: Call) -> str | None:
-    return why_unable(backend, call) or (backend.defers and backend.defers(call)) or None
+    return why_unable(backend, call) or (backend.defers and backend.defers(call)) or _why_slower(backend, call)
+
+
+def _why_slower(backend: Backend, call: Call) -> str | None:
+    for name in measured.faster_than(backend.name, call):
+        if name in _backends and why_not_default(_backends[name], call) is None:
+            return f"{name} was measured to be faster on calls of this shape"
+    return None
 
 
 def forced_name() -> str | None:

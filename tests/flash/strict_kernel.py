@@ -1,0 +1,107 @@
+"""A flash kernel on the CPU that is as demanding and as careless as the real ones.
+
+It asserts what they require or would misread, leaves NaN wherever they write nothing, and has their faults.
+"""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import inf, nan
+
+import torch
+
+TILE = 128
+
+
+@dataclass
+class StrictKernel:
+    empty_lse: float  # of a row that sees no key, and of a row of NaN
+    reads_past_segments: bool
+    calls: list = field(default_factory=list)
+
+    def forward(self, q, k, v, offsets, k_offsets, max_q, max_k, scale, causal, left, right):
+        self._check((q, k, v), offsets, k_offsets, max_q, max_k)
+        out, lse = torch.empty_like(q).fill_(nan), torch.full((q.shape[1], len(q)), nan)
+        for rows, keys, visible in self._segments(q, k, offsets, k_offsets, max_q, max_k, causal, left, right):
+            count = rows.stop - rows.start
+            if keys.start == keys.stop:
+                out[rows], lse[:, rows] = 0, self.empty_lse
+                continue
+            qs, ks, vs = self._tiles(q, rows, q), self._tiles(k, keys, q), self._tiles(v, keys, q)
+            scores = (qs @ ks.mT).masked_fill(~visible, -inf)
+            top = scores.nan_to_num(-inf, inf, -inf).amax(2, keepdim=True)  # taken before the scale is applied
+            top = top.masked_fill(top == -inf, 0)
+            weights = ((scores - top) * scale).exp()
+            total = weights.sum(2, keepdim=True)
+            empty = (total == 0) | total.isnan()
+            result = weights.to(q.dtype).float() @ vs / total.masked_fill(empty, 1)
+            out[rows] = result[:, :count].transpose(0, 1)
+            lse[:, rows] = (top * scale + total.log()).masked_fill(empty, self.empty_lse)[:, :count, 0]
+        return out, lse
+
+    def backward(self, grad, q, k, v, out, lse, grads, offsets, k_offsets, max_q, max_k, scale, causal, left, right):
+        self._check((q, k, v, out, grad, *grads), offsets, k_offsets, max_q, max_k)
+        assert lse.is_contiguous()
+        assert (lse.dtype, lse.shape) == (torch.float32, (q.shape[1], len(q)))
+        grad_q, grad_k, grad_v = (x.fill_(nan) for x in grads)
+        for rows, keys, visible in self._segments(q, k, offsets, k_offsets, max_q, max_k, causal, left, right):
+            qs, gs, ks, vs = (self._tiles(x, at, q) for x, at in ((q, rows), (grad, rows), (k, keys), (v, keys)))
+            count, key_count = rows.stop - rows.start, keys.stop - keys.start
+            row_lse, row_dot = torch.full((*qs.shape[:2], 1), inf), torch.zeros(*qs.shape[:2], 1)
+            row_lse[:, :count, 0] = lse[:, rows]
+            row_dot[:, :count, 0] = (grad[rows].float() * out[rows].float()).sum(2).T
+            if self.empty_lse == -inf:
+                row_lse.masked_fill_(row_lse == -inf, 0)
+            weights = ((qs @ ks.mT).masked_fill(~visible, -inf) * scale - row_lse).exp()
+            grad_scores = (weights * (gs @ vs.mT - row_dot)).to(q.dtype).float()
+            grad_q[rows] = (grad_scores @ ks * scale)[:, :count].transpose(0, 1)
+            for total, part in ((grad_k, grad_scores.mT @ qs * scale), (grad_v, weights.to(q.dtype).float().mT @ gs)):
+                total[keys] = part[:, :key_count].unflatten(0, (k.shape[1], -1)).sum(1).transpose(0, 1)
+        return grad_q, grad_k, grad_v
+
+    def _check(self, tensors, offsets, k_offsets, max_q, max_k):
+        q, k, *_ = tensors
+        self.calls.append({"q": q, "offsets": offsets, "longest": max_q})
+        assert q.dtype in (torch.float16, torch.bfloat16)
+        assert q.shape[2] % 8 == 0
+        assert q.shape[2] <= 256
+        for x in tensors:
+            assert (x.dtype, x.shape[2], x.stride(2)) == (q.dtype, q.shape[2], 1)
+            assert x.data_ptr() % 16 == x.stride(0) % 8 == x.stride(1) % 8 == 0, "a misaligned load"
+            assert 0 not in x.stride()
+        for each, tokens in ((offsets, len(q)), (k_offsets, len(k))):
+            assert each.dtype == torch.int32
+            assert each.is_contiguous()
+            assert 1 <= len(each) - 1 <= 65_535
+            assert each.tolist() == sorted(each.tolist()), "a negative length"
+            assert 0 <= each[0] <= each[-1] <= tokens, "an access out of bounds"
+        assert min(max_q, max_k) > 0
+        if max_q == 1 and q.shape[1] > k.shape[1]:
+            assert len(q) == len(offsets) - 1, "the decoding path assumes one query a segment"
+
+    def _segments(self, q, k, offsets, k_offsets, max_q, max_k, causal, left, right):
+        """Each segment's rows and keys, as far as the launch grid reaches, and the mask of its tiles."""
+        left, right = (-1 if side >= max_k else side for side in (left, 0 if causal else right))
+        if (left, right) not in ((-1, -1), (-1, 0)):
+            left, right = (max_k if side < 0 else side for side in (left, right))
+        for (start, end), (k_start, k_end) in zip(
+            pairwise(offsets.tolist()), pairwise(k_offsets.tolist()), strict=True
+        ):
+            if start == end and k_start == k_end:
+                continue
+            rows = slice(start, min(end, start + _whole_tiles(max_q)))
+            keys = slice(k_start, min(k_end, k_start + _whole_tiles(max_k)))
+            key = torch.arange(_whole_tiles(keys.stop - k_start))
+            distance = key - torch.arange(_whole_tiles(rows.stop - start))[:, None] - (k_end - k_start) + (end - start)
+            visible = (key < k_end - k_start) & ((distance >= -left) | (left < 0)) & ((distance <= right) | (right < 0))
+            yield rows, keys, visible
+
+    def _tiles(self, x, rows, q):
+        """`[q's heads, whole tiles, D]`, in float32."""
+        tiles = torch.zeros(_whole_tiles(rows.stop - rows.start), *x.shape[1:])
+        loaded = x[rows.start : rows.start + len(tiles)] if self.reads_past_segments else x[rows]
+        tiles[: len(loaded)] = loaded
+        return tiles.repeat_interleave(q.shape[1] // x.shape[1], dim=1).transpose(0, 1)
+
+
+def _whole_tiles(count):
+    return -(-count // TILE) * TILE

@@ -1,0 +1,82 @@
+"""Adapters for what other people's attention kernels demand.
+
+Each takes a kernel, forward or backward, that makes a demand, and returns one that does not. They compose:
+`padded_heads(contiguous_inputs(kernel), lambda size: 128)`.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+
+# Takes an AttentionCall or an AttentionBackwardCall, and returns what that call asks for.
+Kernel = Callable[[Any], Any]
+
+
+def with_operands(call: AttentionCall, change: Callable[[Tensor], Tensor]) -> AttentionCall:
+    """A copy of `call` with `change` applied to each of its tensors of shape `[tokens, heads, head size]`."""
+    names = ("q", "k", "v", "out", "grad_out") if isinstance(call, AttentionBackwardCall) else ("q", "k", "v")
+    changes: dict[str, Any] = {name: change(getattr(call, name)) for name in names}
+    return replace(call, **changes)
+
+
+def padded_heads(kernel: Kernel, padded_size: Callable[[int], int]) -> Kernel:
+    """Give `kernel` q, k and v of one head size, `padded_size(max(D, Dv))`. The scale stays as it was."""
+
+    def adapted(call: AttentionCall) -> Any:
+        head_size, v_size = call.q.shape[2], call.v.shape[2]
+        size = padded_size(max(head_size, v_size))
+        if head_size == v_size == size:
+            return kernel(call)
+        results = kernel(with_operands(call, lambda x: x if x.shape[2] == size else F.pad(x, (0, size - x.shape[2]))))
+        if isinstance(call, AttentionBackwardCall):
+            return tuple(map(_leading_channels, results, (head_size, head_size, v_size)))
+        return _leading_channels(results[0], v_size), results[1]
+
+    return adapted
+
+
+def _leading_channels(x: Tensor, count: int) -> Tensor:
+    return x if x.shape[2] == count else _copy(x[..., :count])
+
+
+def positive_scale(kernel: Kernel) -> Kernel:
+    """Move the scale's sign into q, for a kernel that takes each row's maximum before it scales."""
+
+    def adapted(call: AttentionCall) -> Any:
+        if call.scale > 0:
+            return kernel(call)
+        sign = -1 if call.scale < 0 else 0
+        results = kernel(replace(call, q=call.q * sign, scale=-call.scale or 1.0))
+        return (results[0] * sign, *results[1:]) if isinstance(call, AttentionBackwardCall) else results
+
+    return adapted
+
+
+def contiguous_inputs(kernel: Kernel) -> Kernel:
+    """Give `kernel` contiguous tensors that start on a 16-byte boundary."""
+    return lambda call: kernel(with_operands(call, lambda x: x if x.is_contiguous() and _is_aligned(x) else _copy(x)))
+
+
+def aligned_inputs(kernel: Kernel) -> Kernel:
+    """Give `kernel` heads that are dense and start on 16-byte boundaries. Views of a packed qkv pass uncopied.
+
+    A head must be a multiple of 16 bytes long, which `padded_heads` can see to.
+    """
+    return lambda call: kernel(with_operands(call, lambda x: x if _is_aligned(x) else _copy(x)))
+
+
+def _is_aligned(x: Tensor) -> bool:
+    token_stride, head_stride, channel_stride = x.stride()
+    starts = x.data_ptr() | token_stride * x.itemsize | head_stride * x.itemsize
+    return channel_stride == 1 and token_stride > 0 and head_stride > 0 and starts % 16 == 0
+
+
+def _copy(x: Tensor) -> Tensor:
+    # Unlike `contiguous`, this also resets the storage offset, and the stride of a dimension of size 1.
+    return x.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,132 @@
+"""Bring any flash kernel to the contract: what it can take, and what is done before and after it runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from vitops.kernels import adapters, devices
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call
+from vitops.kernels.flash.segments import FEW_SEGMENTS, Segments, has_usable_hint, on_host, segments_of
+
+_MAX_HEAD_SIZE = 256
+_MAX_GRID_SIDE = 65_535  # of a launch grid, whose sides are the segments and the heads
+_MAX_TOKENS = 2**31 - 1 - 128 * (_MAX_GRID_SIDE + 1)  # int32 indexes the tokens and 128 spare rows a segment
+# Every segment costs at least one block, and 128 float32 rows of scratch in the backward pass.
+_MIN_MEAN_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class FlashKernels:
+    """A library's varlen kernels. They are given half precision, a positive scale and one aligned head size.
+
+    What they leave in blank rows does not matter.
+    """
+
+    forward: Callable[[AttentionCall, Segments], Sequence[Tensor]]
+    backward: Callable[[AttentionBackwardCall, Segments], Sequence[Tensor]]
+    # Whether a tile is loaded whole where it runs past its segment's end, with zero weights to cancel the excess.
+    # Zero times NaN is NaN, so such a kernel lets a NaN into the segment before.
+    reads_past_segments: bool = False
+
+
+def declines(call: Call) -> str | None:
+    if devices.cuda_generation(call.device) < 8 and not devices.is_rocm(call.device):
+        return f"needs a GPU of sm_80 or later, or ROCm, not {devices.architecture(call.device)}"
+    assert isinstance(call, AttentionCall)
+    if call.dtype not in (torch.float16, torch.bfloat16):
+        return f"takes float16 and bfloat16, not {call.dtype}"
+    if head_size(call) > _MAX_HEAD_SIZE:
+        return f"takes head sizes up to {_MAX_HEAD_SIZE}, not {head_size(call)}"
+    for name, count, limit in (
+        ("segments", len(call.cu_seqlens) - 1, _MAX_GRID_SIDE),
+        ("heads", call.q.shape[1], _MAX_GRID_SIDE),
+        ("tokens", max(call.q.shape[0], call.k.shape[0]), _MAX_TOKENS),
+    ):
+        if count > limit:
+            return f"takes up to {limit:,} {name}, not {count:,}"
+    if isinstance(call, AttentionBackwardCall) and call.grad_lse is not None:
+        return "takes no gradient of lse"
+    return None
+
+
+def defers(call: Call) -> str | None:
+    assert isinstance(call, AttentionCall)
+    count, tokens = len(call.cu_seqlens) - 1, max(call.q.shape[0], call.k.shape[0])
+    if count <= FEW_SEGMENTS:
+        return None
+    if tokens < _MIN_MEAN_LENGTH * count:
+        return f"{count:,} segments for {tokens:,} tokens: it pays for every segment, empty ones too"
+    if not has_usable_hint(call) and not (on_host(call.cu_seqlens, call) and on_host(call.cu_seqlens_k, call)):
+        return f"without max_seqlen it would launch blocks for all {tokens:,} tokens in each of {count:,} segments"
+    return None
+
+
+def head_size(call: AttentionCall) -> int:
+    return max(call.q.shape[2], call.v.shape[2])
+
+
+def run(kernels: FlashKernels, call: AttentionCall) -> Any:
+    """What `call`, forward or backward, asks for."""
+    kernel = partial(_backward if isinstance(call, AttentionBackwardCall) else _forward, kernels)
+    # On ROCm, strided inputs have given garbage from attention kernels, with no error.
+    laid_out = adapters.contiguous_inputs if devices.is_rocm(call.device) else adapters.aligned_inputs
+    # Some kernels look up the current device, not their inputs'.
+    with torch.cuda.device_of(call.q):
+        return adapters.positive_scale(adapters.padded_heads(laid_out(kernel), _padded_size))(call)
+
+
+def _padded_size(size: int) -> int:
+    # Past 192 the kernels work at 256 anyway, and PyTorch's backward refuses 200 to 224 on sm_86 and sm_89.
+    return _MAX_HEAD_SIZE if size > 192 else -(-size // 8) * 8
+
+
+def _forward(kernels: FlashKernels, call: AttentionCall) -> tuple[Tensor, Tensor]:
+    segments = segments_of(call)
+    if kernels.reads_past_segments:
+        # Keys past the end are masked by assignment, so a value's NaN can move to its key: from there it still
+        # reaches the queries that see it, and no others.
+        call = replace(call, k=call.k + _nan_unless_finite(call.v).to(call.dtype), v=_finite(call.v, None))
+    out, lse = kernels.forward(call, segments)
+    # Blank rows are found from the offsets. An infinite lse would not do: the kernels give NaN rows one too.
+    return _fill(out.contiguous(), segments.blank_queries, 0), _fill_lse(lse.contiguous(), segments, -inf)
+
+
+def _backward(kernels: FlashKernels, call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
+    segments = segments_of(call)
+    queries, keys = segments.blank_queries, segments.blank_keys
+    if kernels.reads_past_segments:
+        # A NaN moves to its row's lse, which is read by segment and spreads it to all three gradients.
+        marks = _nan_unless_finite(call.out) + _nan_unless_finite(call.grad_out)
+        lse = _fill_lse(call.lse + rearrange(marks, "token head 1 -> head token"), segments, 0)
+        q, grad_out = _finite(call.q, queries), _finite(call.grad_out, queries)
+        call = replace(call, q=q, k=_finite(call.k, keys), v=_finite(call.v, keys), grad_out=grad_out, lse=lse)
+    elif queries is not None and call.cu_seqlens_k is not call.cu_seqlens:
+        # A query that sees no key shares a tile with others that do, so its row must be finite.
+        q, grad_out = call.q.masked_fill(queries, 0), call.grad_out.masked_fill(queries, 0)
+        call = replace(call, q=q, grad_out=grad_out, lse=_fill_lse(call.lse.clone(), segments, 0))
+    grads = kernels.backward(replace(call, lse=call.lse.contiguous()), segments)
+    grad_q, grad_k, grad_v = (grad.contiguous() for grad in grads)
+    return _fill(grad_q, queries, 0), _fill(grad_k, keys, 0), _fill(grad_v, keys, 0)
+
+
+def _nan_unless_finite(x: Tensor) -> Tensor:
+    """`[tokens, heads, 1]`: 0 where a head of `x` is finite, and NaN elsewhere."""
+    return torch.linalg.vector_norm(x, inf, dim=2, keepdim=True).mul_(0)
+
+
+def _finite(x: Tensor, blank: Tensor | None) -> Tensor:
+    return _fill(x.nan_to_num(0, 0, 0), blank, 0)
+
+
+def _fill(x: Tensor, blank: Tensor | None, value: float) -> Tensor:
+    return x if blank is None else x.masked_fill_(blank, value)
+
+
+def _fill_lse(lse: Tensor, segments: Segments, value: float) -> Tensor:
+    return lse if segments.blank_queries is None else lse.masked_fill_(segments.blank_queries.flatten(), value)

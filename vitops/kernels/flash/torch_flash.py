@@ -1,0 +1,78 @@
+"""The `torch_flash` backend: the varlen flash kernel that is built into PyTorch."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.kernels import devices, registry
+from vitops.kernels.backend import Backend
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call
+from vitops.kernels.flash import contract
+from vitops.kernels.flash.segments import Segments
+
+
+def _shared_arguments(call: AttentionCall, segments: Segments) -> dict[str, Any]:
+    return {
+        "query": call.q,
+        "key": call.k,
+        "value": call.v,
+        "cum_seq_q": segments.offsets,
+        "cum_seq_k": segments.k_offsets,
+        "max_q": segments.longest,
+        "max_k": segments.longest,
+        "dropout_p": 0.0,
+        "is_causal": call.window == (-1, 0),
+        "scale": call.scale,
+        "window_size_left": call.window[0],
+        "window_size_right": call.window[1],
+    }
+
+
+def _forward(call: AttentionCall, segments: Segments) -> Sequence[Tensor]:
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(**_shared_arguments(call, segments), return_debug_mask=False)
+    return out, lse
+
+
+def _backward(call: AttentionBackwardCall, segments: Segments) -> Sequence[Tensor]:
+    # The kernel loads the dropout seed even with no dropout. Zeros in int64: not every fill kernel takes uint64.
+    seed = call.q.new_zeros(2, dtype=torch.int64).view(torch.uint64)
+    grads: Sequence[Tensor] = torch.ops.aten._flash_attention_backward(
+        **_shared_arguments(call, segments),
+        grad_out=call.grad_out,
+        out=call.out,
+        logsumexp=call.lse,
+        rng_state=seed,
+        unused=seed[0],
+    )
+    return grads
+
+
+def _declines(call: Call) -> str | None:
+    if devices.is_rocm(call.device):
+        return "needs an NVIDIA GPU: on ROCm the layout of its lse differs between PyTorch releases"
+    return contract.declines(call)
+
+
+def _unavailable() -> str | None:
+    if not torch.cuda.is_available():
+        return "PyTorch sees no GPU"
+    return None if torch.backends.cuda.is_flash_attention_available() else "PyTorch was built without flash attention"
+
+
+_run = partial(contract.run, contract.FlashKernels(_forward, _backward))
+
+registry.add(
+    Backend(
+        "torch_flash",
+        30,
+        attention=_run,
+        attention_backward=_run,
+        unavailable=_unavailable,
+        declines=_declines,
+        defers=contract.defers,
+        describe=lambda: f"the varlen flash kernel of PyTorch {torch.__version__}",
+    )
+)

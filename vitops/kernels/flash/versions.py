@@ -1,0 +1,151 @@
+"""The three versions of flash-attn: where each lives, and how it is called.
+
+The public functions cannot run a backward pass from an `out` and `lse` made elsewhere, so we call the private
+ones. Their parameters move and change names between releases. So every argument goes by name, and a release
+that lacks a name which matters is refused when it is loaded.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.kernels.flash.contract import FlashKernels
+from vitops.kernels.flash.segments import Segments
+from vitops.meta.attention import attention_gradients
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    modules: tuple[str, ...]  # the first that exists holds the functions
+    forward: str
+    backward: str
+    max_head_size: int = 256
+    open_side: int | None = -1  # of a window
+    reads_past_segments: bool = True
+    forward_needs: tuple[str, ...] = ()
+
+
+VERSION_2 = Version(
+    2,
+    ("flash_attn.flash_attn_interface",),
+    "_flash_attn_varlen_forward",
+    "_flash_attn_varlen_backward",
+    reads_past_segments=False,
+)
+VERSION_3 = Version(
+    3, ("flash_attn_3.flash_attn_interface", "flash_attn_interface"), "_flash_attn_forward", "_flash_attn_backward"
+)
+# Past a head size of 128, what it takes depends on the GPU and the mask.
+VERSION_4 = Version(
+    4,
+    ("flash_attn.cute.interface",),
+    "_flash_attn_fwd",
+    "_flash_attn_bwd",
+    max_head_size=128,
+    open_side=None,
+    forward_needs=("return_lse",),
+)
+
+# The parameters that a function must have, each under one of its names.
+_NEEDS = (
+    *("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "softmax_scale", "causal or is_causal"),
+    *("window_size or window_size_left", "window_size or window_size_right"),
+)
+_BACKWARD_NEEDS = ("dout", "out", "softmax_lse or lse", "dq", "dk", "dv", "deterministic")
+
+
+@cache
+def load(version: Version) -> FlashKernels | str:
+    """The kernels of `version`, or why there are none."""
+    try:
+        module = _first_installed(version.modules)
+        if module is None:
+            return "is not installed"
+        if getattr(module, "USE_TRITON_ROCM", False):
+            return "is the Triton build for ROCm, some releases of which ignore a window"
+        forward = _by_name(module, version.forward, _NEEDS + version.forward_needs)
+        backward = _by_name(module, version.backward, _NEEDS + _BACKWARD_NEEDS)
+    except Exception as error:  # a broken optional package can raise anything on import
+        return f"fails to load ({type(error).__name__}: {error})"
+    return FlashKernels(
+        partial(_forward, version, forward), partial(_backward, version, backward), version.reads_past_segments
+    )
+
+
+def _first_installed(names: Sequence[str]) -> Any:
+    for name in names:
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):  # it is there, and lacks something else
+                raise
+    return None
+
+
+def _by_name(module: Any, name: str, needs: Sequence[str]) -> Callable[..., Any]:
+    """The function `name`, made to ignore arguments that it lacks, and given None for the others that it requires."""
+    function = getattr(module, name)
+    # A custom op hides the signature of the function that it wraps.
+    parameters = inspect.signature(getattr(function, "_init_fn", function)).parameters
+    for need in needs:
+        if parameters.keys().isdisjoint(need.split(" or ")):
+            raise TypeError(f"{name} of this release has no parameter {need}")
+    unused = dict.fromkeys(key for key, parameter in parameters.items() if parameter.default is parameter.empty)
+    return lambda **offered: function(**unused | {key: offered[key] for key in offered if key in parameters})
+
+
+def _shared_arguments(version: Version, call: AttentionCall, segments: Segments) -> dict[str, Any]:
+    causal = call.window == (-1, 0)
+    left, right = (version.open_side if side < 0 or causal else side for side in call.window)
+    return {
+        "q": call.q,
+        "k": call.k,
+        "v": call.v,
+        "cu_seqlens_q": segments.offsets,
+        "cu_seqlens_k": segments.k_offsets,
+        "max_seqlen_q": segments.longest,
+        "max_seqlen_k": segments.longest,
+        "softmax_scale": call.scale,
+        "causal": causal,
+        "is_causal": causal,
+        "window_size": (left, right),
+        "window_size_left": left,
+        "window_size_right": right,
+        "dropout_p": 0.0,
+        "softcap": 0.0,
+    }
+
+
+def _forward(
+    version: Version, function: Callable[..., Any], call: AttentionCall, segments: Segments
+) -> Sequence[Tensor]:
+    out, lse, *_ = function(**_shared_arguments(version, call, segments), return_lse=True)
+    return out, lse
+
+
+def _backward(
+    version: Version, function: Callable[..., Any], call: AttentionBackwardCall, segments: Segments
+) -> Sequence[Tensor]:
+    grad_q, grad_k, grad_v = attention_gradients(call.q, call.k, call.v)
+    function(
+        **_shared_arguments(version, call, segments),
+        dout=call.grad_out,
+        out=call.out,
+        softmax_lse=call.lse,
+        lse=call.lse,
+        dq=grad_q,
+        dk=grad_k,
+        dv=grad_v,
+        # As PyTorch's own flash kernel decides it.
+        deterministic=torch.are_deterministic_algorithms_enabled()
+        and not torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    return grad_q, grad_k, grad_v
