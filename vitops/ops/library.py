@@ -46,8 +46,9 @@ def _autocast_kernel(op: OpOverload, key: str, count: int) -> Callable[..., Any]
     keys = DispatchKeySet(getattr(DispatchKey, key))
 
     def kernel(*args: Any) -> Any:
+        cast = [_to_active_dtype(x) for x in args[:count]]
         with torch._C._ExcludeDispatchKeyGuard(keys):
-            return op(*map(_to_active_dtype, args[:count]), *args[count:])
+            return op(*cast, *args[count:])
 
     return kernel
 
