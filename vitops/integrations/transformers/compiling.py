@@ -52,9 +52,11 @@ class _Compiler:
 
     def function(self, key: Hashable) -> Callable[..., Tensor]:
         if key not in self._functions:
+            from vitops.integrations.inductor import with_size_independent_sums  # imports Inductor
+
             # Dynamo allows a code object only a few graphs, so each key gets a copy of its own.
             own = FunctionType(_run_block.__code__.replace(), _run_block.__globals__)
-            self._functions[key] = torch.compile(own, **self._options)
+            self._functions[key] = torch.compile(own, **with_size_independent_sums(self._options))
         return self._functions[key]
 
 

@@ -1,0 +1,111 @@
+"""`vitops.compile`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import vitops
+from tests.support.towers import (
+    DEVICE,
+    GRIDS,
+    assert_near,
+    every_family,
+    gradients,
+    make_inputs,
+    make_tower,
+    run,
+    stock_and_copy,
+)
+
+LARGE = [(1, 40, 30)]  # past the sizes at which Inductor changes how it sums
+
+
+@pytest.mark.parametrize("name", every_family())
+def test_compiles_once(name, graphs):
+    stock, tower = stock_and_copy(name)
+    compiled = vitops.compile(tower)
+    with torch.no_grad():
+        for grid in [GRIDS[3], *GRIDS, LARGE]:  # the smallest image first
+            inputs = make_inputs(stock, grid)
+            assert_near(run(compiled, inputs), run(stock, inputs))
+            assert graphs() == 1
+        assert run(compiled, make_inputs(stock, [])).last_hidden_state.numel() == 0
+    assert graphs() == 1
+
+
+def test_training_compiles_once(graphs):
+    stock, tower = stock_and_copy("qwen3_vl")
+    compiled = vitops.compile(tower.train())
+    for grid in [GRIDS[0], GRIDS[3], LARGE]:
+        inputs = make_inputs(stock, grid)
+        assert_near(gradients(compiled, inputs), gradients(stock, inputs))
+    assert graphs() == 1
+
+
+def test_depth_adds_no_graph(graphs):
+    tower = vitops.compile(make_tower(depth=12, fullatt_block_indexes=[3, 11]), backend="eager")
+    with torch.no_grad():
+        run(tower, make_inputs(tower))
+    assert graphs() == 1
+
+
+def test_outlives_dynamos_recompile_limit():
+    compiled = vitops.compile(make_tower(), backend="eager")
+    for dtype in (torch.float32, torch.float64, torch.bfloat16):
+        compiled.to(dtype)
+        for grad, autocast in ((False, False), (True, False), (False, True)):
+            with torch.set_grad_enabled(grad), torch.autocast(DEVICE, enabled=autocast, dtype=torch.bfloat16):
+                assert run(compiled, make_inputs(compiled)).pooler_output.isfinite().all()
+
+
+def test_options_reach_torch_compile():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(graph)
+        return graph
+
+    tower = vitops.compile(make_tower(), backend=backend)
+    run(tower, make_inputs(tower))
+    assert len(seen) == 1
+
+
+def test_a_bad_option_changes_nothing():
+    tower = make_tower()
+    with pytest.raises(TypeError, match="fulgraph"):
+        vitops.compile(tower, fulgraph=True)
+    assert "forward" not in vars(tower)
+
+
+def test_hidden_states_after_a_plain_call():
+    stock, tower = stock_and_copy()
+    compiled, inputs = vitops.compile(tower, backend="eager"), make_inputs(stock)
+    with torch.no_grad():
+        for options in ({}, {"output_hidden_states": True}, {"return_dict": False}):
+            assert_near(run(compiled, inputs, **options), run(stock, inputs, **options))
+
+
+def test_copies_stay_compiled_on_their_own_weights(graphs):
+    stock, tower = stock_and_copy()
+    compiled, inputs = vitops.compile(tower, backend="eager"), make_inputs(stock)
+    with torch.no_grad():
+        run(compiled, inputs)
+        copies = [copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))]
+        for parameter in compiled.parameters():
+            parameter.zero_()
+        for each in copies:
+            assert_near(run(each, inputs), run(stock, inputs))
+        assert graphs() == 3
+        assert torch.equal(run(vitops.unpatch(copies[0]), inputs).pooler_output, run(stock, inputs).pooler_output)
+
+
+def test_mixture_of_experts_blocks():
+    layers = {1: {"num_local_experts": 4, "num_experts_per_tok": 2}}
+    stock, tower = stock_and_copy("dots3_note", mlp_layer_types=["dense", "sparse"], per_layer_config=layers)
+    compiled = vitops.compile(tower, backend="aot_eager")
+    with torch.no_grad():
+        for grid in GRIDS[:4]:
+            inputs = make_inputs(stock, grid)
+            assert_near(run(compiled, inputs), run(stock, inputs))

@@ -1,0 +1,90 @@
+"""Patched towers under plain `torch.compile(fullgraph=True, dynamic=True)`."""
+
+import pytest
+import torch
+
+import vitops
+from tests.support.towers import (
+    FAMILY_NAMES,
+    GRIDS,
+    assert_near,
+    every_family,
+    gradients,
+    make_inputs,
+    make_tower,
+    run,
+    stock_and_copy,
+)
+
+
+def compiled_pair(name="qwen2_5_vl", backend="inductor", **changes):
+    stock, patched = stock_and_copy(name, **changes)
+    return stock, torch.compile(vitops.patch(patched), fullgraph=True, dynamic=True, backend=backend)
+
+
+def check_every_grid(stock, compiled, graphs, grids=GRIDS):
+    with torch.no_grad():
+        for grid in grids:
+            inputs = make_inputs(stock, grid)
+            assert_near(run(compiled, inputs), run(stock, inputs))
+    assert 1 <= graphs() <= 4
+
+
+def test_the_stock_tower_fails():
+    tower = make_tower()
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException):
+        run(torch.compile(tower, fullgraph=True, dynamic=True, backend="eager"), make_inputs(tower))
+
+
+@pytest.mark.parametrize("name", every_family())
+def test_inductor(name, graphs):
+    check_every_grid(*compiled_pair(name), graphs)
+
+
+@pytest.mark.parametrize("name", FAMILY_NAMES)
+def test_traces(name, graphs):
+    check_every_grid(*compiled_pair(name, "eager"), graphs)
+
+
+def test_graph_count_in_an_unlucky_order(graphs):
+    """Three rows of three, then as many patches as a patch has values, and a count past Inductor's chunk sizes."""
+    stock, compiled = compiled_pair(backend="aot_eager")
+    check_every_grid(stock, compiled, graphs, [GRIDS[2], [(1, 4, 6)], *GRIDS, [(1, 40, 30)]])
+
+
+def test_training():
+    stock, compiled = compiled_pair()
+    for grid in (GRIDS[5], GRIDS[8]):
+        inputs = make_inputs(stock, grid)
+        assert_near(gradients(compiled.train(), inputs), gradients(stock.train(), inputs))
+
+
+def test_hidden_states_on_the_first_call():
+    stock, compiled = compiled_pair(backend="eager")
+    inputs = make_inputs(stock)
+    with torch.no_grad():
+        outputs = run(compiled, inputs, output_hidden_states=True)
+        assert_near(outputs, run(stock, inputs, output_hidden_states=True))
+    assert len(outputs.hidden_states) == 3
+
+
+def test_backend_changes_with_no_recompile(graphs):
+    stock, compiled = compiled_pair(backend="aot_eager")
+    inputs = make_inputs(stock)
+    with torch.no_grad():
+        for backend in ("reference", "sdpa", vitops.explain(run, compiled, inputs).backend):
+            with vitops.use_backend(backend):
+                assert_near(run(compiled, inputs), run(stock, inputs))
+                assert vitops.explain(run, compiled, inputs).backend == backend
+    assert graphs() == 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU a bad grid is a device-side assertion")
+def test_bad_grids_and_no_images():
+    stock, compiled = compiled_pair(backend="aot_eager")
+    pixels, _ = make_inputs(stock)
+    with torch.no_grad():
+        for grid, patches in (([[1, 4, 4]], 20), ([[1, 0, 4]], 20), ([[1, 5, 4]], 20), ([[1, 3, 3]], 9)):
+            with pytest.raises(ValueError, match="grid_thw"):
+                compiled(pixels[:patches].clone(), torch.tensor(grid))
+        assert run(compiled, make_inputs(stock, [])).pooler_output.shape == (0, 32)
