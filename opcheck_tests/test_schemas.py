@@ -10,7 +10,9 @@ expecttest = pytest.importorskip("expecttest")
 
 def test_schemas():
     schemas = "\n".join(str(getattr(torch.ops.vitops, name).default._schema) for name in op_names())
-    expecttest.assert_expected_inline(schemas, """\
+    expecttest.assert_expected_inline(
+        schemas,
+        """\
 vitops::grid_checked(Tensor grid_thw, SymInt num_patches, int merge_size) -> Tensor
 vitops::grid_cu_seqlens(Tensor grid_thw, SymInt num_patches, int merge_size, bool per_frame=True) -> Tensor
 vitops::grid_interpolation(Tensor grid_thw, SymInt num_patches, int merge_size, int table_size, str mode, bool align_corners) -> (Tensor indices, Tensor weights)
@@ -23,4 +25,5 @@ vitops::rotary_backward(Tensor grad, Tensor? x, Tensor cos, Tensor sin, bool int
 vitops::rotary_qk(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor, Tensor)
 vitops::rotary_qk_backward(Tensor grad_q, Tensor grad_k, Tensor? q, Tensor? k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor, Tensor, Tensor, Tensor)
 vitops::varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor out, Tensor lse)
-vitops::varlen_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)""")
+vitops::varlen_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)""",
+    )

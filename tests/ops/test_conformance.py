@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from tests.support.packs import DEVICE
 from vitops.testing import CASES
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
 

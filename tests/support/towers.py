@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.support.packs import DEVICE
 from vitops.integrations.transformers import miniature
 from vitops.integrations.transformers.families import FAMILIES, find_towers
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FAMILY_NAMES = [family.name for family in FAMILIES]
 ONE_OF_EACH_KIND = ["qwen2_vl", "qwen3_vl", "qwen2_5_vl"]
 
@@ -82,3 +82,8 @@ def gradients(model, inputs, call=None):
     model.zero_grad()
     loss_of(run(call or model, inputs)).backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
+
+
+def every_family(in_ci=ONE_OF_EACH_KIND):
+    """Parameters for all the families, of which those outside `in_ci` are slow."""
+    return [pytest.param(name, marks=() if name in in_ci else pytest.mark.slow) for name in FAMILY_NAMES]
