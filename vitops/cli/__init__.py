@@ -3,10 +3,15 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
+from vitops.cli import demo, info
 from vitops.cli.errors import UsageError
 
-_COMMANDS: dict = {}
+_COMMANDS: dict[str, ModuleType] = {
+    "demo": demo,
+    "info": info,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

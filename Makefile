@@ -1,0 +1,30 @@
+# `make demo` and `make test` each do all set-up: a virtual environment, the packages and the C++ kernel.
+VENV ?= .venv
+PYTHON := $(VENV)/bin/python
+INSTALLED := $(VENV)/.installed
+KERNEL_SOURCES := $(shell find vitops -name '*.cpp' -o -name '*.h')
+WORKERS ?= 2
+
+.PHONY: demo test lint test-families
+
+demo: $(INSTALLED)
+	$(PYTHON) -m vitops demo
+
+test: lint
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m "not slow"
+
+lint: $(INSTALLED)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+# Every family under Inductor, `vitops.compile`, `vitops.export` and AOTInductor, and training under Inductor.
+test-families: $(INSTALLED)
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests
+
+$(INSTALLED): pyproject.toml setup.py $(KERNEL_SOURCES)
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --editable '.[test]'
+	touch $@
+
+include $(wildcard make/*.mk)

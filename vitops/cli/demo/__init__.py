@@ -1,0 +1,95 @@
+"""Run a stock tower and a patched one side by side on real photos."""
+
+import argparse
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+import vitops
+from vitops.cli.demo.inputs import Patches, Subject, cut_into_patches, load_subject, random_subject, read_photos
+from vitops.cli.demo.measure import Run, measure, relative_error
+from vitops.cli.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="default: four photos from scikit-image")
+    parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="a checkpoint; default: random weights")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for package in ("transformers", "PIL", *([] if arguments.images else ["skimage"])):
+        if find_spec(package) is None:
+            raise UsageError(f"{package} is not installed: in a clone of vitops, run pip install '.[demo]'")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("--device cuda: torch sees no GPU")
+    images = read_photos(arguments.images)
+    _quieten()
+    setting = getattr(torch, arguments.dtype), torch.device(arguments.device)
+    subject = load_subject(arguments.model, *setting) if arguments.model else random_subject(*setting)
+    photos = [cut_into_patches(name, image, subject) for name, image in images]
+    try:
+        vitops.patch(subject.tower)
+    except ValueError as error:
+        raise UsageError(f"cannot patch the model {arguments.model}: {error}") from error
+    backend = vitops.explain(subject.tower, photos[0].pixels, grid_thw=photos[0].grid_thw).backend
+
+    console = Console(markup=False, highlight=False)
+    console.print(f"{subject.description}\n{arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads.")
+    runs = _run_each_way(subject, photos)
+    stock_attention = subject.tower.config._attn_implementation
+    console.print(_table(runs, photos, [stock_attention, stock_attention, str(backend)]))
+    return 0
+
+
+def _quieten() -> None:
+    """The table counts stock's graph breaks, and errors are reported in one line, so both logs are noise."""
+    from transformers.utils import logging as transformers_logging
+
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    torch._logging.set_logs(dynamo=logging.ERROR, inductor=logging.ERROR)
+
+
+def _run_each_way(subject: Subject, photos: list[Patches]) -> dict[str, Run]:
+    ways: dict[str, Any] = {
+        "stock eager": vitops.unpatch,
+        "stock compiled": lambda tower: torch.compile(tower, dynamic=True),
+        "vitops compiled": lambda tower: torch.compile(vitops.patch(tower), fullgraph=True, dynamic=True),
+    }
+    with Progress(BarColumn(), TimeElapsedColumn(), console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("", total=len(ways) * len(photos))
+        runs = {}
+        for way, prepare in ways.items():
+
+            def on_photo(photo: Patches, way: str = way) -> None:
+                # A line as well as the bar, which a pipe or a log does not show.
+                progress.console.print(f"{way}: {photo.name}", markup=False, highlight=False, style="dim")
+                progress.advance(task)
+
+            runs[way] = measure(prepare(subject.tower), photos, on_photo)
+    return runs
+
+
+def _table(runs: dict[str, Run], photos: list[Patches], backends: list[str]) -> Table:
+    stock, *compiled = runs.values()
+    table = Table("")
+    for way in runs:
+        table.add_column(way, justify="right")
+    table.add_row("graph breaks", "-", *(str(each.graph_breaks) for each in compiled))
+    table.add_row("graphs", "-", *(str(each.graphs) for each in compiled))
+    table.add_row("compile time", "-", *(f"{each.compile_seconds:.1f} s" for each in compiled), end_section=True)
+    for index, photo in enumerate(photos):
+        label = f"{Path(photo.name).name}, {photo.size[0]}x{photo.size[1]}"
+        table.add_row(label, *(f"{each.seconds[index] * 1e3:.0f} ms" for each in runs.values()))
+    table.add_section()
+    table.add_row("relative error", "-", *(f"{relative_error(each, stock):.1e}" for each in compiled))
+    table.add_row("attention backend", *backends)
+    return table
