@@ -83,6 +83,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
     if scale <= 0:  # which SDPA's kernels get wrong
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     # With unequal head sizes SDPA leaves its kernels and works in float32: not the same dtype any more.
-    width = -(-max(q.shape[-1], v.shape[-1]) // 8) * 8
-    padded = [F.pad(x, (0, width - x.shape[-1])).contiguous() for x in (q, k, v)]
-    return F.scaled_dot_product_attention(*padded, attn_mask=mask, scale=scale)[..., : v.shape[-1]]
+    v_size = v.shape[-1]
+    width = -(-max(q.shape[-1], v_size) // 8) * 8
+    q, k, v = (F.pad(x, (0, width - x.shape[-1])).contiguous() for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)[..., :v_size]
