@@ -1,0 +1,154 @@
+"""Attention forward, with or without rotary, in two launches.
+
+The host does not know how long the segments are, and short and long ones want different kernels. So both
+run, and each skips the other's segments.
+
+- A short segment is bound by memory. It is read once, rotated in registers and done in one step.
+- A long one is bound by matrix products, and reads each key many times. The first launch writes its q and k
+  out rotated, so that the loop of the second feeds keys straight to the tensor cores.
+"""
+
+from math import e, log2
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
+from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, tile_of_program
+from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, sign_and_size, tiles_for
+from vitops.kernels.triton.pieces import (
+    View,
+    add_weighted,
+    inner_products,
+    load,
+    rows_at,
+    scaled,
+    spans_of,
+    store,
+    view_of,
+    zeroed_unless,
+    zeros,
+)
+from vitops.kernels.triton.rotary import rotary_spans, rotate
+from vitops.meta.attention import attention_outputs
+
+LOG2_E = tl.constexpr(log2(e))
+# The running maximum starts here: from -inf, a row that has seen no key yet would give NaN.
+_LOWEST = tl.constexpr(-3e38)
+
+
+@triton.jit
+def _softmax_terms(scores, peak, scale):
+    """The new row maximum, and exp(scale * (scores - maximum)). Subtracting first is exact near the maximum."""
+    peak = tl.maximum(peak, tl.max(scores, 1))
+    return peak, tl.exp2((scores - peak[:, None]) * (scale * LOG2_E))
+
+
+@triton.jit
+def _store_results(out, lse, weighted, peak, total, chunk, head, tokens, scale, V_SPANS: tl.constexpr):
+    # In 64 bits these are not the rows that q was loaded by, so those need no registers during the loop.
+    rows = chunk.first.to(tl.int64) + tl.arange(0, peak.shape[0])
+    inside, seeing = rows < chunk.end, rows >= chunk.first_seeing
+    total = tl.where(inside & seeing, total, 1.0)
+    store(rows_at(out, (rows, head), inside), V_SPANS, zeroed_unless(scaled(weighted, 1 / total), seeing))
+    row_lse = tl.where(seeing, peak * scale + tl.log(total), float("-inf"))
+    tl.store(lse + head.to(tl.int64) * tokens + rows, row_lse, inside)
+
+
+@triton.jit(do_not_specialize=PACK_ARGUMENTS)
+def short_kernel(
+    q, k, v, out, lse, cos, sin, rotated_q, rotated_k,
+    cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale,
+    SPANS: tl.constexpr, V_SPANS: tl.constexpr, TABLE_SPANS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    query_side, key_side = Side(cu_seqlens, tokens, left), Side(cu_seqlens_k, keys, right)
+    row, tile_end, head, segment, count = tile_of_program(query_side, heads, segments, BLOCK)
+    for _ in tl.range(count, num_stages=1, disable_licm=True):
+        chunk = chunk_at(row, tile_end, query_side, key_side, segment, segments, BLOCK)
+        is_short = chunk.segment_size <= BLOCK
+        if (chunk.first < chunk.end) & (is_short | (cos is not None)):
+            rows = chunk.first + tl.arange(0, BLOCK)
+            inside = rows < chunk.end
+            if cos is None:
+                key_rows = chunk.visit_first + tl.arange(0, BLOCK)
+                key_inside = key_rows < chunk.visit_end
+            else:  # queries and keys share their offsets, and so their rows of the tables
+                key_rows, key_inside = rows, inside
+            queries = load(rows_at(q, (rows, head), inside), SPANS)
+            keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
+            values = load(rows_at(v, (key_rows, head // group), key_inside & is_short), V_SPANS)
+            if cos is not None:
+                cos_pieces = load(rows_at(cos, (rows,), inside), TABLE_SPANS)
+                sin_pieces = load(rows_at(sin, (rows,), inside), TABLE_SPANS)
+                queries = rotate(queries, cos_pieces, sin_pieces, INTERLEAVED, False)
+                keys_ = rotate(keys_, cos_pieces, sin_pieces, INTERLEAVED, False)
+            if is_short:
+                scores = hide_unseen(inner_products(queries, keys_, PRECISION), chunk, chunk.visit_first)
+                peak, terms = _softmax_terms(scores, _LOWEST, scale)
+                weighted = add_weighted(zeros(BLOCK, V_SPANS), terms, values, PRECISION)
+                _store_results(out, lse, weighted, peak, tl.sum(terms, 1), chunk, head, tokens, scale, V_SPANS)
+            elif cos is not None:
+                store(rows_at(rotated_q, (rows, head), inside), SPANS, queries)
+                store(rows_at(rotated_k, (rows, head // group), inside & (head % group == 0)), SPANS, keys_)
+        row, segment = chunk.segment_end, chunk.segment + 1
+
+
+@triton.jit(do_not_specialize=PACK_ARGUMENTS)
+def long_kernel(
+    q, k, v, out, lse,
+    cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale,
+    SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr,
+    SHORT: tl.constexpr, BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
+):  # fmt: skip
+    query_side, key_side = Side(cu_seqlens, tokens, left), Side(cu_seqlens_k, keys, right)
+    row, tile_end, head, segment, count = tile_of_program(query_side, heads, segments, BLOCK)
+    for _ in tl.range(count, num_stages=1, disable_licm=True):
+        chunk = chunk_at(row, tile_end, query_side, key_side, segment, segments, BLOCK)
+        if (chunk.first < chunk.end) & (chunk.segment_size > SHORT):
+            rows = chunk.first + tl.arange(0, BLOCK)
+            queries = load(rows_at(q, (rows, head), rows < chunk.end), SPANS)
+            weighted = zeros(BLOCK, V_SPANS)
+            peak = tl.full((BLOCK,), _LOWEST, tl.float32)
+            total = tl.full((BLOCK,), 0.0, tl.float32)
+            for visited in range(chunk.visit_first, chunk.visit_end, KEY_BLOCK):
+                key_rows = visited + tl.arange(0, KEY_BLOCK)
+                key_inside = key_rows < chunk.visit_end
+                keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
+                scores = hide_unseen(inner_products(queries, keys_, PRECISION), chunk, visited)
+                new_peak, terms = _softmax_terms(scores, peak, scale)
+                decay = tl.exp2((peak - new_peak) * (scale * LOG2_E))
+                peak, total = new_peak, total * decay + tl.sum(terms, 1)
+                values = load(rows_at(v, (key_rows, head // group), key_inside), V_SPANS)
+                weighted = add_weighted(scaled(weighted, decay), terms, values, PRECISION)
+            _store_results(out, lse, weighted, peak, total, chunk, head, tokens, scale, V_SPANS)
+        row, segment = chunk.segment_end, chunk.segment + 1
+
+
+def run(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    tokens, heads, size = call.q.shape
+    out, lse = attention_outputs(call.q, call.v)
+    sign, scale = sign_and_size(call.scale)
+    q, k, v = view_of(call.q if sign == 1 else call.q * sign), view_of(call.k), view_of(call.v)
+    spans, v_spans = spans_of(0, size), spans_of(0, call.v.shape[2])
+    if isinstance(call, RotaryAttentionCall) and (pairs := call.cos.shape[1]):
+        long_q, long_k = (view_of(x.new_empty(x.shape)) for x in (call.q, call.k))
+        rotary: list[View | None] = [view_of(call.cos), view_of(call.sin), long_q, long_k]
+        head_layout = rotary_spans(size, pairs, call.interleaved), v_spans, spans_of(0, pairs), call.interleaved
+    else:
+        long_q, long_k, rotary, head_layout = q, k, [None] * 4, (spans, v_spans, (), False)
+    with torch.cuda.device(out.get_device()):
+        short, long, *_ = tiles_for(call)
+        pack, out_view, dot_precision = pack_arguments(call), view_of(out), precision(call)
+        launch(
+            short_kernel, -(-tokens // short.rows) * heads, short,
+            q, k, v, out_view, lse, *rotary, *pack, scale, *head_layout, dot_precision, short.rows,
+        )  # fmt: skip
+        launch(
+            long_kernel, -(-tokens // long.rows) * heads, long,
+            long_q, long_k, v, out_view, lse, *pack, scale, spans, v_spans, dot_precision,
+            short.rows, long.rows, long.visited,
+        )  # fmt: skip
+    return out, lse

@@ -1,0 +1,153 @@
+"""Attention backward, in two launches: one owns queries, the other keys.
+
+Each element of a gradient is summed by one program in a fixed order, with no atomics, so results repeat
+bit for bit. The price is that both launches compute the scores: seven matrix products in place of five.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vitops.kernels.calls import AttentionBackwardCall
+from vitops.kernels.triton.attention import LOG2_E
+from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, tile_of_program
+from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, sign_and_size, tiles_for
+from vitops.kernels.triton.pieces import (
+    add_weighted,
+    inner_products,
+    load,
+    rows_at,
+    scaled,
+    spans_of,
+    store,
+    view_of,
+    zeroed_unless,
+    zeros,
+)
+from vitops.meta.attention import attention_gradients
+
+
+@triton.jit
+def _weights(scores, lse, scale):
+    # lse is subtracted as it was stored, in natural units: converting it first would round it again.
+    return tl.exp2((scores * scale - lse) * LOG2_E)
+
+
+@triton.jit
+def _row_terms_at(row_terms, rows):
+    # Side by side they take one aligned load. As two vectors, Triton 3.6 has every thread fetch all of both.
+    return row_terms + 2 * rows[:, None] + tl.arange(0, 2)[None, :]
+
+
+@triton.jit
+def _store_gradient(grad, total, factor, chunk, head, SPANS: tl.constexpr):
+    rows = chunk.first + tl.arange(0, total[0].shape[0])
+    total = scaled(total, tl.full(rows.shape, factor, tl.float32))
+    store(rows_at(grad, (rows, head), rows < chunk.end), SPANS, zeroed_unless(total, rows >= chunk.first_seeing))
+
+
+@triton.jit(do_not_specialize=PACK_ARGUMENTS)
+def grad_q_kernel(
+    q, k, v, out, grad_out, grad_q, lse, grad_lse, row_terms,
+    cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale, signed_scale,
+    SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Also writes `row_terms`, `[H, T, 2]`: each row's lse, and what the softmax's derivative subtracts from it."""
+    query_side, key_side = Side(cu_seqlens, tokens, left), Side(cu_seqlens_k, keys, right)
+    row, tile_end, head, segment, count = tile_of_program(query_side, heads, segments, BLOCK)
+    head_start = head.to(tl.int64) * tokens
+    for _ in tl.range(count, num_stages=1, disable_licm=True):
+        chunk = chunk_at(row, tile_end, query_side, key_side, segment, segments, BLOCK)
+        if chunk.first < chunk.end:
+            rows = chunk.first + tl.arange(0, BLOCK)
+            seeing = (rows >= chunk.first_seeing) & (rows < chunk.end)
+            queries = load(rows_at(q, (rows, head), seeing), SPANS)
+            upstream = load(rows_at(grad_out, (rows, head), seeing), V_SPANS)
+            # With every key in one block the row term comes from the weights themselves, more exactly than
+            # from the rounded `out`, which is then not read.
+            one_step = chunk.visit_end - chunk.visit_first <= KEY_BLOCK
+            outputs = load(rows_at(out, (rows, head), seeing & ~one_step), V_SPANS)
+            row_lse = tl.load(lse + head_start + rows, seeing, other=float("inf"))
+            row_term = tl.full((BLOCK,), 0.0, tl.float32)
+            for i in tl.static_range(len(V_SPANS)):
+                row_term += tl.sum(upstream[i].to(tl.float32) * outputs[i].to(tl.float32), 1)
+            if grad_lse is not None:
+                row_term -= tl.load(grad_lse + head_start + rows, seeing, other=0.0)
+
+            total = zeros(BLOCK, SPANS)
+            for visited in range(chunk.visit_first, chunk.visit_end, KEY_BLOCK):
+                key_rows = visited + tl.arange(0, KEY_BLOCK)
+                key_inside = key_rows < chunk.visit_end
+                keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
+                values = load(rows_at(v, (key_rows, head // group), key_inside), V_SPANS)
+                scores = hide_unseen(inner_products(queries, keys_, PRECISION), chunk, visited)
+                weights = _weights(scores, row_lse[:, None], scale)
+                grad_weights = inner_products(upstream, values, PRECISION)
+                if one_step:
+                    row_term += tl.sum(weights * grad_weights, 1) / tl.where(seeing, tl.sum(weights, 1), 1.0)
+                total = add_weighted(total, weights * (grad_weights - row_term[:, None]), keys_, PRECISION)
+            tl.store(_row_terms_at(row_terms, head_start + rows), tl.join(row_lse, row_term), seeing[:, None])
+            _store_gradient(grad_q, total, signed_scale, chunk, head, SPANS)
+        row, segment = chunk.segment_end, chunk.segment + 1
+
+
+@triton.jit(do_not_specialize=PACK_ARGUMENTS)
+def grad_kv_kernel(
+    q, k, v, grad_out, grad_k, grad_v, row_terms,
+    cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale,
+    SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, QUERY_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Scores are transposed here, so that the keys that a program owns are the rows of every product."""
+    query_side, key_side = Side(cu_seqlens, tokens, left), Side(cu_seqlens_k, keys, right)
+    row, tile_end, k_head, segment, count = tile_of_program(key_side, heads // group, segments, BLOCK)
+    for _ in tl.range(count, num_stages=1, disable_licm=True):
+        chunk = chunk_at(row, tile_end, key_side, query_side, segment, segments, BLOCK)
+        if chunk.first < chunk.end:
+            rows = chunk.first + tl.arange(0, BLOCK)
+            seen = (rows >= chunk.first_seeing) & (rows < chunk.end)
+            keys_ = load(rows_at(k, (rows, k_head), seen), SPANS)
+            values = load(rows_at(v, (rows, k_head), seen), V_SPANS)
+            k_total, v_total = zeros(BLOCK, SPANS), zeros(BLOCK, V_SPANS)
+            for member in tl.range(group, num_stages=1, disable_licm=True):
+                head = k_head * group + member
+                head_start = head.to(tl.int64) * tokens
+                for visited in range(chunk.visit_first, chunk.visit_end, QUERY_BLOCK):
+                    query_rows = visited + tl.arange(0, QUERY_BLOCK)
+                    inside = query_rows < chunk.visit_end
+                    queries = load(rows_at(q, (query_rows, head), inside), SPANS)
+                    upstream = load(rows_at(grad_out, (query_rows, head), inside), V_SPANS)
+                    terms = tl.load(_row_terms_at(row_terms, head_start + query_rows), inside[:, None], other=0.0)
+                    row_lse, row_term = tl.split(terms)
+                    scores = hide_unseen(inner_products(keys_, queries, PRECISION), chunk, visited)
+                    weights = _weights(scores, row_lse[None, :], scale)
+                    v_total = add_weighted(v_total, weights, upstream, PRECISION)
+                    grad_scores = weights * (inner_products(values, upstream, PRECISION) - row_term[None, :])
+                    k_total = add_weighted(k_total, grad_scores, queries, PRECISION)
+            _store_gradient(grad_k, k_total, scale, chunk, k_head, SPANS)
+            _store_gradient(grad_v, v_total, 1.0, chunk, k_head, V_SPANS)
+        row, segment = chunk.segment_end, chunk.segment + 1
+
+
+def run(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
+    (tokens, heads, size), (keys, k_heads, v_size) = call.q.shape, call.v.shape
+    grad_q, grad_k, grad_v = attention_gradients(call.q, call.k, call.v)
+    sign, scale = sign_and_size(call.scale)
+    q, k, v, grad_out = map(view_of, (call.q if sign == 1 else call.q * sign, call.k, call.v, call.grad_out))
+    # One number a row: cheaper to copy, in the rare call that has them strided, than to give strides.
+    lse, grad_lse = call.lse.contiguous(), None if call.grad_lse is None else call.grad_lse.contiguous()
+    row_terms = lse.new_empty((heads, tokens, 2))
+    with torch.cuda.device(lse.get_device()):
+        *_, q_tile, kv_tile = tiles_for(call)
+        pack, constants = pack_arguments(call), (spans_of(0, size), spans_of(0, v_size), precision(call))
+        launch(
+            grad_q_kernel, -(-tokens // q_tile.rows) * heads, q_tile,
+            q, k, v, view_of(call.out), grad_out, view_of(grad_q), lse, grad_lse, row_terms,
+            *pack, scale, sign * scale, *constants, q_tile.rows, q_tile.visited,
+        )  # fmt: skip
+        launch(
+            grad_kv_kernel, -(-keys // kv_tile.rows) * k_heads, kv_tile,
+            q, k, v, grad_out, view_of(grad_k), view_of(grad_v), row_terms,
+            *pack, scale, *constants, kv_tile.rows, kv_tile.visited,
+        )  # fmt: skip
+    return grad_q, grad_k, grad_v

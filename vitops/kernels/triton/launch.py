@@ -1,0 +1,67 @@
+"""What the launchers share. All of it runs with the inputs' GPU as the current one."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from vitops.kernels.calls import AttentionCall
+from vitops.kernels.triton import is_interpreted, tiles
+
+# The attention kernels' integers. Triton would otherwise compile again for 1 and for multiples of 16.
+PACK_ARGUMENTS = ["cu_seqlens", "cu_seqlens_k", "segments", "tokens", "keys", "left", "right", "heads", "group"]
+
+
+def launch(kernel: Any, programs: int, tile: tiles.Tile, *arguments: Any) -> None:
+    # With a * b - c fused, a large score no longer cancels against its own lse, and q would be rotated
+    # differently in the forward and the backward. Matrix products are not affected.
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
+    if tile.registers:
+        options["maxnreg"] = tile.registers
+    kernel[(programs,)](*arguments, **options)
+
+
+@cache
+def architecture(device: torch.device) -> str:
+    """As the tile table names them. The interpreter runs the tiles of sm_90."""
+    if is_interpreted():
+        return "sm_90"
+    target = triton.runtime.driver.active.get_current_target()
+    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+
+
+def tiles_for(call: AttentionCall) -> tiles.Tiles:
+    return tiles.TABLE[tiles.key(architecture(call.device), call.dtype, max(call.q.shape[2], call.v.shape[2]))]
+
+
+def precision(call: AttentionCall) -> str:
+    """Of float32 matrix products."""
+    allowed = call.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed and architecture(call.device).startswith(("sm_", "gfx942")) else "ieee"
+
+
+def pack_arguments(call: AttentionCall) -> tuple[Any, ...]:
+    """The values of `PACK_ARGUMENTS`."""
+    (tokens, heads, _), (keys, k_heads, _) = call.q.shape, call.k.shape
+    offsets = k_offsets = _on_device(call.cu_seqlens, call.device)
+    if call.cu_seqlens_k is not call.cu_seqlens:
+        k_offsets = _on_device(call.cu_seqlens_k, call.device)
+    left, right = (max(tokens, keys) if side < 0 else side for side in call.window)
+    return offsets, k_offsets, offsets.shape[0] - 1, tokens, keys, left, right, heads, heads // k_heads
+
+
+def _on_device(offsets: Tensor, device: torch.device) -> Tensor:
+    if offsets.device == device:
+        return offsets.contiguous()
+    # From pinned memory the copy does not wait. From our own, the caller may change theirs at once.
+    pinned = torch.empty(offsets.shape, dtype=offsets.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(offsets).to(device, non_blocking=True)
+
+
+def sign_and_size(scale: float) -> tuple[int, float]:
+    """Kernels hide a score as -inf before they scale it, so they need a positive scale. q takes the sign."""
+    if abs(scale) < torch.finfo(torch.float32).tiny:
+        return 0, 1.0
+    return 1 if scale > 0 else -1, float(abs(scale))
