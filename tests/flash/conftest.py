@@ -19,7 +19,7 @@ class PretendGpu:
         kept = {name: registry.find(name) for name in ("flash_attn", "torch_flash", "sdpa", "reference")}
         monkeypatch.setattr(registry, "_backends", kept)
         monkeypatch.setattr(registry, "_unavailable", {"torch_flash": "not installed by this test"})
-        for version in (versions.VERSION_2, versions.VERSION_3, versions.VERSION_4):
+        for version in versions.ALL:
             for name in version.modules:
                 monkeypatch.setitem(sys.modules, name, None)
         self.become("sm_90")

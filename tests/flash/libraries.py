@@ -123,18 +123,19 @@ def version_4(kernel):
 def register_in_aten(kernel, library):
     """Serve PyTorch's own flash ops on the CPU, so that a call passes through their real schemas."""
 
-    def options(causal, scale=None, window_size_left=None, window_size_right=None):
-        return scale, causal, *(-1 if side is None else side for side in (window_size_left, window_size_right))
+    def options(q, causal, scale=None, window_size_left=None, window_size_right=None):
+        sides = (-1 if side is None else side for side in (window_size_left, window_size_right))
+        return scale or q.shape[2] ** -0.5, causal, *sides
 
     def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, **rest):
         assert (dropout, debug_mask) == (0, False)
-        results = kernel.forward(q, k, v, cu_q, cu_k, max_q, max_k, *options(causal, **rest))
-        return *results, torch.empty(2), torch.empty(()), torch.empty(0)
+        results = kernel.forward(q, k, v, cu_q, cu_k, max_q, max_k, *options(q, causal, **rest))
+        return *results, torch.empty(2, dtype=torch.uint64), torch.empty(()), torch.empty(0)
 
     def backward(grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, rng_state, unused, **rest):
         assert (dropout, rng_state.dtype, rng_state.shape) == (0, torch.uint64, (2,))
         grads = [torch.empty_like(x) for x in (q, k, v)]
-        return kernel.backward(grad, q, k, v, out, lse, grads, cu_q, cu_k, max_q, max_k, *options(causal, **rest))
+        return kernel.backward(grad, q, k, v, out, lse, grads, cu_q, cu_k, max_q, max_k, *options(q, causal, **rest))
 
     library.impl("_flash_attention_forward", forward, "CPU")
     library.impl("_flash_attention_backward", backward, "CPU")

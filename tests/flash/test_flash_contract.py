@@ -156,6 +156,15 @@ def test_a_bad_value_shows_in_its_own_segment_alone(gpu, library, holder, value)
     assert not grads[1].isfinite().all()
 
 
+@pytest.mark.parametrize("scale", [1e-60, -1e-60])
+def test_scale_that_is_zero_in_float32_gives_the_mean_of_the_values(gpu, scale):
+    gpu.install("aten")
+    q, k, v = torch.randn(3, 4, 2, 16, dtype=torch.float16)
+    with vitops.use_backend("torch_flash"):
+        out = vitops.varlen_attention(q, k, v, torch.tensor([0, 4]), scale=scale)
+    torch.testing.assert_close(out, v.double().mean(0).expand_as(v).half())
+
+
 def test_huge_finite_tail_does_not_overflow_into_the_gradients(gpu):
     gpu.install(3)
     q, k, v, grad_out = torch.randn(4, 16, 2, 16, dtype=torch.bfloat16)

@@ -17,6 +17,9 @@ from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
 # Takes an AttentionCall or an AttentionBackwardCall, and returns what that call asks for.
 Kernel = Callable[[Any], Any]
 
+# A kernel holds the scale in float32, where a smaller one is 0, and 0 times a masked score of -inf is NaN.
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
 
 def with_operands(call: AttentionCall, change: Callable[[Tensor], Tensor]) -> AttentionCall:
     """A copy of `call` with `change` applied to each of its tensors of shape `[tokens, heads, head size]`."""
@@ -49,10 +52,10 @@ def positive_scale(kernel: Kernel) -> Kernel:
     """Move the scale's sign into q, for a kernel that takes each row's maximum before it scales."""
 
     def adapted(call: AttentionCall) -> Any:
-        if call.scale > 0:
+        if call.scale >= _SMALLEST_SCALE:
             return kernel(call)
-        sign = -1 if call.scale < 0 else 0
-        results = kernel(replace(call, q=call.q * sign, scale=-call.scale or 1.0))
+        sign, scale = (-1, -call.scale) if call.scale <= -_SMALLEST_SCALE else (0, 1.0)
+        results = kernel(replace(call, q=call.q * sign, scale=scale))
         return (results[0] * sign, *results[1:]) if isinstance(call, AttentionBackwardCall) else results
 
     return adapted

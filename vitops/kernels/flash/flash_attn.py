@@ -8,9 +8,8 @@ from vitops.kernels.backend import Backend
 from vitops.kernels.calls import AttentionCall, Call
 from vitops.kernels.flash import contract
 from vitops.kernels.flash.contract import FlashKernels
-from vitops.kernels.flash.versions import VERSION_2, VERSION_3, VERSION_4, Version, load
+from vitops.kernels.flash.versions import ALL, VERSION_2, VERSION_3, VERSION_4, Version, load
 
-_VERSIONS = (VERSION_2, VERSION_3, VERSION_4)
 # By the GPU's major compute capability, the version that was written for it first. Any other GPU gets version 2.
 _VERSIONS_BY_GENERATION = {
     8: (VERSION_2, VERSION_3),
@@ -42,7 +41,7 @@ def _declines(call: Call) -> str | None:
 
 
 def _unavailable() -> str | None:
-    return None if any(isinstance(load(version), FlashKernels) for version in _VERSIONS) else _states(_VERSIONS)
+    return None if any(isinstance(load(version), FlashKernels) for version in ALL) else _states(ALL)
 
 
 def _run(call: AttentionCall) -> Any:
@@ -58,6 +57,6 @@ registry.add(
         unavailable=_unavailable,
         declines=_declines,
         defers=contract.defers,
-        describe=lambda: _states(_VERSIONS),
+        describe=lambda: _states(ALL),
     )
 )

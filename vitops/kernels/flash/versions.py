@@ -54,6 +54,8 @@ VERSION_4 = Version(
     forward_needs=("return_lse",),
 )
 
+ALL = (VERSION_2, VERSION_3, VERSION_4)
+
 # The parameters that a function must have, each under one of its names.
 _NEEDS = (
     *("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "softmax_scale", "causal or is_causal"),
@@ -66,7 +68,7 @@ _BACKWARD_NEEDS = ("dout", "out", "softmax_lse or lse", "dq", "dk", "dv", "deter
 def load(version: Version) -> FlashKernels | str:
     """The kernels of `version`, or why there are none."""
     try:
-        module = _first_installed(version.modules)
+        module = first_installed(version.modules)
         if module is None:
             return "is not installed"
         if getattr(module, "USE_TRITON_ROCM", False):
@@ -80,7 +82,7 @@ def load(version: Version) -> FlashKernels | str:
     )
 
 
-def _first_installed(names: Sequence[str]) -> Any:
+def first_installed(names: Sequence[str]) -> Any:
     for name in names:
         try:
             return importlib.import_module(name)
