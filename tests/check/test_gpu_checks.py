@@ -1,0 +1,161 @@
+"""The checks that need a GPU. With none, they run on the CPU against stand-ins for streams and graphs."""
+
+import pickle
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import vitops
+from vitops.cli.check import gpu, integration, plan, tasks
+from vitops.kernels import reference, registry
+
+CPU = torch.device("cpu")
+CHECKS = gpu.CHECKS | gpu.CHECKS_WITHOUT_WAITING
+
+
+class Graph(TorchDispatchMode):
+    """Records each op, and replays it on the same buffers."""
+
+    bakes_offsets = False
+
+    def __init__(self):
+        super().__init__()
+        self.nodes = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if self.bakes_offsets:
+            args = [x.clone() if getattr(x, "dtype", None) == torch.int32 else x for x in args]
+        results = op(*args, **kwargs or {})
+        if not op.is_view:
+            self.nodes.append((op, args, kwargs or {}, results))
+        return results
+
+    @torch.no_grad()
+    def replay(self):
+        for op, args, kwargs, results in self.nodes:
+            for buffer, value in zip(tree_leaves(results), tree_leaves(op(*args, **kwargs)), strict=True):
+                buffer.copy_(value)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """`torch.cuda`, with the real signatures and no GPU behind them."""
+    stand_in = mock.Mock()
+    state = {"sync": 0, "device": 1}
+    behaviour = {
+        "Stream": lambda *args: mock.Mock(spec=["synchronize"]),
+        "stream": lambda stream: nullcontext(),
+        "device": lambda device: nullcontext(),
+        "synchronize": lambda device: None,
+        "_sleep": lambda cycles: None,
+        "CUDAGraph": Graph,
+        "graph": lambda graph, stream: graph,
+        "device_count": lambda: 2,
+        "current_device": lambda: state["device"],
+        "get_sync_debug_mode": lambda: state["sync"],
+        "set_sync_debug_mode": lambda mode: state.update(sync=mode),
+    }
+    for name, effect in behaviour.items():
+        setattr(stand_in, name, mock.create_autospec(getattr(torch.cuda, name), side_effect=effect))
+    monkeypatch.setattr(gpu, "torch", mock.Mock(wraps=torch, cuda=stand_in, int32=torch.int32))
+    # As on a GPU, the ops do not read the offsets back.
+    monkeypatch.setattr("vitops.ops.attention.meta.read_offsets", lambda *args: None)
+    return state
+
+
+def register(attention=reference.attention):
+    def ignoring_bad_offsets(kernel):
+        def run(call):
+            call.cu_seqlens = call.cu_seqlens_k = call.cu_seqlens.clamp(0, len(call.q)).cummax(0).values
+            return kernel(call)
+
+        return run
+
+    kernels = map(ignoring_bad_offsets, (attention, reference.attention_backward))
+    vitops.register_backend("tested", **dict(zip(("attention", "attention_backward"), kernels, strict=True)))
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_right_backend_passes(cuda, name):
+    register()
+    CHECKS[name]("tested", torch.bfloat16, CPU)
+    assert cuda["sync"] == 0
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_wrong_backend_fails(cuda, name):
+    register(lambda call: [x * 1.05 for x in reference.attention(call)])
+    with pytest.raises(AssertionError, match="out: largest error"):
+        CHECKS[name]("tested", torch.bfloat16, CPU)
+
+
+def test_graph_with_baked_offsets_fails(cuda, monkeypatch):
+    register()
+    monkeypatch.setattr(Graph, "bakes_offsets", True)
+    with pytest.raises(AssertionError, match="out: largest error"):
+        gpu.graph_replay("tested", torch.bfloat16, CPU)
+
+
+def test_backend_that_waits_for_the_device_fails(cuda):
+    def waiting(call):
+        if cuda["sync"] == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
+        return reference.attention(call)
+
+    register(waiting)
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        gpu.no_host_sync("tested", torch.bfloat16, CPU)
+    assert cuda["sync"] == 0
+
+
+def test_backend_that_changes_the_current_device_fails(cuda):
+    register(lambda call: cuda.update(device=0) or reference.attention(call))
+    with pytest.raises(AssertionError, match="changed the current device"):
+        gpu.other_device("tested", torch.bfloat16, CPU)
+
+
+def test_plan_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(plan, "_takes_a_case", lambda *args: True)
+    device = torch.device("cuda", 0)
+
+    def extras(name):
+        planned = list(plan.for_backend(registry.find(name), [device], [torch.bfloat16]))
+        return {task.name for task in pickle.loads(pickle.dumps(planned)) if task.group == "on a GPU"}
+
+    assert extras("torch_flash") == set(CHECKS)
+    assert extras("sdpa") == set(gpu.CHECKS)
+    default = pickle.loads(pickle.dumps(list(plan.for_default_choice(device, torch.bfloat16))))
+    assert {"compiled tower", "opcheck of rotary_attention_backward"} < {task.name for task in default}
+
+
+def test_registration_check_sees_a_wrong_layout():
+    integration.registration("rotary", torch.bfloat16, CPU)
+    kernel = lambda call: tuple(x.transpose(1, 2).contiguous().transpose(1, 2) for x in reference.rotary(call))  # noqa: E731
+    registry.add(registry.Backend("strided", 100, rotary=kernel))
+    with pytest.raises(AssertionError, match="strides"):
+        integration.registration("rotary", torch.bfloat16, CPU)
+
+
+def test_tower_check_sees_wrong_attention(monkeypatch):
+    pytest.importorskip("transformers")
+    real_compile = vitops.compile
+    monkeypatch.setattr(vitops, "compile", lambda tower: real_compile(tower, backend="eager"))  # Inductor is slow
+    integration.compiled_tower(torch.bfloat16, CPU)
+    register(lambda call: [x * 1.1 for x in reference.attention(call)])
+    with pytest.raises(AssertionError, match="last_hidden_state"):
+        integration.compiled_tower(torch.bfloat16, CPU)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_the_real_gpu():
+    device = torch.device("cuda", 0)
+    available = [backend for backend in registry.backends() if not registry.why_unavailable(backend)]
+    planned = [task for backend in available for task in plan.for_backend(backend, [device], [torch.bfloat16])]
+    planned += plan.for_default_choice(device, torch.bfloat16)
+    outcomes = list(tasks.run_all([task for task in planned if task.group == "on a GPU"], jobs=1))
+    assert [(each.task.backend, each.task.name, each.reason) for each in outcomes if each.status == "failed"] == []
+    assert any(each.status == "passed" for each in outcomes)

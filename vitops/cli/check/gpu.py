@@ -1,0 +1,148 @@
+"""What only a GPU can show of a backend: streams, CUDA graphs, waits for the host, and a second device."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from math import nan
+
+import torch
+from torch import Tensor
+
+import vitops
+from vitops.cli.check.tasks import NotApplicableError
+from vitops.testing import oracle
+from vitops.testing.accuracy import assert_accurate
+
+_TOKENS, _HEADS, _HEAD_SIZE = 520, 2, 80
+# Two packs with as many offsets: one full, and one with an empty segment, a longer segment and a tail.
+_LENGTHS, _OTHER_LENGTHS = (64, 200, 56, 200), (300, 0, 5, 130)
+_BAD_OFFSETS = ((0, 2**30, 2**30 + 64, 2**31 - 1, 8), (-(2**30), 64, 3, -1, _TOKENS + 1))
+_HALF_A_SECOND = 10**9  # in clock cycles, roughly
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class _Step:
+    """Plain and fused attention, forward and backward, on buffers that stay in place."""
+
+    def __init__(self, backend: str, dtype: torch.dtype, device: torch.device) -> None:
+        generator = torch.Generator().manual_seed(0)
+        values = torch.randn(_TOKENS, 4, _HEADS, _HEAD_SIZE, generator=generator)
+        angles = 3 * torch.randn(_TOKENS, _HEAD_SIZE // 2, generator=generator)
+        self.backend = backend
+        self.values = values.to(device, dtype)  # q, k, v and the output's gradient
+        self.cos, self.sin = angles.cos().to(device), angles.sin().to(device)
+        self.offsets = torch.tensor([0, *accumulate(_LENGTHS)], dtype=torch.int32, device=device)
+
+    def set_offsets(self, offsets: tuple[int, ...]) -> None:
+        self.offsets.copy_(torch.tensor(offsets))
+
+    def __call__(self) -> dict[str, Tensor]:
+        with vitops.use_backend(self.backend):
+            return _results(
+                self.values,
+                lambda q, k, v: vitops.varlen_attention(q, k, v, self.offsets),
+                lambda q, k, v: vitops.rotary_attention(q, k, v, self.cos, self.sin, self.offsets),
+            )
+
+    def assert_right(self, results: dict[str, Tensor], lengths: tuple[int, ...] = _LENGTHS) -> None:
+        exact, pytorch = (self._expected(values, lengths) for values in (self.values.cpu().double(), self.values))
+        for name, result in results.items():
+            assert_accurate(name, result, exact[name], pytorch[name])
+
+    def _expected(self, values: Tensor, lengths: tuple[int, ...]) -> dict[str, Tensor]:
+        def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return oracle.attention(q, k, v, lengths, lengths)[0]
+
+        def rotated(x: Tensor) -> Tensor:
+            return oracle.rotary(x, self.cos.to(x.device), self.sin.to(x.device), interleaved=False)
+
+        return _results(values, plain, lambda q, k, v: plain(rotated(q), rotated(k), v))
+
+
+def _results(values: Tensor, plain: Attend, fused: Attend) -> dict[str, Tensor]:
+    results: dict[str, Tensor] = {}
+    for prefix, attend in (("", plain), ("fused ", fused)):
+        *inputs, grad_out = values.unbind(1)
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        out = attend(*leaves)
+        tensors = out.detach(), *torch.autograd.grad(out, leaves, grad_out)
+        results |= {prefix + name: x for name, x in zip(("out", "grad_q", "grad_k", "grad_v"), tensors, strict=True)}
+    return results
+
+
+def _warm_side_stream(step: _Step) -> torch.cuda.Stream:
+    """A stream on which `step` has run, so that its kernels are compiled and loaded."""
+    stream = torch.cuda.Stream(step.values.device)
+    torch.cuda.synchronize(step.values.device)
+    with torch.cuda.stream(stream):
+        step()
+    stream.synchronize()
+    return stream
+
+
+def side_stream(backend: str, dtype: torch.dtype, device: torch.device) -> None:
+    step = _Step(backend, dtype, device)
+    stream = _warm_side_stream(step)
+    values = step.values.clone()
+    step.values.fill_(nan)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream):
+        # The inputs arrive late, so a kernel that is launched on any other stream reads NaN.
+        torch.cuda._sleep(_HALF_A_SECOND)
+        step.values.copy_(values)
+        results = step()
+    stream.synchronize()
+    step.assert_right(results)
+
+
+def other_device(backend: str, dtype: torch.dtype, device: torch.device) -> None:
+    if torch.cuda.device_count() < 2:
+        raise NotApplicableError("needs two GPUs")
+    step = _Step(backend, dtype, device)
+    other = ((device.index or 0) + 1) % torch.cuda.device_count()
+    with torch.cuda.device(other):
+        results = step()
+        if torch.cuda.current_device() != other:
+            raise AssertionError("the call changed the current device")
+    step.assert_right(results)
+
+
+def no_host_sync(backend: str, dtype: torch.dtype, device: torch.device) -> None:
+    step = _Step(backend, dtype, device)
+    step()
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = step()
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    step.assert_right(results)
+
+
+def graph_replay(backend: str, dtype: torch.dtype, device: torch.device) -> None:
+    step = _Step(backend, dtype, device)
+    stream = _warm_side_stream(step)
+    with torch.cuda.device(device):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
+            results = step()
+        for lengths in (_LENGTHS, _OTHER_LENGTHS):
+            step.set_offsets((0, *accumulate(lengths)))
+            step.values.copy_(step.values.flip(0))
+            graph.replay()
+            step.assert_right(results, lengths)
+
+
+def bad_offsets(backend: str, dtype: torch.dtype, device: torch.device) -> None:
+    """They point gigabytes away, where an access faults."""
+    step = _Step(backend, dtype, device)
+    for offsets in _BAD_OFFSETS:
+        step.set_offsets(offsets)
+        step()
+        torch.cuda.synchronize(device)
+    step.set_offsets((0, *accumulate(_LENGTHS)))
+    step.assert_right(step())
+
+
+CHECKS = {"side stream": side_stream, "other device": other_device}
+CHECKS_WITHOUT_WAITING = {"no host sync": no_host_sync, "graph replay": graph_replay, "bad offsets": bad_offsets}

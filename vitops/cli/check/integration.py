@@ -1,0 +1,35 @@
+"""The ops as the compiler meets them, on whichever backends the default choice picks."""
+
+import copy
+from importlib.util import find_spec
+
+import torch
+
+import vitops
+from vitops.cli.check.tasks import NotApplicableError
+from vitops.cli.towers import random_pixels, tiny_tower
+from vitops.testing import opcheck
+from vitops.testing.accuracy import assert_accurate
+from vitops.testing.samples import samples
+
+_GRIDS = ([[1, 18, 12], [2, 6, 10]], [[1, 22, 26]])
+
+
+def registration(op_name: str, dtype: torch.dtype, device: torch.device) -> None:
+    for arguments in samples(op_name, dtype, device):
+        opcheck(getattr(torch.ops.vitops, op_name), arguments)
+
+
+@torch.no_grad()
+def compiled_tower(dtype: torch.dtype, device: torch.device) -> None:
+    """A tiny Qwen2.5-VL tower is as accurate compiled as it is stock, and a second grid compiles nothing."""
+    if find_spec("transformers") is None:
+        raise NotApplicableError("needs transformers")
+    exact_tower, stock = tiny_tower().double(), tiny_tower(device).to(dtype)
+    compiled = vitops.compile(copy.deepcopy(stock))
+    for index, grid in enumerate(map(torch.tensor, _GRIDS)):
+        pixels = random_pixels(stock, grid)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            result = compiled(pixels, grid.to(device)).last_hidden_state
+        exact = exact_tower(pixels.cpu().double(), grid).last_hidden_state
+        assert_accurate("last_hidden_state", result, exact, stock(pixels, grid.to(device)).last_hidden_state)

@@ -1,0 +1,64 @@
+"""Which checks a backend gets, and on which device."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+
+import torch
+
+from vitops.cli.check import gpu, integration
+from vitops.cli.check.tasks import NotApplicableError, Task
+from vitops.kernels import registry, triton
+from vitops.kernels.backend import Backend
+from vitops.kernels.explain import explain
+from vitops.testing import CASES
+from vitops.testing._triton_interpreter import repaired
+from vitops.testing.conformance import Case, RotaryCase
+from vitops.testing.samples import op_names
+
+# The others read the offsets on the host, or may, so they wait for the device and cannot be captured in a graph.
+_NEVER_WAIT = ("flash_attn", "torch_flash", "triton")
+
+
+def for_backend(backend: Backend, devices: Sequence[torch.device], dtypes: Sequence[torch.dtype]) -> Iterator[Task]:
+    device = next((each for each in devices if _takes_a_case(backend, each, dtypes)), devices[0])
+    for dtype, group, case in product(dtypes, ("forward", "backward"), CASES):
+        check = partial(_check_case, case, backend.name, dtype, device, group == "backward")
+        yield Task(backend.name, device, dtype, group, case.name, check)
+    if device.type == "cuda" and backend.attention is not None and not _is_interpreted(backend.name):
+        checks = gpu.CHECKS | (gpu.CHECKS_WITHOUT_WAITING if backend.name in _NEVER_WAIT else {})
+        for dtype, (name, function) in product(dtypes, checks.items()):
+            yield Task(backend.name, device, dtype, "on a GPU", name, partial(function, backend.name, dtype, device))
+
+
+def for_default_choice(device: torch.device, dtype: torch.dtype) -> Iterator[Task]:
+    if device.type != "cuda":
+        return
+    task = partial(Task, "default", device, dtype, "on a GPU")
+    yield task("compiled tower", partial(integration.compiled_tower, dtype, device))
+    for name in op_names():
+        yield task(f"opcheck of {name}", partial(integration.registration, name, dtype, device))
+
+
+def _takes_a_case(backend: Backend, device: torch.device, dtypes: Sequence[torch.dtype]) -> bool:
+    with registry.use_backend(backend.name), repaired():
+        return any(
+            explain(getattr(torch.ops.vitops, case.op), *case.arguments(dtype, device)).backend == backend.name
+            for case, dtype in product(CASES, dtypes)
+            if not case.large
+        )
+
+
+def _is_interpreted(name: str) -> bool:
+    return name == "triton" and triton.is_interpreted()
+
+
+def _check_case(case: Case, name: str, dtype: torch.dtype, device: torch.device, backward: bool) -> None:
+    backend = registry.find(name)
+    kernel = "rotary" if isinstance(case, RotaryCase) else "attention"
+    # `use_backend` leaves a missing kernel to the default backend, whose pass would say nothing of this one.
+    if getattr(backend, kernel) is None and not (backward and kernel == "attention" and backend.attention_backward):
+        raise NotApplicableError(f"has no {kernel} kernel")
+    if case.large and _is_interpreted(name):
+        raise NotApplicableError("too large for Triton's interpreter")
+    case.check(name, dtype, device, backward=backward)

@@ -1,0 +1,68 @@
+"""One check, and how many of them are run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from multiprocessing import get_context
+from typing import Literal
+
+import torch
+
+from vitops.cli.options import first_line
+from vitops.kernels.registry import BackendDeclinedError
+from vitops.testing._triton_interpreter import repaired
+
+Status = Literal["passed", "failed", "declined"]
+
+
+class NotApplicableError(Exception):
+    """A check cannot be made here. The message says why."""
+
+
+@dataclass(frozen=True)
+class Task:
+    backend: str
+    device: torch.device
+    dtype: torch.dtype
+    group: str  # "forward", "backward" or "on a GPU"
+    name: str
+    check: Callable[[], None]  # raises unless all is well; can be pickled
+
+
+@dataclass(frozen=True)
+class Outcome:
+    task: Task
+    status: Status
+    reason: str = ""
+
+
+def run_all(tasks: Sequence[Task], jobs: int) -> Iterator[Outcome]:
+    if jobs == 1:
+        yield from (Outcome(task, *_run(task)) for task in tasks)
+        return
+    # A process that has used CUDA cannot be forked.
+    pool = ProcessPoolExecutor(jobs, get_context("spawn"), initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        for task, future in [(task, pool.submit(_run, task)) for task in tasks]:
+            try:
+                yield Outcome(task, *future.result())
+            except BrokenProcessPool:
+                yield Outcome(task, "failed", "a process died before this check ended; --jobs 1 shows where")
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _run(task: Task) -> tuple[Status, str]:
+    try:
+        with repaired():
+            task.check()
+    except BackendDeclinedError as error:
+        return "declined", str(error).partition(": ")[2]
+    except NotApplicableError as error:
+        return "declined", str(error)
+    except AssertionError as error:
+        return "failed", first_line(error)
+    except Exception as error:  # a kernel that raises fails this check, and the others still run
+        return "failed", f"{type(error).__name__}: {first_line(error)}"
+    return "passed", ""

@@ -1,0 +1,44 @@
+"""Types for command-line options that several commands share."""
+
+from argparse import ArgumentTypeError
+
+import torch
+
+from vitops.cli.errors import UsageError
+from vitops.kernels import registry
+from vitops.kernels.backend import Backend
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ArgumentTypeError(f"must be a positive whole number, got {text!r}")
+    return int(text)
+
+
+def usable_device(text: str) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=text)
+        probe.item()
+    except Exception as error:  # each kind of missing device raises an error of its own
+        raise ArgumentTypeError(f"cannot use {text!r}: {first_line(error)}") from error
+    return probe.device
+
+
+def default_device() -> torch.device:
+    return usable_device(str(torch.accelerator.current_accelerator(check_available=True) or "cpu"))
+
+
+def available_backend(name: str) -> Backend:
+    try:
+        backend = registry.find(name)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    if reason := registry.why_unavailable(backend):
+        raise UsageError(f"backend {name!r} is unavailable: {reason}")
+    return backend
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
