@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = ROOT / "build" / "flash-4"
 
 SCRIPT = """
-import site, sys
+import inspect, site, sys
 site.addsitedir(sys.argv[1])
 
 import torch
@@ -23,6 +23,10 @@ devices.architecture = lambda device: "sm_90"
 torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: -1
 backend = registry.find("flash_attn")
 assert "version 4 is loaded" in backend.describe(), backend.describe()
+
+# As `vitops bench` calls its public function.
+keywords = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"])
+inspect.signature(sys.modules["flash_attn.cute.interface"].flash_attn_varlen_func).bind("q", "k", "v", **keywords)
 
 for head_size, k_heads, window in ((72, 4, (-1, -1)), (80, 2, (9, -1))):
     with FakeTensorMode():

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from vitops.cli import demo, info
+from vitops.cli import bench, check, demo, info
 from vitops.cli.errors import UsageError
 
 _COMMANDS: dict[str, ModuleType] = {
     "demo": demo,
     "info": info,
+    "check": check,
+    "bench": bench,
 }
 
 

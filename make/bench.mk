@@ -1,0 +1,32 @@
+# The optional CPU peers and matplotlib live in a folder of their own. zentorch must match torch's minor version.
+PEERS := build/peers/installed
+WITH_PEERS = PYTHONPATH=$(dir $(PEERS)) $(PYTHON)
+BENCH = $(WITH_PEERS) -m vitops bench
+TOWER_OPTIONS ?= --depth 8
+
+$(PEERS): make/bench.mk | $(INSTALLED)
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --quiet --no-compile --target $(@D) onnx onnxruntime matplotlib deprecated
+	$(PYTHON) -m pip install --quiet --no-compile --no-deps --target $(@D) openvino \
+		"zentorch==$$($(PYTHON) -c 'import torch; print(*torch.__version__.split(".")[:2], sep=".")').*"
+	touch $@
+
+.PHONY: peers bench-cpu bench-tower bench-avx2 performance-page test-peers
+peers: $(PEERS)
+
+bench-cpu: $(PEERS) ## Time the kernels beside their peers on one core, into docs/results
+	$(BENCH) --device cpu --json docs/results/cpu.json
+
+bench-tower: $(INSTALLED) ## Time the whole tower on one core, into docs/results
+	$(PYTHON) -m vitops bench --device cpu --work tower $(TOWER_OPTIONS) --json docs/results/cpu-tower.json
+
+bench-avx2: $(INSTALLED) ## Time float32 with vitops and PyTorch both capped at AVX2, into docs/results
+	VITOPS_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
+		$(PYTHON) -m vitops bench --device cpu --workload mixed --dtype float32 --peer sdpa-loop \
+		--json docs/results/cpu-avx2.json
+
+performance-page: $(PEERS) ## Redraw the tables and the chart of docs/performance.md from docs/results
+	$(WITH_PEERS) -m tools.performance_page
+
+test-peers: $(PEERS) ## Check the results of every optional peer in each of its settings
+	$(WITH_PEERS) -m pytest -m slow tests/bench

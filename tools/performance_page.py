@@ -1,0 +1,103 @@
+"""Rewrite the tables and the chart of docs/performance.md from the runs that are saved in docs/results."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from vitops.cli.bench import report, results
+from vitops.cli.bench.jobs import WORKS
+from vitops.cli.bench.peers import LOOP
+from vitops.cli.bench.results import OURS, Entry, Result, Run
+from vitops.cli.bench.tower import STOCK
+
+DOCS = Path(__file__).parents[1] / "docs"
+PAGE, CHART = DOCS / "performance.md", DOCS / "performance.svg"
+_START, _END = "<!-- Written by `make performance-page`, down to the next comment. -->", "<!-- End. -->"
+
+
+def saved_runs() -> dict[str, Run]:
+    return {path.name: results.load(path) for path in sorted((DOCS / "results").glob("*.json"), key=lambda p: p.stem)}
+
+
+def page(runs: dict[str, Run]) -> str:
+    before, _, rest = PAGE.read_text().partition(_START)
+    sections = [line for name, run in runs.items() for line in _section(name, run)]
+    return "\n".join([before + _START, "", *sections, _END + rest.partition(_END)[2]])
+
+
+def _section(name: str, run: Run) -> Iterator[str]:
+    yield from (f"### [{name}](results/{name})", "", report.describe_machine(run.machine), "")
+    speeds = [_speed_row(result) for result in run.results if result.work != "memory"]
+    yield from _table(["work", "inputs", "vitops, ms", "of peak", "baseline", "best other peer"], speeds)
+    memories = [_memory_row(result) for result in run.results if result.work == "memory"]
+    yield from _table(["inputs", "working memory, MB", "q, k and v in float32, MB"], memories)
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if rows:
+        yield from (f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows))
+        yield ""
+
+
+def _ours(result: Result) -> Entry:
+    if (ours := result.timed(OURS)) is None:
+        raise ValueError(f"vitops was not timed on {result.work}, {result.workload}")
+    return ours
+
+
+def _peers(result: Result) -> list[Entry]:
+    return [entry for entry in result.entries if entry.status == "timed" and not entry.name.startswith(OURS)]
+
+
+def _title(result: Result) -> str:
+    return f"{WORKS[result.work]}, {result.workload}"
+
+
+def _speed_row(result: Result) -> list[str]:
+    ours, baseline = _ours(result), result.timed(LOOP) or result.timed(STOCK)
+    best = min((each for each in _peers(result) if each is not baseline), key=lambda each: each.seconds, default=None)
+    share = report.share_of_peak(result, ours)
+    return [
+        _title(result),
+        report.describe_inputs(result),
+        report.milliseconds(ours),
+        f"{share} of {result.peak_flops / 1e9:,.0f} GFLOP/s" if result.peak_flops else "",
+        f"{baseline.seconds / ours.seconds:.2f}x" if baseline else "",
+        f"{best.seconds / ours.seconds:.2f}x {best.name}" if best else "",
+    ]
+
+
+def _memory_row(result: Result) -> list[str]:
+    sizes = _ours(result).memory_bytes, report.inputs_in_float32(result)
+    return [report.describe_inputs(result), *map(report.megabytes, sizes)]
+
+
+def draw_chart(runs: dict[str, Run]) -> None:
+    """For each job with a loop to compare with, every contender's speed as a multiple of the loop's."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = [(run, each, loop) for run in runs.values() for each in run.results if (loop := each.timed(LOOP))]
+    names = [OURS, *dict.fromkeys(peer.name for _, each, _ in rows for peer in _peers(each) if peer.name != LOOP)]
+    figure = Figure(figsize=(8, 1 + 0.65 * len(rows)), layout="constrained")
+    axes, height = figure.subplots(), 0.85 / len(names)
+    for slot, name in enumerate(names):
+        found = [(at, loop, entry) for at, (_, each, loop) in enumerate(rows) if (entry := each.timed(name))]
+        places = [at + (slot - (len(names) - 1) / 2) * height for at, _, _ in found]
+        bars = axes.barh(places, [loop.seconds / entry.seconds for _, loop, entry in found], height, label=name)
+        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
+    labels = [f"{_title(each)}\n{each.dtype}, D = {each.head_size}, {run.machine.device}" for run, each, _ in rows]
+    axes.set_yticks(range(len(rows)), labels, fontsize=8)
+    axes.invert_yaxis()
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set_xlabel("speed, as a multiple of the SDPA loop's")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=min(len(names), 4), frameon=False)
+    # The same results then give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "vitops", "svg.fonttype": "none"}):
+        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    all_runs = saved_runs()
+    PAGE.write_text(page(all_runs))
+    draw_chart(all_runs)

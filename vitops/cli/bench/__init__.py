@@ -1,0 +1,72 @@
+"""Time vitops beside every peer that is present, after checking each one's results."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from vitops.cli.bench import attention, jobs, machine, peers, report, results, tower, workloads
+from vitops.cli.errors import UsageError
+from vitops.cli.options import DTYPES, available_backend, default_device, positive_int, usable_device
+from vitops.cli.towers import FULL_DEPTH
+from vitops.kernels import registry
+
+_GPU_BACKENDS = ("flash_attn", "torch_flash", "triton")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    what = parser.add_argument_group(
+        "what to time", "Each may be repeated. With none of them, a fixed plan runs; with any, every combination."
+    )
+    what.add_argument("--work", action="append", choices=jobs.WORKS, help="default: forward")
+    what.add_argument("--workload", action="append", choices=workloads.NAMES, help="default: all")
+    what.add_argument("--dtype", action="append", choices=DTYPES, help="default: bfloat16")
+    what.add_argument("--head-size", action="append", type=positive_int, metavar="N", help="default: 80")
+    parser.add_argument("--peer", action="append", choices=peers.PEERS, help="default: all that suit the device")
+    parser.add_argument("--backend", action="append", metavar="NAME", help="time it too; default: the GPU backends")
+    parser.add_argument("--device", type=usable_device, help="default: the GPU if there is one")
+    parser.add_argument("--threads", type=positive_int, default=1, metavar="N", help="on a CPU; default: 1")
+    parser.add_argument("--depth", type=positive_int, default=FULL_DEPTH, metavar="N", help="layers of the tower")
+    parser.add_argument("--patches", type=positive_int, metavar="N", help="scale each workload's images to about N")
+    parser.add_argument(
+        "--runs", type=positive_int, default=50, metavar="N", help="timings to take the median of, at most"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+    parser.add_argument("--rankings", action="store_true", help="print rows for the table of the default choice")
+
+
+def run(arguments: Namespace) -> int:
+    device = arguments.device or default_device()
+    if device.type not in ("cpu", "cuda"):
+        raise UsageError(f"only a CPU or a CUDA or ROCm GPU can be timed, got {device}: pass --device cpu")
+    planned = jobs.plan(device, arguments.work, arguments.workload, arguments.dtype, arguments.head_size)
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        raise UsageError(f"--json must name a file in a folder that exists, got {arguments.json}")
+    backends = [available_backend(name).name for name in arguments.backend or ()]
+    if not backends and device.type == "cuda":
+        backends = [name for name in _GPU_BACKENDS if not registry.why_unavailable(registry.find(name))]
+    if any(job.work == "tower" for job in planned):
+        tower.require_transformers()
+    if device.type == "cpu":
+        torch.set_num_threads(arguments.threads)
+    else:
+        torch.cuda.set_device(device)
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    present, absent = peers.find(arguments.peer, device)
+    saved = results.Run(machine.describe(device), [])
+    report.show_machine(console, saved.machine, absent)
+    for job in planned:
+        if job.work == "tower":
+            result = tower.measure(job, device, arguments.depth, arguments.patches, arguments.runs)
+        else:
+            result = attention.measure(job, device, present, backends, arguments.patches, arguments.runs)
+        report.show_result(console, saved.machine, result)
+        saved.results.append(result)
+        if arguments.json:  # after every job, so that a run that is cut short keeps what it has
+            results.save(saved, arguments.json)
+    if arguments.rankings:
+        report.show_rankings(console, saved)
+    ours = [entry for result in saved.results for entry in result.entries if entry.name.startswith(results.OURS)]
+    return int(any(entry.status == "failed" for entry in ours))

@@ -1,0 +1,65 @@
+"""The machine's names, and its two ceilings as measured."""
+
+import platform
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import vitops
+from vitops.cli.bench import meters
+from vitops.cli.bench.results import Machine
+from vitops.kernels import cpu, devices, registry
+
+_PACKAGES = (
+    "triton",
+    "transformers",
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+    "openvino",
+    "onnxruntime",
+    "zentorch",
+)
+_COPY_BYTES = 256 << 20
+_MATRIX_SIDE = 8192
+_TRIES = 5
+
+
+def describe(device: torch.device) -> Machine:
+    software = {"vitops": vitops.__version__, "torch": str(torch.__version__)}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            software[name] = metadata.version(name)
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        name, backend = _cpu_name(), registry.find("cpu")
+        software["torch's kernels"] = torch.backends.cpu.get_cpu_capability()
+        software["cpu backend"] = registry.why_unavailable(backend) or (backend.describe() if backend.describe else "")
+    return Machine(name, devices.architecture(device), torch.get_num_threads(), software, _copy_rate(device))
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return str(names[0]) if names else platform.processor() or platform.machine()
+
+
+def _copy_rate(device: torch.device) -> float:
+    source = torch.rand(_COPY_BYTES // 4, device=device)
+    target = source.clone()
+    clock = meters.gpu_seconds if device.type == "cuda" else meters.wall_seconds
+    return 2 * _COPY_BYTES / min(clock(lambda: target.copy_(source), device) for _ in range(_TRIES))
+
+
+def peak_flops(dtype: torch.dtype, device: torch.device) -> float | None:
+    """On a CPU, multiply-adds in registers, times the threads. On a GPU, a large matrix product."""
+    if device.type == "cuda":
+        x = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE, dtype=dtype, device=device)
+        return 2 * _MATRIX_SIDE**3 / min(meters.gpu_seconds(lambda: x @ x.T, device) for _ in range(_TRIES))
+    if registry.why_unavailable(registry.find("cpu")):
+        return None
+    return cpu.peak_flops(dtype) * torch.get_num_threads()

@@ -1,0 +1,64 @@
+"""ONNX Runtime. Its CPU attention has no half-precision kernels, so converting is part of its time."""
+
+import os
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.cli.bench.peers.peer import Attend, Peer, batches, runs_of
+from vitops.cli.bench.workloads import Pack
+
+_INPUTS = ("q", "k", "v")
+
+
+def _load() -> tuple[Any, Any]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as the library loads
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    import onnx
+
+    return onnx, onnxruntime
+
+
+def _session(op: str, heads: int, width: int) -> Any:
+    onnx, onnxruntime = _load()
+    helper = onnx.helper
+    if op == "Attention":
+        node = helper.make_node(op, _INPUTS, ["out"], q_num_heads=heads, kv_num_heads=heads)
+    else:
+        node = helper.make_node(op, _INPUTS, ["out"], domain="com.microsoft", num_heads=heads)
+    *inputs, out = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["count", "length", width])
+        for name in (*_INPUTS, "out")
+    )
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(helper.make_graph([node], op, inputs, [out]), opset_imports=opsets, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _prepare(op: str, pack: Pack) -> Attend:
+    _, _, heads, head_size = pack.qkv.shape
+    session, runs = _session(op, heads, heads * head_size), runs_of(pack.lengths)
+
+    def attend(*qkv: Tensor) -> Tensor:
+        out = qkv[2].new_empty(qkv[2].shape)
+        for *inputs, target in batches(runs, *qkv, out):
+            arrays = [x.flatten(2).float().contiguous().numpy() for x in inputs]
+            (result,) = session.run(None, dict(zip(_INPUTS, arrays, strict=True)))
+            target.copy_(torch.from_numpy(result).view(target.shape))
+        return out
+
+    return attend
+
+
+PEER = Peer(
+    {op: partial(_prepare, op) for op in ("MultiHeadAttention", "Attention")},
+    default_on=("cpu",),
+    load=_load,
+    has_backward=False,
+)

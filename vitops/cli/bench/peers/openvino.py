@@ -1,0 +1,83 @@
+"""OpenVINO, with a model compiled for each shape. It computes in bfloat16 where the CPU can, else in float32."""
+
+import sys
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.cli.bench.peers.peer import Attend, Peer, batches, runs_of
+from vitops.cli.bench.workloads import Pack
+
+_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+_SWAP_TOKENS_AND_HEADS = [0, 2, 1, 3]
+
+
+def _load() -> Any:
+    # Importing it sends a usage event, unless this module cannot be imported.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+    import openvino.opset13
+
+    return openvino
+
+
+def _request(layout: str, dtype: torch.dtype, count: int, length: int, heads: int, head_size: int) -> Any:
+    openvino = _load()
+    ops, element = openvino.opset13, getattr(openvino.Type, _TYPES[dtype])
+    if layout == "packed":
+        parameters = [ops.parameter([count, length, 3, heads, head_size], element)]
+        inputs = [ops.squeeze(part, 2) for part in ops.split(parameters[0], 2, 3).outputs()]
+    else:
+        shape = [count, heads, length, head_size] if layout == "heads first" else [count, length, heads, head_size]
+        inputs = parameters = [ops.parameter(shape, element) for _ in range(3)]
+    if layout != "heads first":
+        inputs = [ops.transpose(x, _SWAP_TOKENS_AND_HEADS) for x in inputs]
+    out = ops.transpose(ops.scaled_dot_product_attention(*inputs), _SWAP_TOKENS_AND_HEADS)
+
+    core = openvino.Core()
+    native = dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    options = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "bf16" if native else "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
+    return core.compile_model(openvino.Model([out], parameters), "CPU", options).create_infer_request()
+
+
+def _shared(openvino: Any, x: Tensor) -> Any:
+    """A view of contiguous `x`. NumPy has no bfloat16, so the bytes go as they are."""
+    element = getattr(openvino.Type, _TYPES[x.dtype])
+    return openvino.Tensor(x.view(torch.uint8).numpy(), openvino.Shape(list(x.shape)), element)
+
+
+def _prepare(layout: str, pack: Pack) -> Attend:
+    openvino, runs = _load(), runs_of(pack.lengths)
+    request_for = cache(partial(_request, layout, pack.qkv.dtype))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = v.new_empty(v.shape)
+        if layout != "packed":
+            sources = [q, k, v]
+        else:  # rotary leaves q and k outside the packed tensor
+            sources = [pack.qkv if q.data_ptr() == pack.qkv.data_ptr() else torch.stack([q, k, v], dim=1)]
+        for *inputs, target in batches(runs, *sources, out):
+            inputs = [(x.transpose(1, 2) if layout == "heads first" else x).contiguous() for x in inputs]
+            request = request_for(*target.shape)
+            for index, x in enumerate(inputs):
+                request.set_input_tensor(index, _shared(openvino, x))
+            request.set_output_tensor(_shared(openvino, target))
+            request.infer(share_outputs=True)
+        return out
+
+    return attend
+
+
+PEER = Peer(
+    {layout: partial(_prepare, layout) for layout in ("packed", "tokens first", "heads first")},
+    default_on=("cpu",),
+    load=_load,
+    has_backward=False,
+)

@@ -1,0 +1,109 @@
+"""The tables that `vitops bench` prints."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from vitops.cli.bench.jobs import WORKS
+from vitops.cli.bench.results import OURS, Entry, Machine, Result, Run
+from vitops.kernels import measured
+
+_KERNELS = {"forward": "attention", "fused": "rotary_attention", "backward": "attention_backward"}
+
+
+def describe_machine(machine: Machine) -> str:
+    threads = f", {machine.threads} thread{'s' * (machine.threads > 1)}" if machine.architecture == "cpu" else ""
+    software = "; ".join(f"{name}: {version}" for name, version in machine.software.items())
+    return f"{machine.device}{threads}. A copy moves {machine.copy_bytes_per_second / 1e9:,.0f} GB/s. {software}."
+
+
+def describe_inputs(result: Result) -> str:
+    if result.depth:
+        return f"{result.dtype}, {result.tokens:,} patches, {result.depth} layers, random weights"
+    shape = f"{result.heads} head{'s' * (result.heads > 1)} of {result.head_size}"
+    return (
+        f"{result.dtype}, {shape}, {result.tokens:,} tokens in {result.segments} segment{'s' * (result.segments > 1)}"
+    )
+
+
+def milliseconds(entry: Entry) -> str:
+    return f"{entry.seconds * 1e3:.3g}" if entry.seconds < 0.1 else f"{entry.seconds * 1e3:,.0f}"
+
+
+def share_of_peak(result: Result, entry: Entry) -> str:
+    return f"{result.flops / entry.seconds / result.peak_flops:.0%}" if result.flops and result.peak_flops else ""
+
+
+def megabytes(count: float | None) -> str:
+    return "" if count is None else f"{count / 1e6:,.1f}"
+
+
+def inputs_in_float32(result: Result) -> int:
+    """The bytes that bound working memory."""
+    return 3 * 4 * result.tokens * result.heads * result.head_size
+
+
+def show_machine(console: Console, machine: Machine, absent: Mapping[str, str]) -> None:
+    console.print(describe_machine(machine))
+    for name, reason in absent.items():
+        console.print(f"{name} is left out: {reason}")
+    console.print("The ratio is a row's time over that of vitops. MB is the peak beyond inputs and outputs.")
+
+
+def show_result(console: Console, machine: Machine, result: Result) -> None:
+    unit, scale = ("GFLOP/s", 1e9) if machine.architecture == "cpu" else ("TFLOP/s", 1e12)
+    headers = "ms", "spread", unit, "of peak", "GB/s", "of copy", "MB", "ratio"
+    columns = [Column(header, justify="right", no_wrap=True) for header in headers]
+    table = Table(Column("", overflow="fold"), *columns, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    ours = result.timed(OURS)
+    for entry in result.entries:
+        if entry.status == "timed":
+            traffic = result.bytes and result.bytes / entry.seconds
+            table.add_row(
+                entry.name,
+                milliseconds(entry),
+                f"{entry.spread:.0%}" if entry.runs > 1 else "1 run",
+                f"{result.flops / entry.seconds / scale:,.1f}" if result.flops else "",
+                share_of_peak(result, entry),
+                f"{traffic / 1e9:,.1f}" if traffic else "",
+                f"{traffic / machine.copy_bytes_per_second:.0%}" if traffic else "",
+                megabytes(entry.memory_bytes),
+                f"{entry.seconds / ours.seconds:.2f}" if ours else "",
+            )
+    peak = f"; peak {result.peak_flops / scale:,.0f} {unit}" if result.peak_flops else ""
+    console.print(f"\n{WORKS[result.work]}, {result.workload}: {describe_inputs(result)}{peak}", style="bold")
+    console.print(table)
+    if result.work == "memory":
+        console.print(f"q, k and v in float32 take {megabytes(inputs_in_float32(result))} MB")
+    for entry in result.entries:
+        if entry.note:
+            console.print(
+                f"{entry.name}, {'fastest setting' if entry.status == 'timed' else entry.status}: {entry.note}"
+            )
+
+
+def rankings(run: Run) -> dict[measured.Shape, tuple[str, ...]]:
+    """The forced backends by their total time on each shape, among those that ran all of its jobs."""
+    times: dict[measured.Shape, list[dict[str, float]]] = defaultdict(list)
+    for result in run.results:
+        if result.work in _KERNELS:
+            sizes = result.head_size, result.tokens, result.segments
+            shape = measured.shape_of(run.machine.architecture, _KERNELS[result.work], result.dtype, *sizes)
+            forced = [each for each in result.entries if each.status == "timed" and each.name.startswith(f"{OURS} ")]
+            times[shape].append({each.name.removeprefix(f"{OURS} "): each.seconds for each in forced})
+    rows = {}
+    for shape, jobs in times.items():
+        totals = {name: sum(job[name] for job in jobs) for name in jobs[0] if all(name in job for job in jobs)}
+        if len(totals) > 1:
+            rows[shape] = tuple(sorted(totals, key=totals.__getitem__))
+    return rows
+
+
+def show_rankings(console: Console, run: Run) -> None:
+    rows = rankings(run)
+    console.print("\nRows for RANKINGS in vitops/kernels/measured.py:" if rows else "\nNo two backends were timed.")
+    for shape, names in rows.items():
+        console.print(f"    Shape{tuple(shape)}: {names},".replace("'", '"'), soft_wrap=True)
