@@ -32,7 +32,7 @@ def check_every_grid(stock, compiled, graphs, grids=GRIDS):
 
 def test_the_stock_tower_fails():
     tower = make_tower()
-    with pytest.raises(torch._dynamo.exc.TorchDynamoException):
+    with pytest.raises(RuntimeError, match=r"(?i)data.dependent|tolist"):
         run(torch.compile(tower, fullgraph=True, dynamic=True, backend="eager"), make_inputs(tower))
 
 

@@ -13,7 +13,7 @@ from rich.table import Table
 
 import vitops
 from vitops.cli.demo.inputs import Patches, Subject, cut_into_patches, load_subject, random_subject, read_photos
-from vitops.cli.demo.measure import Run, measure, relative_error
+from vitops.cli.demo.measure import Run, measure, relative_error, start_compiler
 from vitops.cli.errors import UsageError
 
 
@@ -55,7 +55,7 @@ def _quieten() -> None:
 
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
-    torch._logging.set_logs(dynamo=logging.ERROR, inductor=logging.ERROR)
+    torch._logging.set_logs(all=logging.ERROR)
 
 
 def _run_each_way(subject: Subject, photos: list[Patches]) -> dict[str, Run]:
@@ -67,6 +67,8 @@ def _run_each_way(subject: Subject, photos: list[Patches]) -> dict[str, Run]:
     with Progress(BarColumn(), TimeElapsedColumn(), console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=len(ways) * len(photos))
         runs = {}
+        progress.console.print("starting the compiler", style="dim")
+        start_compiler(photos[0].pixels.device)
         for way, prepare in ways.items():
 
             def on_photo(photo: Patches, way: str = way) -> None:

@@ -10,16 +10,19 @@ from torch import Tensor
 
 from vitops.cli.demo.inputs import Patches
 
-_TIMED_CALLS = 3
-
 
 @dataclass(frozen=True)
 class Run:
     outputs: list[Tensor]  # one for each photo
-    seconds: list[float]
+    seconds: list[float]  # of each photo's second call
     compile_seconds: float  # how much longer the first calls took
     graphs: int
     graph_breaks: int
+
+
+def start_compiler(device: torch.device) -> None:
+    """The first compile of a process also probes the toolchain. Neither side should be charged for that."""
+    torch.compile(lambda x: x.sin())(torch.ones(64, device=device))
 
 
 def measure(tower: Callable[..., Any], photos: list[Patches], on_photo: Callable[[Patches], None]) -> Run:
@@ -32,7 +35,7 @@ def measure(tower: Callable[..., Any], photos: list[Patches], on_photo: Callable
         on_photo(photo)
         output, first = _timed(tower, photo)
         outputs.append(output)
-        seconds.append(min(_timed(tower, photo)[1] for _ in range(_TIMED_CALLS)))
+        seconds.append(_timed(tower, photo)[1])
         compile_seconds += max(first - seconds[-1], 0)
     return Run(outputs, seconds, compile_seconds, counters["stats"]["unique_graphs"], counters["graph_break"].total())
 

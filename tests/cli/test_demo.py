@@ -1,0 +1,94 @@
+import functools
+import re
+
+import pytest
+import torch
+
+from tests.support.models import make_model
+from vitops.cli import main
+from vitops.cli.demo import inputs
+from vitops.cli.towers import random_tower
+
+transformers = pytest.importorskip("transformers")
+Image = pytest.importorskip("PIL.Image")
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    make_model().save_pretrained(folder)
+    transformers.Qwen2VLImageProcessorPil(min_pixels=56**2, max_pixels=200**2).save_pretrained(folder)
+    return folder
+
+
+def save_photo(path, size=(150, 90)):
+    Image.radial_gradient("L").resize(size).save(path)
+    return str(path)
+
+
+def row(table, label):
+    line = next(line for line in table.splitlines() if label in line)
+    return [cell.strip() for cell in re.split("[│|]", line)[2:-1]]
+
+
+def test_a_checkpoint_in_a_folder(checkpoint, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))  # Inductor takes minutes
+    photos = save_photo(tmp_path / "[bold]wide.png"), save_photo(tmp_path / "tall.jpg", (60, 140))
+    assert main(["demo", *photos, "--model", str(checkpoint)]) == 0
+    table, progress = capsys.readouterr()
+    _, stock_breaks, breaks = row(table, "graph breaks")
+    assert int(stock_breaks) > 0
+    assert (breaks, row(table, "graphs")[2], row(table, "attention backend")[2]) == ("0", "1", "cpu")
+    assert 0 < float(row(table, "relative error")[2]) < 1e-5
+    assert row(table, "[bold]wide.png, 150x90")[2].endswith(" ms")
+    assert "RANDOM" not in table
+    assert "vitops compiled: " in progress
+
+
+def test_the_default_says_that_its_weights_are_random():
+    assert "RANDOM weights" in inputs.random_subject(torch.float32, torch.device("cpu")).description
+    assert len({photo.size for _, photo in inputs.read_photos([])}) == 4
+
+
+def test_a_bfloat16_stock_tower_keeps_float32_frequencies():
+    tower = random_tower(1, torch.bfloat16)
+    assert {each.dtype for each in tower.parameters()} == {torch.bfloat16}
+    assert {each.dtype for each in tower.buffers()} == {torch.float32}
+
+
+def test_photos_turn_as_their_exif_says(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (150, 90)).save(tmp_path / "turned.jpg", exif=exif)
+    assert inputs.read_photos([tmp_path / "turned.jpg"])[0][1].size == (90, 150)
+
+
+def assert_one_line(arguments, capsys, *words):
+    assert main(["demo", *map(str, arguments)]) == 2
+    out, error = capsys.readouterr()
+    assert (out, error.count("\n")) == ("", 1)
+    assert all(str(word) in error for word in words)
+
+
+def test_bad_images(checkpoint, tmp_path, capsys):
+    (tmp_path / "text.png").write_text("not a picture")
+    save_photo(tmp_path / "cut.jpg", (600, 600))
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:2000])
+    for name in ("missing.png", "text.png", "cut.jpg", "."):
+        assert_one_line([tmp_path / name], capsys, "cannot read the image", tmp_path / name)
+    thin = save_photo(tmp_path / "thin.png", (900, 2))
+    assert_one_line([thin, "--model", checkpoint], capsys, "cannot use the image", thin, "aspect ratio")
+
+
+def test_bad_models(checkpoint, tmp_path, capsys):
+    assert_one_line(["--model", tmp_path / "missing"], capsys, "cannot load the model", tmp_path / "missing")
+    assert_one_line(["--model", tmp_path], capsys, "cannot load the model", tmp_path)
+    for file in checkpoint.iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    (tmp_path / "model.safetensors").write_bytes((checkpoint / "model.safetensors").read_bytes()[:5000])
+    assert_one_line(["--model", tmp_path], capsys, "cannot load the model", tmp_path)
+
+    model = make_model()
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "merger" not in k})
+    capsys.readouterr()
+    assert_one_line(["--model", tmp_path], capsys, tmp_path, "lacks 5 of its tower's weights")
