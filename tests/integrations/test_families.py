@@ -1,8 +1,12 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 import vitops
 from tests.support.towers import FAMILY_NAMES, GRIDS, assert_near, gradients, make_inputs, run, stock_and_copy
+from vitops.integrations.transformers.families import FAMILIES
 
 
 @pytest.fixture(params=FAMILY_NAMES)
@@ -50,3 +54,15 @@ def test_bad_grid(name, grid, patches, cause):
     pixels, _ = make_inputs(tower)
     with pytest.raises(ValueError, match=f"grid_thw.*{cause}"):
         tower(pixels[:patches], torch.tensor(grid))
+
+
+def family_row(family):
+    kind = "windowed" if family.windows else "plain"
+    if not family.windows and (family.resampler or family.position_table is not None):
+        kind = "resampled position table"
+    return f"| `{family.name}` | `{family.tower}` | {kind} |"
+
+
+def test_the_docs_list_every_family():
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    assert re.findall(r"^\| `\w+` \| `\w+` \|.*", page, re.MULTILINE) == list(map(family_row, FAMILIES))
