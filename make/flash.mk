@@ -6,6 +6,7 @@ FLASH_4_RELEASE := flash-attn-4==4.0.0b43
 # The source release of flash-attn holds the layers of versions 2 and 3. Version 4 shares 2's package name.
 $(FLASH_LAYERS): make/flash.mk | $(INSTALLED)
 	rm -rf $(@D)
+	$(PYTHON) -m pip install --quiet 'setuptools>=77'
 	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(PYTHON) -m pip install --quiet \
 		--no-deps --no-compile --no-cache-dir --no-build-isolation --target $(@D)/2 flash-attn==2.8.3
 	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target $(@D)/4 $(FLASH_4_RELEASE)
@@ -20,6 +21,7 @@ $(FLASH_4): make/flash.mk | $(INSTALLED)
 
 .PHONY: flash-layers test-flash-4
 flash-layers: $(FLASH_LAYERS)
+test: $(FLASH_LAYERS)
 
 test-flash-4: $(FLASH_4) ## Run the adapter through flash-attn 4's own code and compiler, on fake GPU tensors
 	$(PYTHON) -m pytest -m slow tests/flash/test_version_4_compiles.py

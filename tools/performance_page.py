@@ -76,7 +76,7 @@ def draw_chart(runs: dict[str, Run]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = [(run, each, loop) for run in runs.values() for each in run.results if (loop := each.timed(LOOP))]
+    rows = [(name, each, loop) for name, run in runs.items() for each in run.results if (loop := each.timed(LOOP))]
     names = [OURS, *dict.fromkeys(peer.name for _, each, _ in rows for peer in _peers(each) if peer.name != LOOP)]
     figure = Figure(figsize=(8, 1 + 0.65 * len(rows)), layout="constrained")
     axes, height = figure.subplots(), 0.85 / len(names)
@@ -85,7 +85,7 @@ def draw_chart(runs: dict[str, Run]) -> None:
         places = [at + (slot - (len(names) - 1) / 2) * height for at, _, _ in found]
         bars = axes.barh(places, [loop.seconds / entry.seconds for _, loop, entry in found], height, label=name)
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
-    labels = [f"{_title(each)}\n{each.dtype}, D = {each.head_size}, {run.machine.device}" for run, each, _ in rows]
+    labels = [f"{_title(each)}\n{each.dtype}, D = {each.head_size}, {name}" for name, each, _ in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=8)
     axes.invert_yaxis()
     axes.axvline(1, color="grey", linewidth=0.8)

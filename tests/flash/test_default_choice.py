@@ -131,6 +131,14 @@ def test_later_releases_of_version_3(gpu, monkeypatch):
     assert "version 3 is loaded" in registry.find("flash_attn").describe()
 
 
+def test_version_2_before_2_7_is_refused(gpu, monkeypatch):
+    def forward(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, causal, window_size): ...
+
+    module = SimpleNamespace(_flash_attn_varlen_forward=forward)
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", module)
+    assert "has no parameter window_size_left" in explain().reasons["flash_attn"]
+
+
 def test_measurement_outranks_priority_on_its_own_shape_alone(full_gpu, monkeypatch):
     ranking = ("absent", "triton", "torch_flash", "flash_attn")
     monkeypatch.setitem(measured.RANKINGS, Shape("sm_90", "attention", "bfloat16", 80, "long"), ranking)

@@ -203,6 +203,13 @@ def test_any_backend_can_continue_from_flash_results(gpu):
     assert len(kernel.calls) == 1
 
 
+def test_lse_in_another_layout_is_an_error(gpu):
+    kernel = gpu.install("aten")
+    kernel.forward = lambda q, *rest: (q.clone(), torch.zeros(1, 2, len(q)))
+    with pytest.raises(RuntimeError, match=r"lse of shape \[1, 2, 9\]"):
+        AttentionCase("batched lse", (9,)).check("torch_flash", torch.bfloat16)
+
+
 def test_segment_limit_is_exact(gpu):
     gpu.install("aten")
     q = torch.randn(4, 1, 8, dtype=torch.bfloat16)

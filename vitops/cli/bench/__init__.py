@@ -54,7 +54,7 @@ def run(arguments: Namespace) -> int:
         torch.cuda.set_device(device)
 
     console = Console(markup=False, emoji=False, highlight=False)
-    present, absent = peers.find(arguments.peer, device)
+    present, absent = peers.find(arguments.peer, device) if any(job.has_peers for job in planned) else ({}, {})
     saved = results.Run(machine.describe(device), [])
     report.show_machine(console, saved.machine, absent)
     for job in planned:

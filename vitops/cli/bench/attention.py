@@ -40,7 +40,7 @@ def measure(
     for backend in (None, *backends):
         contenders[f"{OURS} {backend}" if backend else OURS] = {"": partial(as_work, partial(_ours, fused, backend))}
     for name, peer in peers.items():
-        if job.work != "memory" and (job.work != "call" or name == LOOP or device.type == "cuda"):
+        if job.has_peers and (job.work != "call" or name == LOOP or device.type == "cuda"):
             rotate = None if not fused else _eager_rotary if name == LOOP else vitops.rotary_qk
             contenders[name] = {
                 setting: partial(as_work, partial(_peer, prepare, rotate, differentiated and not peer.has_backward))

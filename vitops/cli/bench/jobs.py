@@ -28,6 +28,10 @@ class Job(NamedTuple):
     dtype: str = "bfloat16"
     head_size: int = 80
 
+    @property
+    def has_peers(self) -> bool:
+        return self.work not in ("memory", "tower")
+
 
 _CPU_PLAN = (
     Job("forward", "page"),

@@ -93,6 +93,8 @@ def _forward(kernels: FlashKernels, call: AttentionCall) -> tuple[Tensor, Tensor
         # reaches the queries that see it, and no others.
         call = replace(call, k=call.k + _nan_unless_finite(call.v).to(call.dtype), v=_finite(call.v, None))
     out, lse = kernels.forward(call, segments)
+    if lse.shape != (call.q.shape[1], call.q.shape[0]):
+        raise RuntimeError(f"this flash kernel gives an lse of shape {list(lse.shape)}, not [heads, tokens]")
     # Blank rows are found from the offsets. An infinite lse would not do: the kernels give NaN rows one too.
     return _fill(out.contiguous(), segments.blank_queries, 0), _fill_lse(lse.contiguous(), segments, -inf)
 

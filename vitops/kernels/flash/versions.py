@@ -39,6 +39,7 @@ VERSION_2 = Version(
     "_flash_attn_varlen_forward",
     "_flash_attn_varlen_backward",
     reads_past_segments=False,
+    forward_needs=("window_size_left",),  # new in 2.7, before which its second result was not lse
 )
 VERSION_3 = Version(
     3, ("flash_attn_3.flash_attn_interface", "flash_attn_interface"), "_flash_attn_forward", "_flash_attn_backward"
