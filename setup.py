@@ -48,6 +48,10 @@ class BuildLibrary(build_ext):
             objects = list(pool.map(self._compile, files, files.values()))
         run_compiler(f"-shared {os.environ.get('LDFLAGS', '')} -o", library, *objects)
 
+    def copy_extensions_to_source(self) -> None:
+        Path(self.get_ext_fullpath(self.extensions[0].name)).unlink(missing_ok=True)  # nor leave it in a checkout
+        super().copy_extensions_to_source()
+
     def _compile(self, name: str, isa_flags: str) -> Path:
         target = Path(self.build_temp, name).with_suffix(".o")
         run_compiler(f"{os.environ.get('CXXFLAGS', '')} {FLAGS} {isa_flags} -c -o", target, SOURCES / name)

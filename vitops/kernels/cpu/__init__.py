@@ -4,6 +4,7 @@ from vitops.kernels import registry
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import Call, RotaryCall
 from vitops.kernels.cpu import abi, library
+from vitops.kernels.cpu.defers import why_sdpa_is_faster
 from vitops.kernels.cpu.peak import peak_flops
 
 __all__ = ["peak_flops"]
@@ -21,17 +22,19 @@ def _declines(call: Call) -> str | None:
     first, last = (call.xs[0], call.xs[-1]) if isinstance(call, RotaryCall) else (call.q, call.v)
     if not first.is_cpu:
         return f"takes CPU tensors, got {first.device}"
-    if first.dtype not in abi.DTYPES:
+    if first.dtype not in library.DTYPES:
         return f"takes float32, bfloat16 or float16, got {first.dtype}"
     if (head_size := max(first.shape[-1], last.shape[-1])) > abi.LARGEST_HEAD:
         return f"takes head sizes up to {abi.LARGEST_HEAD}, got {head_size}"
+    if not isinstance(call, RotaryCall) and abs(call.scale) > abi.LARGEST_SCALE:
+        return f"takes scales up to {abi.LARGEST_SCALE}, got {call.scale}"
     return None
 
 
 def _describe() -> str:
     loaded = library.load()
-    cap = "" if loaded.isa == loaded.widest_isa else f", of {library.ISAS[loaded.widest_isa]}"
-    return f"instruction set {library.ISAS[loaded.isa]}{cap}"
+    wider = "" if loaded.isa == loaded.widest_isa else f" (the processor has {library.ISAS[loaded.widest_isa]})"
+    return f"instruction set {library.ISAS[loaded.isa]}{wider}"
 
 
 registry.add(
@@ -40,9 +43,11 @@ registry.add(
         50,
         attention=abi.attention,
         rotary_attention=abi.rotary_attention,
+        attention_backward=abi.attention_backward,
         rotary=abi.rotary,
         unavailable=_unavailable,
         declines=_declines,
+        defers=why_sdpa_is_faster,
         describe=_describe,
     )
 )

@@ -10,10 +10,10 @@ from vitops.kernels.cpu import library
 from vitops.meta.attention import attention_gradients, attention_outputs
 from vitops.meta.rotary import rotary_outputs
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 LARGEST_HEAD = 1 << 24
+LARGEST_SCALE = 1e30
 
-# One `pack` costs a tenth of filling a ctypes.Structure, which shows on a call of a few tokens.
+# One `pack` is quicker than filling a ctypes.Structure, which shows on a call of a few tokens.
 _LAUNCH, _TENSOR, _ROW_VALUES, _OFFSETS, _TABLES = "3qP", "P3q", "P2q", "P2q", "2P4q"
 _ATTENTION = f"{_LAUNCH} 9qd {_TENSOR * 3} {_OFFSETS * 2}"
 _FORWARD = Struct(f"{_ATTENTION} {_TABLES} 2P")
@@ -84,7 +84,7 @@ def _check(status: int) -> None:
 
 def _launch(dtype: torch.dtype) -> tuple[int, ...]:
     loaded = library.load()
-    return loaded.isa, DTYPES[dtype], torch.get_num_threads(), loaded.parallel
+    return loaded.isa, library.DTYPES[dtype], torch.get_num_threads(), loaded.parallel
 
 
 def _strided(x: Tensor) -> tuple[int, ...]:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
-ABI_VERSION = 1  # kAbiVersion in csrc/abi.h
+ABI_VERSION = 2  # kAbiVersion in csrc/abi.h
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16")  # by their numbers there
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 PATH = Path(__file__).with_name("libvitops_cpu.so")
 _HOW_TO_BUILD = "install vitops again (`pip install -v` shows the compiler's errors)"
 
@@ -31,8 +32,10 @@ class Library:
         self.rotary = self._function("rotary", ctypes.c_char_p)
         self.spin = self._function("spin", ctypes.c_char_p, ctypes.c_int64)
         self.widest_isa: int = self._function("widest_isa")()
-        self.has_amx = bool(self._function("has_amx")())
-        self.isa = min(self.widest_isa, _isa_cap())
+        has_amx = self._function("has_amx", ctypes.c_int64)
+        self.amx_dtypes = {dtype for dtype, number in DTYPES.items() if has_amx(number)}
+        # On Intel's cores with AMX, `vdpbf16ps` takes four micro-operations, and FMA does the same work sooner.
+        self.isa = min(self.widest_isa, _isa_cap(default="avx512" if self.amx_dtypes else "avx512_bf16"))
         self.parallel = _openmp_entry()
 
     def _function(self, name: str, *argument_types: type) -> "ctypes._NamedFuncPointer":
@@ -46,8 +49,8 @@ def load() -> Library:
     return Library(PATH)
 
 
-def _isa_cap() -> int:
-    name = os.environ.get("VITOPS_CPU_ISA") or ISAS[-1]
+def _isa_cap(default: str) -> int:
+    name = os.environ.get("VITOPS_CPU_ISA") or default
     if name not in ISAS:
         raise UnavailableError(f"VITOPS_CPU_ISA must be one of {', '.join(ISAS)}, got {name!r}")
     return ISAS.index(name)

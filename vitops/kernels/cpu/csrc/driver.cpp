@@ -44,16 +44,16 @@ double cost(const Attention& call, const Segment& segment) {
   return (double(segment.queries) * keys_seen + kPackingCost * rows) * (call.head_size + call.value_size);
 }
 
-// Work in which each segment has `heads` heads, and each head is cut into parts of `step` rows.
+// A segment's work: `heads` heads, each cut into parts of `step` rows. A piece joins parts up to `longest` rows.
 struct Cut {
-  int64_t heads, rows, step;
+  int64_t heads, rows, step, longest;
+  double head_cost;
 
   int64_t parts() const { return divide_up(rows, step); }
-  Group group(double head_cost) const { return {heads * parts(), head_cost / parts()}; }
 
-  // Calls `body(head, rows)` for `items`, joining neighbours into pieces of up to `longest` rows.
+  // Calls `body(head, rows)` with the pieces of `items`.
   template <class Body>
-  void each_piece(Range items, int64_t longest, Body body) const {
+  void each_piece(Range items, Body body) const {
     each_part(items, parts(), [&](Range part) {
       const int64_t head = part.begin / parts(), first = head * parts();
       const int64_t end = least((part.end - first) * step, rows);
@@ -65,6 +65,29 @@ struct Cut {
     });
   }
 };
+
+// Runs `pass` on `piece_of(segment, head, rows)` for all the pieces of each `cut_of(segment)`.
+template <class Call, class Piece, class CutOf, class PieceOf>
+Status run_pieces(const Call& call, const Segments& segments, const Extent& extent, const Pass<Call, Piece>& pass,
+                  CutOf cut_of, PieceOf piece_of) {
+  Schedule schedule(call.launch, segments.count(), [&](int64_t index) {
+    const Cut cut = cut_of(segments[index]);
+    return Group{cut.heads * cut.parts(), cut.head_cost / cut.parts()};
+  });
+  return schedule.run(pass.scratch_bytes(call, extent), [&](auto each_group, char* scratch) {
+    const FlushSubnormals flush;
+    // Each piece runs once the next is known.
+    Piece waiting = {};
+    each_group([&](int64_t index, Range items) {
+      cut_of(segments[index]).each_piece(items, [&](int64_t head, Range rows) {
+        const Piece next = piece_of(segments[index], head, rows);
+        if (waiting.segment) pass.run(call, extent, waiting, &next, scratch);
+        waiting = next;
+      });
+    });
+    if (waiting.segment) pass.run(call, extent, waiting, nullptr, scratch);
+  });
+}
 
 // No more than a thread's share, so that scratch memory over all threads stays in proportion to the inputs.
 int64_t longest_piece(const Attention& call, const Segments& segments, int64_t step) {
@@ -81,99 +104,73 @@ Status forward(const Forward& call, const Segments& segments) {
   });
   const Kernels& kernels = kernels_of(call.launch);
   const Extent extent = {longest_piece(call, segments, kernels.tile), segments.most_keys(), 0};
-  auto cut = [&](int64_t index) { return Cut{call.heads, segments[index].queries, kernels.tile}; };
-  Schedule schedule(call.launch, segments.count(), [&](int64_t index) { return cut(index).group(cost(call, segments[index])); });
-  return schedule.run(kernels.forward_bytes(call, extent), [&](int64_t index, Range items, char* scratch) {
-    const FlushSubnormals flush;
-    cut(index).each_piece(items, extent.queries, [&](int64_t head, Range queries) {
-      kernels.forward(call, extent, {&segments[index], head, queries}, scratch);
-    });
-  });
+  return run_pieces(
+      call, segments, extent, kernels.forward,
+      [&](const Segment& segment) {
+        return Cut{call.heads, segment.queries, kernels.tile, extent.queries, cost(call, segment)};
+      },
+      [](const Segment& segment, int64_t head, Range queries) { return ForwardPiece{&segment, head, queries}; });
 }
 
 // One thread takes a whole key head of a segment, and gets all three gradients from five products. Where that
 // would leave threads idle, the head is split twice: by keys for their gradients, then by queries for theirs.
 // That takes seven products, but shares no sum between threads, and gives the same bits.
-class BackwardPlan {
- public:
-  BackwardPlan(const Backward& call, const Segments& segments)
-      : call_(call), segments_(segments), kernels_(kernels_of(call.launch)), group_(call.heads / call.key_heads) {
-    double total = 0;
-    for (int64_t index = 0; index < segments.count(); ++index) total += call.key_heads * key_head_cost(index);
-    costliest_whole_ = total / call.launch.threads * 7 / 5;
-    longest_piece_ = longest_piece(call, segments, kernels_.block);
-    extent_ = {segments.most_queries(), segments.most_keys(), 0};
-    for (int64_t index = 0; index < segments.count(); ++index) {
-      any_split_ |= is_split(index);
-      const int64_t rows = is_split(index) ? longest_piece_ : group_ * round_up(segments[index].queries, kernels_.block);
-      extent_.query_gradients = most(extent_.query_gradients, rows);
-    }
+Status backward_pieces(const Backward& call, const Segments& segments) {
+  const Kernels& kernels = kernels_of(call.launch);
+  const int64_t group = call.heads / call.key_heads, longest = longest_piece(call, segments, kernels.block);
+  auto head_cost = [&](const Segment& segment) { return cost(call, segment) * 5 / 2; };
+  double share = 0;
+  for (const Segment& segment : segments) share += call.heads * head_cost(segment) / call.launch.threads;
+  auto is_split = [&](const Segment& segment) {
+    const double whole = group * head_cost(segment);
+    return whole > share * 7 / 5 && whole > 2 * kLeastStretch;
+  };
+
+  Extent extent = {segments.most_queries(), segments.most_keys(), 0};
+  bool any_split = false;
+  for (const Segment& segment : segments) {
+    any_split |= is_split(segment);
+    const int64_t rows = is_split(segment) ? longest : group * round_up(segment.queries, kernels.block);
+    extent.query_gradients = most(extent.query_gradients, rows);
   }
 
-  Status run() const {
-    const Status status = run_by_keys();
-    return status == kOk && any_split_ ? run_by_queries() : status;
-  }
-
- private:
-  double key_head_cost(int64_t index) const { return 2.5 * group_ * cost(call_, segments_[index]); }
-  bool is_split(int64_t index) const {
-    return key_head_cost(index) > costliest_whole_ && key_head_cost(index) > 2 * kLeastStretch;
-  }
-
-  Status run_by_keys() const {
-    auto cut = [&](int64_t index) {
-      return Cut{call_.key_heads, segments_[index].keys, is_split(index) ? kernels_.tile : segments_[index].keys};
-    };
-    Schedule schedule(call_.launch, segments_.count(), [&](int64_t index) { return cut(index).group(key_head_cost(index)); });
-    return schedule.run(kernels_.backward_bytes(call_, extent_), [&](int64_t index, Range items, char* scratch) {
-      const FlushSubnormals flush;
-      const Segment& segment = segments_[index];
-      cut(index).each_piece(items, segment.keys, [&](int64_t key_head, Range keys) {
-        const Range heads = {key_head * group_, (key_head + 1) * group_};
-        kernels_.backward(call_, extent_, {&segment, heads, {0, segment.queries}, keys, !is_split(index), true}, scratch);
+  const Status status = run_pieces(
+      call, segments, extent, kernels.backward,
+      [&](const Segment& segment) {
+        const int64_t step = is_split(segment) ? kernels.tile : segment.keys;
+        return Cut{call.key_heads, segment.keys, step, segment.keys, group * head_cost(segment)};
+      },
+      [&](const Segment& segment, int64_t key_head, Range keys) {
+        const Range heads = {key_head * group, (key_head + 1) * group};
+        return BackwardPiece{&segment, heads, {0, segment.queries}, keys, !is_split(segment), true};
       });
-    });
-  }
-
-  Status run_by_queries() const {
-    auto cut = [&](int64_t index) { return Cut{is_split(index) ? call_.heads : 0, segments_[index].queries, kernels_.block}; };
-    Schedule schedule(call_.launch, segments_.count(), [&](int64_t index) { return cut(index).group(key_head_cost(index) / group_); });
-    return schedule.run(kernels_.backward_bytes(call_, extent_), [&](int64_t index, Range items, char* scratch) {
-      const FlushSubnormals flush;
-      const Segment& segment = segments_[index];
-      cut(index).each_piece(items, longest_piece_, [&](int64_t head, Range queries) {
-        kernels_.backward(call_, extent_, {&segment, {head, head + 1}, queries, {0, segment.keys}, true, false}, scratch);
+  if (status != kOk || !any_split) return status;
+  return run_pieces(
+      call, segments, extent, kernels.backward,
+      [&](const Segment& segment) {
+        return Cut{is_split(segment) ? call.heads : 0, segment.queries, kernels.block, longest, head_cost(segment)};
+      },
+      [](const Segment& segment, int64_t head, Range queries) {
+        return BackwardPiece{&segment, {head, head + 1}, queries, {0, segment.keys}, true, false};
       });
-    });
-  }
-
-  const Backward& call_;
-  const Segments& segments_;
-  const Kernels& kernels_;
-  int64_t group_, longest_piece_;
-  double costliest_whole_;
-  bool any_split_ = false;
-  Extent extent_;
-};
+}
 
 Status backward(const Backward& call, const Segments& segments) {
-  segments.each_unused_queries(call.tokens, [&](Range rows) {
-    zero_rows(call.grad_q, rows, call.heads * call.head_size, call.launch);
-  });
+  segments.each_unused_queries(
+      call.tokens, [&](Range rows) { zero_rows(call.grad_q, rows, call.heads * call.head_size, call.launch); });
   segments.each_unused_keys(call.keys, [&](Range rows) {
     zero_rows(call.grad_k, rows, call.key_heads * call.head_size, call.launch);
     zero_rows(call.grad_v, rows, call.key_heads * call.value_size, call.launch);
   });
-  return BackwardPlan(call, segments).run();
+  return backward_pieces(call, segments);
 }
 
 Status rotary(const Rotary& call) {
   constexpr double kChannelCost = 32;  // bound by memory, not by arithmetic
   const Group tokens = {call.batch * call.tokens, kChannelCost * call.heads * call.head_size};
   Schedule schedule(call.launch, 1, [&](int64_t) { return tokens; });
-  return schedule.run(call.head_size * item_bytes(call.launch), [&](int64_t, Range items, char* scratch) {
-    kernels_of(call.launch).rotary(call, items, scratch);
+  return schedule.run(call.head_size * item_bytes(call.launch), [&](auto each_group, char* scratch) {
+    each_group([&](int64_t, Range items) { kernels_of(call.launch).rotary(call, items, scratch); });
   });
 }
 
@@ -189,7 +186,7 @@ int64_t vitops_widest_isa() {
   return widest_isa;
 }
 
-int64_t vitops_has_amx() { return has_amx(); }
+int64_t vitops_has_amx(int64_t dtype) { return has_amx(dtype); }
 
 int64_t vitops_forward(const Forward* call) {
   if (!is_valid(*call) || !fit(call->tables, call->head_size)) return kBadArgument;
@@ -208,6 +205,8 @@ int64_t vitops_rotary(const Rotary* call) {
   return is_valid(call->launch) && has_sizes && fit(call->tables, call->head_size) ? rotary(*call) : kBadArgument;
 }
 
-int64_t vitops_spin(const Launch* launch, int64_t rounds) { return is_valid(*launch) ? kernels_of(*launch).spin(rounds) : 0; }
+int64_t vitops_spin(const Launch* launch, int64_t rounds) {
+  return is_valid(*launch) ? kernels_of(*launch).spin(rounds) : 0;
+}
 
 }  // namespace vitops

@@ -9,31 +9,48 @@ namespace {
 constexpr float kInfinity = __builtin_inff();
 constexpr double kLog2E = 1.4426950408889634;
 
-// Minimax fits of (2^x - 1) / x on [-1/2, 1/2], highest power first. The relative error of 2^x is 2.9e-6 for
-// half precision, where lse is what needs it, and 1.6e-8 for float32.
-struct CoarseExp {
-  static constexpr float kTerms[] = {0.00958287343f, 0.055906482f, 0.240240991f, 0.693124175f};
+// How exactly a dtype's results are worked out.
+//
+// kTerms is a minimax fit of (2^x - 1) / x on [-1/2, 1/2], highest power first. A sum's error grows with the run of
+// terms added one after another. In float32 that is the largest error, so longer sums are cut into runs.
+struct HalfPrecision {
+  static constexpr bool kIsSingle = false;
+  static constexpr float kTerms[] = {0.00958287343f, 0.055906482f, 0.240240991f, 0.693124175f};  // to 2.9e-6, for lse
+  static constexpr int64_t kShortRun = 1 << 30, kLongRun = 1 << 30;
 };
-struct FineExp {
-  static constexpr float kTerms[] = {0.000153533751f, 0.00133988785f, 0.00961843692f, 0.0555033237f, 0.240226477f, 0.693147182f};
+struct SinglePrecision {
+  static constexpr bool kIsSingle = true;
+  static constexpr float kTerms[] = {0.000153533751f, 0.00133988785f, 0.00961843692f,
+                                     0.0555033237f,   0.240226477f,   0.693147182f};  // to 1.6e-8
+  static constexpr int64_t kShortRun = 20, kLongRun = 96;
 };
 
-// 2^x in place, for x <= 0 or NaN. One exponential is a long chain of dependent steps, so several go in step.
-template <class Fit, int kCount>
-VITOPS_INLINE void exp2(Vec (&x)[kCount]) {
-  constexpr int kTermCount = sizeof Fit::kTerms / sizeof(float);
-  Vec whole[kCount], sum[kCount];
-  VITOPS_UNROLL for (int i = 0; i < kCount; ++i) {
-    x[i] = max(splat(kZeroPower), x[i]);
-    whole[i] = nearest_integer(x[i]);
-    x[i] -= whole[i];
-    sum[i] = splat(Fit::kTerms[0]);
+// e^(rate * x), for x <= 0 or NaN. It is zero from about e^-88 down, given that subnormal numbers are flushed.
+class Exponential {
+ public:
+  explicit Exponential(double rate) : factor_(rate * kLog2E), lowest_(Power::kLowest / factor_) {}
+
+  // In place. One exponential is a long chain of dependent steps, so several go in step.
+  template <class Precision, int kCount>
+  VITOPS_INLINE void apply(Vec (&x)[kCount]) const {
+    constexpr int kTermCount = sizeof Precision::kTerms / sizeof(float);
+    Power power[kCount];
+    Vec sum[kCount];
+    VITOPS_UNROLL for (int i = 0; i < kCount; ++i) {
+      x[i] = max(splat(lowest_), x[i]);
+      power[i] = {fma(x[i], splat(factor_), splat(Power::kShift))};
+      x[i] = fma(x[i], splat(factor_), -power[i].whole());
+      sum[i] = splat(Precision::kTerms[0]);
+    }
+    VITOPS_UNROLL for (int term = 1; term < kTermCount; ++term) {
+      VITOPS_UNROLL for (int i = 0; i < kCount; ++i) sum[i] = fma(sum[i], x[i], splat(Precision::kTerms[term]));
+    }
+    VITOPS_UNROLL for (int i = 0; i < kCount; ++i) x[i] = times_power_of_two(fma(sum[i], x[i], splat(1)), power[i]);
   }
-  VITOPS_UNROLL for (int term = 1; term < kTermCount; ++term) {
-    VITOPS_UNROLL for (int i = 0; i < kCount; ++i) sum[i] = fma(sum[i], x[i], splat(Fit::kTerms[term]));
-  }
-  VITOPS_UNROLL for (int i = 0; i < kCount; ++i) x[i] = times_power_of_two(fma(sum[i], x[i], splat(1)), whole[i]);
-}
+
+ private:
+  float factor_, lowest_;
+};
 
 // The natural logarithm of a normal, positive x, or NaN.
 inline Vec log(Vec x) {

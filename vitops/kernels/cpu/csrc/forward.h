@@ -22,18 +22,23 @@ struct QueryTile {
 struct KeyBlock {
   Scalars keys, values;
   int64_t count, key_words, value_size;
+  int64_t run, early_words;  // a score is summed in runs, and these words come before the last
 };
 
-// scores[key][query], and each query's highest.
-template <class Format, int kWidth>
-__attribute__((noinline)) void score(float* scores, float* highest, const float* queries, const KeyBlock& block) {
-  const Scalars keys = {block.keys.words, block.keys.row_stride, 1};
-  multiply<Format, kWidth>(keys, {queries, kTile}, block.count, block.key_words, [&](int64_t key, auto& sums) VITOPS_LAMBDA {
+// scores[key][query], and each query's highest. With kAdd, `scores` holds the sum over earlier channels.
+template <class Format, int kWidth, bool kAdd>
+__attribute__((noinline)) void score(float* scores, float* highest, Scalars keys, Vectors queries, int64_t count,
+                                     int64_t steps, Lookahead& ahead) {
+  keys.step_stride = 1;  // as constants, these free a register each
+  queries.step_stride = kTile;
+  multiply<Format, kWidth>(keys, queries, count, steps, ahead, [&](int64_t key, auto& sums) VITOPS_LAMBDA {
     VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) {
       Vec high = load(highest + i * kLanes);
       VITOPS_UNROLL for (int row = 0; row < kTileRows; ++row) {
-        store(scores + (key + row) * kTile + i * kLanes, sums[row][i]);
-        high = max(high, sums[row][i]);
+        float* at = scores + (key + row) * kTile + i * kLanes;
+        const Vec sum = kAdd ? load(at) + sums[row][i] : sums[row][i];
+        store(at, sum);
+        high = max(high, sum);
       }
       store(highest + i * kLanes, high);
     }
@@ -51,14 +56,14 @@ inline Vec hide(float* scores, int64_t keys, int64_t lane, Mask mask, Vec high) 
 }
 
 // Turns one vector of lanes from scores into weights, in place and in `Format`. Returns their sum before rounding.
-template <class Format, class Fit>
-__attribute__((noinline)) Vec exponentiate(float* scores, int64_t keys, Vec highest, Vec log2_scale) {
+template <class Format, class Precision>
+__attribute__((noinline)) Vec exponentiate(float* scores, int64_t keys, Vec highest, Exponential exponential) {
   Vec total = {};
   float* weights = scores;
   for (int64_t key = 0; key < keys; key += kTileRows) {
     Vec x[kTileRows];
-    VITOPS_UNROLL for (int i = 0; i < kTileRows; ++i) x[i] = (load(scores + (key + i) * kTile) - highest) * log2_scale;
-    exp2<Fit>(x);
+    VITOPS_UNROLL for (int i = 0; i < kTileRows; ++i) x[i] = load(scores + (key + i) * kTile) - highest;
+    exponential.apply<Precision>(x);
     total += (x[0] + x[1]) + (x[2] + x[3]);
     VITOPS_UNROLL for (int i = 0; i < kTileRows; i += Format::kPerWord, weights += kTile) {
       store(weights, Format::join_down(x + i));
@@ -69,35 +74,43 @@ __attribute__((noinline)) Vec exponentiate(float* scores, int64_t keys, Vec high
 
 // sums[channel][query] = sums * decay + the block's weighted values. With no `decay`, the old sums are not read.
 template <class Format, int kWidth>
-__attribute__((noinline)) void accumulate(float* sums, const float* decay, const float* weights, const KeyBlock& block) {
+__attribute__((noinline)) void accumulate(float* sums, const float* decay, const float* weights, const KeyBlock& block,
+                                          Lookahead& ahead) {
   const Scalars values = {block.values.words, 1, block.values.step_stride};
   const int64_t steps = divide_up(block.count, Format::kPerWord);
-  multiply<Format, kWidth>(values, {weights, kTile}, block.value_size, steps, [&](int64_t channel, auto& part) VITOPS_LAMBDA {
-    VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) {
-      VITOPS_UNROLL for (int row = 0; row < kTileRows; ++row) {
-        float* sum = sums + (channel + row) * kTile + i * kLanes;
-        store(sum, decay ? fma(load(sum), load(decay + i * kLanes), part[row][i]) : part[row][i]);
-      }
-    }
-  });
+  multiply<Format, kWidth>(
+      values, {weights, kTile}, block.value_size, steps, ahead, [&](int64_t channel, auto& part) VITOPS_LAMBDA {
+        VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) {
+          VITOPS_UNROLL for (int row = 0; row < kTileRows; ++row) {
+            float* sum = sums + (channel + row) * kTile + i * kLanes;
+            store(sum, decay ? fma(load(sum), load(decay + i * kLanes), part[row][i]) : part[row][i]);
+          }
+        }
+      });
 }
 
-template <class T, class Format, class Fit>
+template <class T, class Format, class Precision>
 class ForwardPass {
  public:
   static int64_t bytes(const Forward& call, const Extent& extent) {
     return ForwardPass(call, extent, nullptr).arena_.bytes();
   }
 
-  static void run(const Forward& call, const Extent& extent, const ForwardPiece& piece, char* scratch) {
-    ForwardPass(call, extent, scratch).attend(*piece.segment, piece.head, piece.queries);
+  static void run(const Forward& call, const Extent& extent, const ForwardPiece& piece, const ForwardPiece* next,
+                  char* scratch) {
+    ForwardPass(call, extent, scratch).attend(piece, next);
   }
 
  private:
   using Pack = Packer<T, Format>;
   static constexpr int64_t kBlock = Format::kBlock;
-  // Half of the smallest second-level cache in common use.
-  static constexpr int64_t kPanelBytes = 256 << 10;
+  // Shares a 512 KB second-level cache with the tiles and with rows being fetched. 256 KB was 1% slower on Zen 3.
+  static constexpr int64_t kPanelBytes = 192 << 10;
+
+  // Smaller scales count as zero. `Exponential` divides by the scale.
+  static constexpr double kLeastScale = 1e-36;
+  // PyTorch sums a small product in many runs at once, and the contract holds us to its error.
+  static constexpr int64_t kFewTokens = 48;
 
   ForwardPass(const Forward& call, const Extent& extent, char* scratch)
       : call_(call), arena_(scratch), pack_(arena_, most(call.head_size, call.value_size)) {
@@ -112,47 +125,97 @@ class ForwardPass {
     tile_words_ = Pack::tile_words(call.head_size) + sums_words(call.value_size) + 2 * kTile;
     tiles_ = arena_.take((extent.keys > panel_ ? divide_up(extent.queries, kTile) : 1) * tile_words_);
     // The highest score is found before scaling, so the scale's sign goes into the queries.
-    const double magnitude = __builtin_fabs(call.scale);
-    sign_ = magnitude < FLT_MIN ? 0 : call.scale < 0 ? -1 : 1;
-    scale_ = sign_ == 0 ? 1 : magnitude;
-    log2_scale_ = sign_ == 0 ? 1 : magnitude * kLog2E;
+    sign_ = call.scale >= kLeastScale ? 1 : call.scale <= -kLeastScale ? -1 : 0;
+    scale_ = sign_ == 0 ? 1 : sign_ * call.scale;
+    exponential_ = Exponential(scale_);
   }
 
-  void attend(const Segment& segment, int64_t head, Range queries) {
-    const int64_t key_head = head / (call_.heads / call_.key_heads);
-    const Source<T> q(call_.q, segment.first_query, head, call_.head_size, call_.tables);
-    const Source<T> k(call_.k, segment.first_key, key_head, call_.head_size, call_.tables);
-    const Source<T> v(call_.v, segment.first_key, key_head, call_.value_size);
-    each_part(seen_by(queries, segment.band, segment.keys), panel_, [&](Range panel) {
-      pack_.along(keys_, key_stride_, k, panel);
-      pack_.down(values_, value_stride_, v, panel);
-      each_part(queries, kTile, [&](Range lanes) {
+  // A piece's inputs, and the keys that it sees.
+  struct Inputs {
+    Source<T> q, k, v;
+    Range queries, keys;
+  };
+
+  Inputs inputs_of(const ForwardPiece& piece) const {
+    const Segment& segment = *piece.segment;
+    const int64_t key_head = piece.head / (call_.heads / call_.key_heads);
+    return {{call_.q, segment.first_query, piece.head, call_.head_size, call_.tables},
+            {call_.k, segment.first_key, key_head, call_.head_size, call_.tables},
+            {call_.v, segment.first_key, key_head, call_.value_size},
+            piece.queries,
+            seen_by(piece.queries, segment.band, segment.keys)};
+  }
+
+  Target<T> out_of(const ForwardPiece& piece) const {
+    return {call_.out, piece.segment->first_query, piece.head, call_.heads, call_.value_size};
+  }
+
+  void attend(const ForwardPiece& piece, const ForwardPiece* next) {
+    const Segment& segment = *piece.segment;
+    const Inputs inputs = inputs_of(piece);
+    Inputs later = next ? inputs_of(*next) : inputs;
+    if (!next) later.queries = later.keys = {};
+    each_part(inputs.keys, panel_, [&](Range panel) {
+      pack_.along(keys_, key_stride_, inputs.k, panel);
+      pack_.down(values_, value_stride_, inputs.v, panel);
+      each_part(piece.queries, kTile, [&](Range lanes) {
         const Range seen = seen_by(lanes, segment.band, segment.keys), keys = overlap(seen, panel);
         if (size(keys) <= 0) return;
         // With one panel, each tile is done before the next starts, and takes its place in the cache.
-        const QueryTile tile = tile_at(segment.keys > panel_ ? (lanes.begin - queries.begin) / kTile : 0);
-        if (keys.begin == seen.begin) start(tile, q, lanes);
+        const QueryTile tile = tile_at(segment.keys > panel_ ? (lanes.begin - piece.queries.begin) / kTile : 0);
+        if (keys.begin == seen.begin) start(tile, inputs.q, lanes);
+        look_past(inputs, later, panel, lanes, keys.begin == seen.begin);
+        if (keys.end == seen.end) ahead_.add(out_of(piece), lanes);
+        ahead_.pace((size(keys) + divide_up(size(keys), kBlock) * call_.value_size) / kTileRows * 7 / 8);
         each_part(keys, kBlock, [&](Range rows) {
-          const KeyBlock block = block_at(rows.begin - panel.begin, size(rows));
+          const KeyBlock block = block_at(rows.begin - panel.begin, size(rows), segment);
           meet(tile, size(lanes), block, Mask(lanes, rows, segment.band), rows.begin == seen.begin);
         });
-        if (keys.end == seen.end) finish(tile, segment, head, lanes);
+        if (keys.end == seen.end) finish(tile, piece, lanes);
       });
     });
+  }
+
+  // While `lanes` meets `panel`, fetch the next tile to start, and this tile's share of the next panel.
+  void look_past(const Inputs& inputs, const Inputs& later, Range panel, Range lanes, bool is_new_tile) {
+    ahead_.clear();
+    const bool is_last_panel = panel.end == inputs.keys.end, is_last_tile = lanes.end == inputs.queries.end;
+    const Inputs& owner = is_last_panel ? later : inputs;
+    const int64_t first = is_last_panel ? later.keys.begin : panel.end;
+    const Range next_panel = overlap({first, first + panel_}, owner.keys);
+    // Only the last few tiles fetch, or the rows would leave the cache again before their turn.
+    const int64_t queries = least(size(inputs.queries), 4 * kTile), done = lanes.end - (inputs.queries.end - queries);
+    if (done > 0) {
+      const Range share = {first + size(next_panel) * most(done - size(lanes), 0) / queries,
+                           first + size(next_panel) * done / queries};
+      ahead_.add(owner.v, share);
+      ahead_.add(owner.k, share);
+    }
+    if (is_last_tile && is_last_panel) {
+      ahead_.add(later.q, {later.queries.begin, least(later.queries.begin + kTile, later.queries.end)});
+    } else if (is_new_tile) {
+      ahead_.add(inputs.q, {lanes.end, least(lanes.end + kTile, inputs.queries.end)});
+    }
+  }
+
+  KeyBlock block_at(int64_t first, int64_t count, const Segment& segment) const {
+    const int64_t words = Pack::words(call_.head_size);
+    const bool is_small = least(segment.queries, segment.keys) < kFewTokens;
+    const int64_t runs = is_small ? divide_up(words, Precision::kShortRun) : divide_up(words, Precision::kLongRun);
+    const int64_t run = runs == 1 ? words : divide_up(words, runs);
+    return {{keys_ + first * key_stride_, key_stride_, 1},
+            {values_ + Pack::words(first) * value_stride_, 1, value_stride_},
+            count,
+            words,
+            call_.value_size,
+            run,
+            runs == 1 ? 0 : round_down(words - 1, run)};
   }
 
   QueryTile tile_at(int64_t index) const {
     float* highest = tiles_ + index * tile_words_;
     float* queries = highest + 2 * kTile;
     return {queries, queries + Pack::tile_words(call_.head_size), highest, highest + kTile};
-  }
-
-  KeyBlock block_at(int64_t first, int64_t count) const {
-    return {{keys_ + first * key_stride_, key_stride_, 1},
-            {values_ + Pack::words(first) * value_stride_, 1, value_stride_},
-            count,
-            Pack::words(call_.head_size),
-            call_.value_size};
   }
 
   void start(QueryTile tile, const Source<T>& q, Range lanes) const {
@@ -169,28 +232,35 @@ class ForwardPass {
     }
   }
 
-  void meet(QueryTile tile, int64_t queries, const KeyBlock& block, const Mask& mask, bool is_first) const {
+  void meet(QueryTile tile, int64_t queries, const KeyBlock& block, const Mask& mask, bool is_first) {
     const int64_t width = divide_up(queries, kLanes);
-    const Vec log2_scale = splat(log2_scale_);
     alignas(Vec) float highest[kTile], decay[kTile];
     memcpy(highest, tile.highest, sizeof highest);
-    with_width(width, [&](auto kWidth) { score<Format, kWidth>(scores_, highest, tile.queries, block); });
+    const Vectors columns = {tile.queries, kTile};
+    const int64_t early = block.early_words, last = block.key_words - early;
+    if (early)
+      product<Format>({scores_, kTile, false}, block.keys, columns, {block.count, queries, early}, block.run, ahead_);
+    with_width(width, [&](auto kWidth) {
+      (early ? score<Format, kWidth, Precision::kIsSingle>
+             : score<Format, kWidth, false>)(scores_, highest, block.keys.from(early), columns.from(early), block.count,
+                                             last, ahead_);
+    });
     for (int64_t lane = 0; lane < queries; lane += kLanes) {
       const Vec before = load(tile.highest + lane);
       const Vec high = mask.hides() ? hide(scores_, block.count, lane, mask, before) : load(highest + lane);
-      Vec factor[] = {(before - high) * log2_scale};
-      exp2<FineExp>(factor);
-      const Vec total = exponentiate<Format, Fit>(scores_ + lane, block.count, high, log2_scale);
+      Vec factor[] = {before - high};
+      exponential_.apply<SinglePrecision>(factor);
+      const Vec total = exponentiate<Format, Precision>(scores_ + lane, block.count, high, exponential_);
       store(tile.total + lane, fma(load(tile.total + lane), factor[0], total));
       store(tile.highest + lane, high);
       store(decay + lane, factor[0]);
     }
     with_width(width, [&](auto kWidth) {
-      accumulate<Format, kWidth>(tile.sums, is_first ? nullptr : decay, scores_, block);
+      accumulate<Format, kWidth>(tile.sums, is_first ? nullptr : decay, scores_, block, ahead_);
     });
   }
 
-  void finish(QueryTile tile, const Segment& segment, int64_t head, Range lanes) const {
+  void finish(QueryTile tile, const ForwardPiece& piece, Range lanes) const {
     alignas(Vec) float factors[kTile], lse[kTile];
     for (int64_t lane = 0; lane < size(lanes); lane += kLanes) {
       const Vec total = load(tile.total + lane);
@@ -198,18 +268,20 @@ class ForwardPass {
       // The product is rounded before the sum, as the backward pass rounds each score.
       store(lse + lane, load(tile.highest + lane) * scale_ + log(total));
     }
-    memcpy(call_.lse + head * call_.tokens + segment.first_query + lanes.begin, lse, size(lanes) * sizeof(float));
-    const Target<T> out(call_.out, segment.first_query, head, call_.heads, call_.value_size);
-    unpack_columns(out, lanes, tile.sums, factors);
+    memcpy(call_.lse + piece.head * call_.tokens + piece.segment->first_query + lanes.begin, lse,
+           size(lanes) * sizeof(float));
+    unpack_columns(out_of(piece), lanes, tile.sums, factors);
   }
 
   const Forward& call_;
   Arena arena_;
   Pack pack_;
+  Lookahead ahead_;
   int64_t key_stride_, value_stride_, panel_, tile_words_;
   float *keys_, *values_, *scores_, *tiles_;
   int sign_;
-  float scale_, log2_scale_;
+  float scale_;
+  Exponential exponential_{1};
 };
 
 }  // namespace

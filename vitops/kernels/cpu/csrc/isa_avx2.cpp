@@ -4,7 +4,6 @@
 namespace vitops {
 constexpr int kLanes = 8;
 constexpr int kTileVectors = 3;  // 12 sums, 3 operands and a broadcast fill the 16 registers
-constexpr float kZeroPower = -127;
 }  // namespace vitops
 
 #include "vector.h"
@@ -16,8 +15,7 @@ VITOPS_INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 VITOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 VITOPS_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 VITOPS_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
-VITOPS_INLINE Vec nearest_integer(Vec x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
-VITOPS_INLINE Vec times_power_of_two(Vec x, Vec power) { return x * power_of_two(power); }
+VITOPS_INLINE Vec times_power_of_two(Vec x, Power power) { return x * power.as_factor(); }
 
 VITOPS_INLINE __m128i load_halves(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 VITOPS_INLINE void store_halves(void* to, __m128i x) { _mm_storeu_si128(static_cast<__m128i*>(to), x); }

@@ -11,4 +11,5 @@ VITOPS_INLINE void store(BFloat16* to, Vec x) { store_halves(to, _mm512_cvtepi32
 
 #include "table.h"
 
-const vitops::Kernels vitops::kAvx512Kernels[] = {kernels_for<float>(), kernels_for<BFloat16>(), kernels_for<Float16>()};
+const vitops::Kernels vitops::kAvx512Kernels[] = {kernels_for<float>(), kernels_for<BFloat16>(),
+                                                  kernels_for<Float16>()};

@@ -6,7 +6,6 @@
 namespace vitops {
 constexpr int kLanes = 16;
 constexpr int kTileVectors = 4;  // 16 sums hide a latency of 6 at two instructions a cycle
-constexpr float kZeroPower = -160;
 }  // namespace vitops
 
 #include "vector.h"
@@ -18,8 +17,7 @@ VITOPS_INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
 VITOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 VITOPS_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 VITOPS_INLINE Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
-VITOPS_INLINE Vec nearest_integer(Vec x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
-VITOPS_INLINE Vec times_power_of_two(Vec x, Vec power) { return _mm512_scalef_ps(x, power); }
+VITOPS_INLINE Vec times_power_of_two(Vec x, Power power) { return _mm512_scalef_ps(x, power.whole()); }
 
 VITOPS_INLINE __m256i load_halves(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 VITOPS_INLINE void store_halves(void* to, __m256i x) { _mm256_storeu_si256(static_cast<__m256i*>(to), x); }

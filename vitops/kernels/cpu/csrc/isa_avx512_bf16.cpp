@@ -11,7 +11,9 @@ struct BFloat16Words {
   static constexpr int kPerWord = 2;
   static constexpr int kBlock = 96;
 
-  static VITOPS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+  static VITOPS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  }
 
   // Whole vectors are written, with zeros past the row.
   static VITOPS_INLINE void copy_along(float* words, const BFloat16* row, int64_t count) {

@@ -10,7 +10,6 @@ constexpr int kTileVectors = 4;
 #else
 constexpr int kTileVectors = 2;  // with no fused multiply-add, products need registers too
 #endif
-constexpr float kZeroPower = -127;
 }  // namespace vitops
 
 #include "vector.h"
@@ -29,8 +28,7 @@ VITOPS_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 #endif
 
 VITOPS_INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
-VITOPS_INLINE Vec nearest_integer(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
-VITOPS_INLINE Vec times_power_of_two(Vec x, Vec power) { return x * power_of_two(power); }
+VITOPS_INLINE Vec times_power_of_two(Vec x, Power power) { return x * power.as_factor(); }
 
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
@@ -74,4 +72,5 @@ VITOPS_INLINE void store(Float16* to, Vec x) {
 
 #include "table.h"
 
-const vitops::Kernels vitops::kPortableKernels[] = {kernels_for<float>(), kernels_for<BFloat16>(), kernels_for<Float16>()};
+const vitops::Kernels vitops::kPortableKernels[] = {kernels_for<float>(), kernels_for<BFloat16>(),
+                                                    kernels_for<Float16>()};

@@ -44,13 +44,18 @@ struct Extent {
   int64_t query_gradients;  // rows, over all of a piece's heads, each head's rounded up to `Kernels::block`
 };
 
+template <class Call, class Piece>
+struct Pass {
+  int64_t (*scratch_bytes)(const Call&, const Extent&);
+  // `next`, which may be null, is only prefetched.
+  void (*run)(const Call&, const Extent&, const Piece& piece, const Piece* next, char* scratch);
+};
+
 // For one instruction set and one dtype. Each runs on one thread, in the scratch memory that it is given.
 struct Kernels {
   int64_t tile, block;
-  int64_t (*forward_bytes)(const Forward&, const Extent&);
-  void (*forward)(const Forward&, const Extent&, const ForwardPiece&, char* scratch);
-  int64_t (*backward_bytes)(const Backward&, const Extent&);
-  void (*backward)(const Backward&, const Extent&, const BackwardPiece&, char* scratch);
+  Pass<Forward, ForwardPiece> forward;
+  Pass<Backward, BackwardPiece> backward;
   void (*rotary)(const Rotary&, Range tokens, char* scratch);  // scratch holds one row of x
   int64_t (*spin)(int64_t rounds);
 };

@@ -47,6 +47,8 @@ struct Source {
     tables.cos += first_token * tables.cos_stride;
     tables.sin += first_token * tables.sin_stride;
   }
+
+  bool is_dense() const { return channel_stride == 1; }
 };
 
 // One head of one segment of a contiguous output.
@@ -59,6 +61,8 @@ struct Target {
       : data(static_cast<T*>(x) + (first_token * heads + head) * channels),
         token_stride(heads * channels),
         channels(channels) {}
+
+  bool is_dense() const { return true; }
 };
 
 template <class T>
@@ -74,7 +78,7 @@ class Reader {
   Reader(Arena& arena, int64_t widest) : spare_(arena.take<T>(widest)), staged_(arena.take<T>(kLanes * widest)) {}
 
   VITOPS_INLINE Rows<T> read(const Source<T>& source, int64_t first, int64_t count) const {
-    if (source.channel_stride != 1 || source.tables.pairs) return stage(source, first, count);
+    if (!source.is_dense() || source.tables.pairs) return stage(source, first, count);
     return {source.data + first * source.token_stride, source.token_stride};
   }
 
@@ -201,7 +205,8 @@ __attribute__((noinline)) void unpack_columns(Target<T> target, Range tokens, co
 
 // Writes float32 sums, [token][channel], times a factor.
 template <class T>
-__attribute__((noinline)) void unpack_rows(Target<T> target, Range tokens, const float* sums, int64_t stride, float factor) {
+__attribute__((noinline)) void unpack_rows(Target<T> target, Range tokens, const float* sums, int64_t stride,
+                                           float factor) {
   for (int64_t token = tokens.begin; token < tokens.end; ++token, sums += stride) {
     each_vector(target.channels, [&](int64_t channel, auto lanes) VITOPS_LAMBDA {
       store(target.data + token * target.token_stride + channel, load(sums + channel) * factor, lanes);

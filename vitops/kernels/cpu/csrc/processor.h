@@ -28,9 +28,9 @@ inline Isa find_widest_isa() {
   return __builtin_cpu_supports("avx512bf16") ? kAvx512Bf16 : kAvx512;
 }
 
-inline bool has_amx() {
-  constexpr unsigned kAmxBf16 = 1 << 22;
-  return CpuId(7).edx & kAmxBf16;
+inline bool has_amx(int64_t dtype) {
+  constexpr unsigned kAmxBf16 = 1 << 22, kAmxFp16 = 1 << 21;
+  return dtype == kBFloat16 ? CpuId(7).edx & kAmxBf16 : dtype == kFloat16 && CpuId(7, 1).eax & kAmxFp16;
 }
 
 inline const Kernels& kernels_of(int64_t isa, int64_t dtype) {
@@ -45,7 +45,7 @@ inline void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 #else
 
 inline Isa find_widest_isa() { return kPortable; }
-inline bool has_amx() { return false; }
+inline bool has_amx(int64_t) { return false; }
 inline const Kernels& kernels_of(int64_t, int64_t dtype) { return kPortableKernels[dtype]; }
 
 constexpr uint64_t kFlushingMode = 1 << 24;

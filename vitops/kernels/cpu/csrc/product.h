@@ -4,7 +4,7 @@
 // numbers that are neighbours along the dimension that is summed.
 #pragma once
 
-#include "vector.h"
+#include "lookahead.h"
 
 namespace vitops {
 namespace {
@@ -15,8 +15,8 @@ constexpr int kTile = kTileVectors * kLanes;
 
 struct Float32Words {
   static constexpr int kPerWord = 1;
-  // Rows that meet a tile at a time: both operands of a product stay in a 32 KB cache at a head size of 80.
-  static constexpr int kBlock = 64;
+  // Rows that meet a tile at a time: as many as keep their scores within half of a 32 KB cache.
+  static constexpr int kBlock = kTile > 32 ? 64 : 128;
 
   static VITOPS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
 
@@ -39,26 +39,32 @@ struct Float32Words {
 struct Scalars {
   const float* words;
   int64_t row_stride, step_stride;
+
+  Scalars from(int64_t step) const { return {words + step * step_stride, row_stride, step_stride}; }
 };
 
 // The operand that is read a vector at a time.
 struct Vectors {
   const float* words;
   int64_t step_stride;
+
+  Vectors from(int64_t step) const { return {words + step * step_stride, step_stride}; }
 };
 
 // sums[row][lane] = the sum over `steps` of a[row][step] * b[step][lane], for kWidth vectors of lanes.
 // `finish(first row, sums)` takes each kTileRows rows, so rows past the last are read and summed too.
 template <class Format, int kWidth, class Finish>
-VITOPS_INLINE void multiply(Scalars a, Vectors b, int64_t rows, int64_t steps, Finish finish) {
+VITOPS_INLINE void multiply(Scalars a, Vectors b, int64_t rows, int64_t steps, Lookahead& ahead, Finish finish) {
   for (int64_t first = 0; first < rows; first += kTileRows) {
+    ahead.step();
     Vec sums[kTileRows][kWidth];
     VITOPS_UNROLL for (int row = 0; row < kTileRows; ++row) {
       VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) sums[row][i] = Vec{};
     }
     const float *scalars = a.words + first * a.row_stride, *vectors = b.words;
-    int64_t remaining = steps;
-    _Pragma("GCC unroll 2") do {
+    if (steps <= 0) __builtin_unreachable();
+#pragma GCC unroll 4
+    for (int64_t step = 0; step < steps; ++step) {
       Vec columns[kWidth];
       VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) columns[i] = load(vectors + i * kLanes);
       VITOPS_UNROLL for (int row = 0; row < kTileRows; ++row) {
@@ -69,7 +75,7 @@ VITOPS_INLINE void multiply(Scalars a, Vectors b, int64_t rows, int64_t steps, F
       }
       scalars += a.step_stride;
       vectors += b.step_stride;
-    } while (--remaining);
+    }
     finish(first, sums);
   }
 }
@@ -83,6 +89,50 @@ VITOPS_INLINE void with_width(int64_t width, Body body) {
   body(std::integral_constant<int, kWidth>{});
 }
 
+// A result, [row][lane], that is written or added to.
+struct Sums {
+  float* data;
+  int64_t stride;
+  bool add;
+};
+
+struct Shape {
+  int64_t rows, lanes, steps;
+};
+
+template <class Format, int kWidth, bool kAdd>
+__attribute__((noinline)) void product_of_width(Sums to, Scalars a, Vectors b, int64_t rows, int64_t steps,
+                                                Lookahead& ahead) {
+  multiply<Format, kWidth>(a, b, rows, steps, ahead, [&](int64_t first, auto& sums) VITOPS_LAMBDA {
+    VITOPS_UNROLL for (int row = 0; row < kTileRows; ++row) {
+      VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) {
+        float* at = to.data + (first + row) * to.stride + i * kLanes;
+        store(at, kAdd ? load(at) + sums[row][i] : sums[row][i]);
+      }
+    }
+  });
+}
+
+// The product for any number of lanes, summed in runs of up to `run` steps.
+template <class Format>
+void product(Sums to, Scalars a, Vectors b, Shape shape, int64_t run, Lookahead& ahead) {
+  int64_t vectors = divide_up(shape.lanes, kLanes);
+  for (int64_t parts = divide_up(vectors, kTileVectors); parts > 0; --parts) {
+    // As even as possible: a narrow register tile waits on its own sums.
+    const int64_t width = parts == 1 ? vectors : divide_up(vectors, parts);
+    for (int64_t step = 0; step < shape.steps; step += run) {
+      with_width(width, [&](auto kWidth) {
+        (to.add || step ? product_of_width<Format, kWidth, true>
+                        : product_of_width<Format, kWidth, false>)(to, a.from(step), b.from(step), shape.rows,
+                                                                   least(run, shape.steps - step), ahead);
+      });
+    }
+    to.data += width * kLanes;
+    b.words += width * kLanes;
+    vectors -= width;
+  }
+}
+
 // The core's peak: independent chains of the product's instruction, with no loads.
 template <class Format>
 int64_t spin(int64_t rounds) {
@@ -93,9 +143,7 @@ int64_t spin(int64_t rounds) {
   for (int64_t round = 0; round < rounds; ++round) {
     VITOPS_UNROLL for (int i = 0; i < kChains; ++i) sums[i] = Format::multiply_add(factor, sums[i], sums[i]);
   }
-  VITOPS_UNROLL for (int i = 0; i < kChains; ++i) {
-    [[maybe_unused]] volatile Vec used = sums[i];
-  }
+  VITOPS_UNROLL for (int i = 0; i < kChains; ++i) { [[maybe_unused]] volatile Vec used = sums[i]; }
   return rounds * kChains * kLanes * Format::kPerWord * 2;
 }
 

@@ -36,7 +36,8 @@ class Schedule {
     total_ = starts_[groups];
   }
 
-  // Calls `body(group, items, scratch)` until every item has run once. Each thread has scratch memory of its own.
+  // Calls `body(each_group, scratch)` for each stretch. `each_group(visit)` calls `visit(group, items)` for the
+  // stretch's items. Each thread has scratch memory of its own.
   template <class Body>
   Status run(int64_t scratch_bytes, Body body) {
     if (failed()) return kOutOfMemory;
@@ -47,12 +48,15 @@ class Schedule {
       const Buffer<char> scratch(scratch_bytes);
       if (scratch.failed()) return out_of_memory.store(true);
       int64_t group = 0;
-      do {
+      auto each_group = [&](auto visit) {
         for (group = group_at(stretch.begin, group); group < groups_; ++group) {
           const Range items = {items_before(stretch.begin, group), items_before(stretch.end, group)};
-          if (size(items) > 0) body(group, items, scratch.data());
+          if (size(items) > 0) visit(group, items);
           if (starts_[group + 1] > stretch.end) break;
         }
+      };
+      do {
+        body(each_group, scratch.data());
       } while (claim(stretch));
     };
     if (is_shared()) {
@@ -89,7 +93,10 @@ class Schedule {
   int64_t group_at(double position, int64_t low) const {
     for (int64_t high = groups_; low < high;) {
       const int64_t middle = (low + high) / 2;
-      if (starts_[middle + 1] < position) low = middle + 1; else high = middle;
+      if (starts_[middle + 1] < position)
+        low = middle + 1;
+      else
+        high = middle;
     }
     return low;
   }

@@ -18,6 +18,8 @@ class Segments {
   Status status() const { return status_; }
   int64_t count() const { return count_; }
   const Segment& operator[](int64_t index) const { return segments_[index]; }
+  const Segment* begin() const { return segments_.data(); }
+  const Segment* end() const { return segments_.data() + count_; }
   int64_t most_queries() const { return most_queries_; }
   int64_t most_keys() const { return most_keys_; }
 
@@ -58,13 +60,14 @@ class Segments {
     const int64_t query_count = least(size(queries), size(keys) + right);
     const int64_t key_count = least(size(keys), size(queries) + left);
     const int64_t shift = key_count - query_count;
-    segments_[count_++] = {queries.end - query_count, query_count, keys.end - key_count, key_count, {shift - left, shift + right}};
+    segments_[count_++] = {
+        queries.end - query_count, query_count, keys.end - key_count, key_count, {shift - left, shift + right}};
     most_queries_ = most(most_queries_, query_count);
     most_keys_ = most(most_keys_, key_count);
   }
 
   template <class Body>
-  void each_gap(int64_t Segment::*first, int64_t Segment::*length, int64_t rows, Body body) const {
+  void each_gap(int64_t Segment::* first, int64_t Segment::* length, int64_t rows, Body body) const {
     int64_t used = 0;
     for (int64_t index = 0; index < count_; ++index) {
       const Segment& segment = segments_[index];

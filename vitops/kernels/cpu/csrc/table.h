@@ -10,10 +10,11 @@ namespace {
 
 template <class T, class Format = Float32Words>
 constexpr Kernels kernels_for() {
-  using Fit = std::conditional_t<sizeof(T) == sizeof(float), FineExp, CoarseExp>;
-  using Forwards = ForwardPass<T, Format, Fit>;
-  using Backwards = BackwardPass<T, Format, Fit>;
-  return {kTile, Format::kBlock, Forwards::bytes, Forwards::run, Backwards::bytes, Backwards::run, rotary<T>, spin<Format>};
+  using Precision = std::conditional_t<sizeof(T) == sizeof(float), SinglePrecision, HalfPrecision>;
+  using Forwards = ForwardPass<T, Format, Precision>;
+  using Backwards = BackwardPass<T, Format, Precision>;
+  return {kTile,     Format::kBlock, {Forwards::bytes, Forwards::run}, {Backwards::bytes, Backwards::run},
+          rotary<T>, spin<Format>};
 }
 
 }  // namespace

@@ -23,13 +23,21 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 
+// A whole power of two, from kLowest to 0. Adding kShift rounds it, and leaves float32's exponent in the low bits.
+struct Power {
+  static constexpr float kLowest = -127, kShift = 0x1.8p23f - kLowest;
+  Vec shifted;
+
+  VITOPS_INLINE Vec whole() const { return shifted - kShift; }
+  VITOPS_INLINE Vec as_factor() const { return (Vec)((Bits)shifted << 23); }
+};
+
 // The primitives.
 VITOPS_INLINE Vec splat(float x);
 VITOPS_INLINE Vec fma(Vec a, Vec b, Vec c);
-VITOPS_INLINE Vec max(Vec a, Vec b);  // NaN if b is
-VITOPS_INLINE Vec min(Vec a, Vec b);  // NaN if b is
-VITOPS_INLINE Vec nearest_integer(Vec x);
-VITOPS_INLINE Vec times_power_of_two(Vec x, Vec power);  // for whole powers in [kZeroPower, 0]; zero at kZeroPower
+VITOPS_INLINE Vec max(Vec a, Vec b);                       // NaN if b is
+VITOPS_INLINE Vec min(Vec a, Vec b);                       // NaN if b is
+VITOPS_INLINE Vec times_power_of_two(Vec x, Power power);  // at kLowest, zero or a subnormal number
 VITOPS_INLINE Vec load(const BFloat16* from);
 VITOPS_INLINE Vec load(const Float16* from);
 VITOPS_INLINE void store(BFloat16* to, Vec x);
@@ -48,9 +56,6 @@ VITOPS_INLINE Bits bfloat16_bits(Vec x) {
   Bits bits = (Bits)x;
   return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
 }
-
-// 2^power for a whole power in [-126, 127], and zero for -127. Adding 2^23 moves an integer to the low bits.
-VITOPS_INLINE Vec power_of_two(Vec power) { return (Vec)((Bits)(power + (0x1p23f + 127)) << 23); }
 
 // How many lanes of a vector are in memory.
 struct AllLanes {};
@@ -87,7 +92,9 @@ __attribute__((noinline)) void store(T* to, Vec x, FirstLanes lanes) {
 template <class Body>
 VITOPS_INLINE void each_vector(int64_t count, Body body) {
   if (count < kLanes) return body(0, FirstLanes{count});
-  for (int64_t offset = 0; offset < count; offset += kLanes) body(least(offset, count - kLanes), AllLanes{});
+  const int64_t last = count - kLanes;
+  for (int64_t offset = 0; offset < last; offset += kLanes) body(offset, AllLanes{});
+  body(last, AllLanes{});
 }
 
 using LaneSequence = std::make_integer_sequence<int, kLanes>;

@@ -1,0 +1,56 @@
+"""The calls that PyTorch's own kernel runs faster than ours. The rule reads shapes, never a clock, so it is steady."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from vitops.kernels.calls import AttentionBackwardCall, Call, RotaryCall
+from vitops.kernels.cpu import library
+
+# Below this many keys a segment, the loop's cost per call outweighs any faster product.
+_MANY_KEYS = 128
+# Queries lie across a vector's lanes, so fewer than this leave most of each instruction idle.
+_FEW_QUERIES = 4
+
+
+def why_sdpa_is_faster(call: Call) -> str | None:
+    if isinstance(call, RotaryCall) or call.k.shape[0] < _MANY_KEYS:
+        return None
+    is_backward = isinstance(call, AttentionBackwardCall)
+    # In these cases `sdpa` has no fused kernel, or skips masked blocks less finely than we do.
+    if (
+        call.scale <= 0
+        or call.window[0] >= 0
+        or (isinstance(call, AttentionBackwardCall) and call.grad_lse is not None)
+    ):
+        return None
+    faster_product = _faster_product(call.dtype)
+    may_have_few_queries = call.cu_seqlens_k is not call.cu_seqlens and call.dtype == torch.float32 and not is_backward
+    if not faster_product and not may_have_few_queries:
+        return None
+    queries, keys = _typical_segment(call.cu_seqlens, call.cu_seqlens_k)
+    if keys < _MANY_KEYS:
+        return None
+    if may_have_few_queries and queries < _FEW_QUERIES:
+        return f"segments have under {_FEW_QUERIES} queries, too few to fill its vectors"
+    return faster_product and f"on segments of {_MANY_KEYS} keys and more, {faster_product}"
+
+
+def _faster_product(dtype: torch.dtype) -> str | None:
+    loaded = library.load()
+    if dtype in loaded.amx_dtypes and torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled():
+        return "PyTorch multiplies with AMX"
+    if dtype == torch.float32 and library.ISAS[loaded.widest_isa] == "portable":
+        return "PyTorch's BLAS is tuned for this processor and the portable build is not"
+    return None
+
+
+def _typical_segment(q_offsets: Tensor, k_offsets: Tensor) -> tuple[float, float]:
+    """Mean queries and keys, each segment counting by its work."""
+    lengths = [[end - start for start, end in pairwise(offsets.tolist())] for offsets in (q_offsets, k_offsets)]
+    shapes = [(queries, keys, queries * keys) for queries, keys in zip(*lengths, strict=True)]
+    total = sum(work for _, _, work in shapes) or 1
+    return sum(queries * work for queries, _, work in shapes) / total, sum(
+        keys * work for _, keys, work in shapes
+    ) / total
