@@ -1,0 +1,129 @@
+"""The contract, against float64, on each instruction set."""
+
+import os
+from math import inf, nan
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import vitops
+from vitops.testing import CASES, oracle
+from vitops.testing.conformance import AttentionCase
+
+# The cuts that only this backend has. A panel holds about 250 to 500 keys at a head size of 80, and fewer at 300.
+PANELS = (
+    AttentionCase("several panels", (530,), (700,), head_size=80, heads=2, k_heads=1, lse_grad=True),
+    AttentionCase("several panels, window", (650,), head_size=80, heads=1, window=(170, 45), pairs=40),
+    AttentionCase("a panel of one block", (140,), (290,), head_size=300, v_size=90, heads=1, causal=True),
+    AttentionCase("keys that no query sees", (9, 40), (300, 90), window=(14, 0), tail=2),
+    AttentionCase("several pieces", (2300,), (70,), heads=1),
+)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES + PANELS if not case.large], ids=lambda case: case.name)
+def test_case(case, dtype):
+    case.check("cpu", dtype)
+    case.check("cpu", dtype, backward=True)
+
+
+# Their float64 oracle takes seconds.
+@pytest.mark.parametrize("case", [case for case in CASES if case.large], ids=lambda case: case.name)
+@pytest.mark.parametrize("each", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
+def test_large_case(case, each, loaded):
+    case.check("cpu", each)
+    case.check("cpu", each, backward=True)
+
+
+@st.composite
+def attention_cases(draw):
+    lengths = st.one_of(st.integers(0, 9), st.integers(0, 140))
+    pairs_of_lengths = draw(st.lists(st.tuples(lengths, lengths), min_size=1, max_size=3))
+    queries, keys = zip(*pairs_of_lengths, strict=True)
+    head_size, k_heads = draw(st.integers(1, 70)), draw(st.integers(1, 2))
+    pairs = draw(st.none() | st.integers(1, head_size // 2)) if head_size > 1 else None
+    layouts = st.sampled_from(["contiguous", "every other", "odd offset", "heads first", "channels first"])
+    sides = st.integers(-1, 80)
+    return AttentionCase(
+        "drawn",
+        queries,
+        keys if pairs is None else None,
+        tail=draw(st.integers(0, 2)),
+        heads=k_heads * draw(st.integers(1, 2)),
+        k_heads=k_heads,
+        head_size=head_size,
+        v_size=draw(st.integers(1, 70)),
+        layout=draw(layouts),
+        pairs=pairs,
+        interleaved=draw(st.booleans()),
+        scale=draw(st.sampled_from([None, -0.1, 0.0])),
+        window=draw(st.none() | st.tuples(sides, sides)),
+    )
+
+
+@settings(
+    max_examples=int(os.environ.get("VITOPS_TEST_EXAMPLES", 25)),
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(case=attention_cases())
+def test_drawn_shapes(case, dtype):
+    """Looks for a wrong index. On a few numbers the ratio of two errors is chance, so the bound is in roundings."""
+
+    def results(function, arguments):
+        leaves = [x.detach().requires_grad_() for x in arguments[:3]]
+        out, lse = function(*leaves, *arguments[3:])
+        upstream = torch.linspace(-1, 1, out.numel()).bfloat16().view(out.shape).to(out.dtype)
+        if not out.requires_grad:
+            return out, lse, *map(torch.zeros_like, leaves)
+        return out, lse, *torch.autograd.grad(out, leaves, upstream, materialize_grads=True)
+
+    def exact(q, k, v, cos, sin=None, *_):
+        if case.pairs:
+            q, k = (oracle.rotary(x, cos, sin, case.interleaved) for x in (q, k))
+        return oracle.attention(q, k, v, case.lengths, case.k_lengths or case.lengths, case.scale, window=case.window)
+
+    arguments = case.arguments(dtype)
+    expected = results(exact, [*(x.double() for x in arguments[:3]), *arguments[3:]])
+    for result, wanted in zip(results(getattr(torch.ops.vitops, case.op), arguments), expected, strict=True):
+        largest = max([1.0, *wanted[wanted.isfinite()].abs().tolist()])
+        roundings = 32 if dtype == torch.float32 else 6
+        torch.testing.assert_close(result.double(), wanted, rtol=0, atol=roundings * torch.finfo(dtype).eps * largest)
+
+
+def test_lse_is_accurate_in_every_dtype(dtype):
+    q, k, v = torch.randn(3, 200, 2, 80, generator=torch.Generator().manual_seed(0)).to(dtype)
+    _, lse = vitops.varlen_attention(q, k, v, torch.tensor([0, 3, 200]), return_lse=True)
+    _, exact = oracle.attention(q.double(), k.double(), v.double(), (3, 197), (3, 197))
+    assert (lse - exact).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-37, -1e-30, 1e6, -1e30])
+def test_extreme_scales(scale, dtype):
+    q, k, v = torch.randn(3, 40, 2, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
+    out = vitops.varlen_attention(q, k, v, torch.tensor([0, 40]), scale=scale, causal=True)
+    exact, _ = oracle.attention(q.double(), k.double(), v.double(), (40,), (40,), scale, causal=True)
+    torch.testing.assert_close(out, exact.to(dtype), rtol=0, atol=8 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("bad", [nan, inf])
+def test_a_bad_key_is_not_hidden(bad, dtype):
+    q, k, v = torch.ones(3, 150, 1, 8, dtype=dtype)
+    k[7, 0, 3] = bad
+    out, lse = vitops.varlen_attention(q, k, v, torch.tensor([0, 150]), return_lse=True)
+    assert out.isnan().all()
+    assert not lse.isfinite().any()
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("factor", [1.0, 1.5, 0.3])
+def test_every_half_precision_number_converts_as_in_pytorch(half, factor, isa):
+    """A rotation by (factor, 0) is one product and one rounding. Times 1.5, half of all numbers are ties."""
+    numbers = torch.arange(-(2**15), 2**15).short().view(half).view(-1, 1, 32)
+    x = torch.cat([numbers, torch.zeros_like(numbers)], dim=2)
+    cos = torch.full((len(x), 32), factor)
+    result = vitops.rotary(x, cos, torch.zeros_like(cos))[..., :32]
+    subnormal = torch.finfo(torch.float32).tiny if isa == "avx512_bf16" else 0  # which its conversion flushes
+    torch.testing.assert_close(result, (numbers.float() * factor).to(half), rtol=0, atol=subnormal, equal_nan=True)

@@ -1,0 +1,86 @@
+"""Which calls the backend takes, and on which instruction set."""
+
+import pytest
+import torch
+
+import vitops
+from vitops.kernels import registry
+from vitops.kernels.cpu import library
+
+
+def explain(queries, keys=None, dtype=torch.bfloat16, **options):
+    q_offsets, k_offsets = (torch.tensor([0, *lengths]).cumsum(0) for lengths in (queries, keys or queries))
+    q, k = (torch.ones(int(offsets[-1]), 2, 8, dtype=dtype) for offsets in (q_offsets, k_offsets))
+    return vitops.explain(vitops.varlen_attention, q, k, k, q_offsets, k_offsets if keys else None, **options)
+
+
+@pytest.fixture
+def processor(loaded, monkeypatch):
+    def pretend(widest="avx2", amx=()):
+        monkeypatch.setattr(loaded, "widest_isa", library.ISAS.index(widest))
+        monkeypatch.setattr(loaded, "amx_dtypes", set(amx))
+
+    pretend()
+    return pretend
+
+
+@pytest.mark.parametrize("each", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_it_is_the_default(each, processor):
+    assert explain([1000, 64], dtype=each).backend == "cpu"
+
+
+def test_declines(processor):
+    assert "got torch.float64" in explain([4], dtype=torch.float64).reasons["cpu"]
+    assert "scales up to" in explain([4], scale=-1e31).reasons["cpu"]
+    wide = torch.ones(1).expand(1, 1, 2**24 + 1)
+    assert (
+        "head sizes" in vitops.explain(vitops.varlen_attention, wide, wide, wide, torch.tensor([0, 1])).reasons["cpu"]
+    )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch cannot use AMX")
+def test_long_segments_go_to_amx(processor):
+    processor("avx512_bf16", amx=[torch.bfloat16])
+    padded = explain([1000, *[0] * 250])
+    assert padded.backend == "sdpa"
+    assert "AMX" in padded.reasons["cpu"]
+    assert explain([64] * 100).backend == "cpu"
+    assert explain([1000], dtype=torch.float32).backend == "cpu"
+    assert explain([1000], window=(16, 16)).backend == "cpu"
+    assert explain([1000], scale=-1.0).backend == "cpu"
+    with vitops.use_backend("cpu"):
+        assert explain([1000]).backend == "cpu"
+
+
+def test_long_float32_segments_leave_the_portable_build(processor):
+    processor("portable")
+    assert explain([1000], dtype=torch.float32).backend == "sdpa"
+    assert explain([64] * 100, dtype=torch.float32).backend == "cpu"
+
+
+def test_few_queries_on_many_keys(processor):
+    assert explain([1, 1], [900, 700], dtype=torch.float32).backend == "sdpa"
+    assert explain([1] * 50, [20] * 50, dtype=torch.float32).backend == "cpu"
+    assert explain([64, 1], [900, 700], dtype=torch.float32).backend == "cpu"
+    assert explain([0, 5], [900, 0], dtype=torch.float32).backend == "cpu"
+
+
+@pytest.mark.parametrize("name", library.ISAS)
+def test_the_cap(name, loaded, monkeypatch):
+    monkeypatch.setenv("VITOPS_CPU_ISA", name)
+    capped = library.Library(library.PATH)
+    monkeypatch.setattr(library, "load", lambda: capped)
+    expected = library.ISAS[min(library.ISAS.index(name), loaded.widest_isa)]
+    assert registry.find("cpu").describe().split()[:3] == ["instruction", "set", expected]
+
+
+def test_an_unknown_cap(monkeypatch):
+    monkeypatch.setenv("VITOPS_CPU_ISA", "sse9")
+    with pytest.raises(library.UnavailableError, match=r"VITOPS_CPU_ISA must be one of portable, .*got 'sse9'"):
+        library.Library(library.PATH)
+
+
+def test_a_stale_library(monkeypatch):
+    monkeypatch.setattr(library, "ABI_VERSION", library.ABI_VERSION + 1)
+    monkeypatch.setattr(library, "load", lambda: library.Library(library.PATH))
+    assert "is stale" in registry.find("cpu").unavailable()
