@@ -35,9 +35,10 @@ def test_a_plain_cpu_call_does_not_import_triton():
 
 
 @interpreted
-def test_the_interpreter_serves_only_when_forced(repairs):
+def test_the_interpreter_serves_only_when_forced(repairs, monkeypatch):
     backend, call = registry.find("triton"), call_on("cpu")
     assert registry.why_unable(backend, call) is None
+    monkeypatch.delenv("TRITON_INTERPRET")  # too late: the kernels are already defined
     assert registry.why_not_default(backend, call) == "Triton's interpreter is for tests"
     assert backend.describe().endswith(", interpreted")
 
@@ -82,7 +83,7 @@ def test_the_unrepaired_interpreter_is_right_in_float16_or_says_that_it_cannot_l
     ],
 )
 def test_what_it_declines(monkeypatch, options, capability, capturing, reason):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr("vitops.kernels.triton.is_interpreted", lambda: False)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)

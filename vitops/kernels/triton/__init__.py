@@ -18,10 +18,18 @@ MAX_COUNT = 2**29
 
 # True inside `vitops.testing._triton_interpreter.repaired`.
 interpreter_is_repaired = False
+# Triton decides when a kernel is defined, so unsetting the variable afterwards changes nothing.
+_imported_for_interpreter = False
 
 
 def is_interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    return _imported_for_interpreter or os.environ.get("TRITON_INTERPRET", "").lower() in (
+        "1",
+        "true",
+        "on",
+        "yes",
+        "y",
+    )
 
 
 def _kernel(module: str) -> Any:
@@ -30,6 +38,7 @@ def _kernel(module: str) -> Any:
 
 
 def _unavailable() -> str | None:
+    global _imported_for_interpreter
     if not is_interpreted() and not torch.cuda.is_available():
         return "needs a CUDA or ROCm GPU, or TRITON_INTERPRET=1"
     import triton
@@ -38,6 +47,7 @@ def _unavailable() -> str | None:
         return f"needs triton 3.5 or later, found {triton.__version__}"
     for module in ("attention", "attention_backward", "rotary"):
         import_module(f"{__name__}.{module}")
+    _imported_for_interpreter = is_interpreted()
     return None
 
 

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
-from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, tile_of_program
+from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program
 from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, sign_and_size, tiles_for
 from vitops.kernels.triton.pieces import (
     View,
@@ -48,8 +48,7 @@ def _softmax_terms(scores, peak, scale):
 
 @triton.jit
 def _store_results(out, lse, weighted, peak, total, chunk, head, tokens, scale, V_SPANS: tl.constexpr):
-    # In 64 bits these are not the rows that q was loaded by, so those need no registers during the loop.
-    rows = chunk.first.to(tl.int64) + tl.arange(0, peak.shape[0])
+    rows = result_rows(chunk, peak.shape[0])
     inside, seeing = rows < chunk.end, rows >= chunk.first_seeing
     total = tl.where(inside & seeing, total, 1.0)
     store(rows_at(out, (rows, head), inside), V_SPANS, zeroed_unless(scaled(weighted, 1 / total), seeing))
@@ -83,8 +82,11 @@ def short_kernel(
             if cos is not None:
                 cos_pieces = load(rows_at(cos, (rows,), inside), TABLE_SPANS)
                 sin_pieces = load(rows_at(sin, (rows,), inside), TABLE_SPANS)
-                queries = rotate(queries, cos_pieces, sin_pieces, INTERLEAVED, False)
-                keys_ = rotate(keys_, cos_pieces, sin_pieces, INTERLEAVED, False)
+                # False only past the last offset. Without a branch here, Triton moves the rotation into the
+                # layout of the matrix product, where before sm_90 every warp rotates every key, and spills.
+                if chunk.first_seeing < chunk.end:
+                    queries = rotate(queries, cos_pieces, sin_pieces, INTERLEAVED, False)
+                    keys_ = rotate(keys_, cos_pieces, sin_pieces, INTERLEAVED, False)
             if is_short:
                 scores = hide_unseen(inner_products(queries, keys_, PRECISION), chunk, chunk.visit_first)
                 peak, terms = _softmax_terms(scores, _LOWEST, scale)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vitops.kernels.calls import AttentionBackwardCall
 from vitops.kernels.triton.attention import LOG2_E
-from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, tile_of_program
+from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program
 from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, sign_and_size, tiles_for
 from vitops.kernels.triton.pieces import (
     add_weighted,
@@ -42,7 +42,7 @@ def _row_terms_at(row_terms, rows):
 
 @triton.jit
 def _store_gradient(grad, total, factor, chunk, head, SPANS: tl.constexpr):
-    rows = chunk.first + tl.arange(0, total[0].shape[0])
+    rows = result_rows(chunk, total[0].shape[0])
     total = scaled(total, tl.full(rows.shape, factor, tl.float32))
     store(rows_at(grad, (rows, head), rows < chunk.end), SPANS, zeroed_unless(total, rows >= chunk.first_seeing))
 
@@ -87,7 +87,9 @@ def grad_q_kernel(
                 if one_step:
                     row_term += tl.sum(weights * grad_weights, 1) / tl.where(seeing, tl.sum(weights, 1), 1.0)
                 total = add_weighted(total, weights * (grad_weights - row_term[:, None]), keys_, PRECISION)
-            tl.store(_row_terms_at(row_terms, head_start + rows), tl.join(row_lse, row_term), seeing[:, None])
+            results = result_rows(chunk, BLOCK)
+            terms = tl.join(row_lse, row_term)
+            tl.store(_row_terms_at(row_terms, head_start + results), terms, (results < chunk.end)[:, None])
             _store_gradient(grad_q, total, signed_scale, chunk, head, SPANS)
         row, segment = chunk.segment_end, chunk.segment + 1
 

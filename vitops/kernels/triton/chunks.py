@@ -107,19 +107,27 @@ def chunk_at(row, tile_end, own, other, lowest_segment, segments, BLOCK: tl.cons
 
 
 @triton.jit
+def result_rows(chunk, BLOCK: tl.constexpr):
+    """The chunk's rows. In 64 bits they are not those it was loaded by, which so need no registers in the loop."""
+    return chunk.first.to(tl.int64) + tl.arange(0, BLOCK)
+
+
+@triton.jit
 def hide_unseen(scores, chunk, visited):
     """-inf wherever a row of the chunk does not see the row of the other side, counted from `visited`."""
     ROWS: tl.constexpr = scores.shape[0]
     COLUMNS: tl.constexpr = scores.shape[1]
     # Most blocks of a long segment are seen whole, and skip the comparisons.
-    if (visited + COLUMNS > tl.minimum(chunk.visit_end, chunk.first + chunk.high + 1)) | (
-        visited < chunk.end - 1 + chunk.low
-    ):
+    past_the_right = visited + COLUMNS > tl.minimum(chunk.visit_end, chunk.first + chunk.high + 1)
+    on_an_edge = past_the_right | (visited < chunk.end - 1 + chunk.low)
+    masked = scores
+    if on_an_edge:
         rows = chunk.first + tl.arange(0, ROWS)[:, None]
-        columns = tl.arange(0, COLUMNS)[None, :]
         lowest = tl.maximum(rows + chunk.low, visited)
         count = tl.maximum(tl.minimum(rows + chunk.high + 1, chunk.visit_end) - lowest, 0)
         # Unsigned, so that one comparison tests both ends.
-        seen = (columns + (visited - lowest)).to(tl.uint32) < count.to(tl.uint32)
-        scores = tl.where(seen, scores, float("-inf"))
-    return scores
+        seen = (tl.arange(0, COLUMNS)[None, :] + (visited - lowest)).to(tl.uint32) < count.to(tl.uint32)
+        masked = tl.where(seen, scores, float("-inf"))
+    # This compiles to nothing. Triton cannot see through the `if` that one product feeds the next, and
+    # would split a row of scores between warps.
+    return tl.where(on_an_edge, masked, scores)
