@@ -1,0 +1,108 @@
+"""The kernels compile for each GPU, through the real launchers, and the machine code is what we meant."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from tools import sweep_tiles
+from tools.triton_compile import compile_all, count_kernels
+from vitops.kernels.triton import tiles
+
+KERNELS = ["short_kernel", "long_kernel", "short_kernel", "grad_q_kernel", "grad_kv_kernel", "rotary_kernel"]
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    """Calls a function in a process that has no TRITON_INTERPRET, and a cache of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patches:
+            patches.delenv("TRITON_INTERPRET", raising=False)
+            patches.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+            pool.submit(int).result()
+        yield lambda function, *args, **options: pool.submit(function, *args, **options).result()
+
+
+def count(kernel, pattern):
+    return sum(times for name, times in kernel.instructions.items() if re.match(pattern, name))
+
+
+@pytest.mark.parametrize("head_size", [72, 80])
+def test_the_main_shapes_on_sm_90(compiler, head_size):
+    kernels = compiler(compile_all, "sm_90", torch.bfloat16, head_size, disassemble=True)
+    assert [kernel.kernel for kernel in kernels] == KERNELS
+    for kernel in kernels:
+        assert kernel.spilled == 0, kernel.kernel
+        assert kernel.fits("sm_90"), kernel.kernel
+        assert count(kernel, r"LDG(STS)?\..*128"), f"{kernel.kernel} has no 16-byte load"
+        assert not count(kernel, r"(LDG|STG).*[US]16"), f"{kernel.kernel} moves single elements"
+    for kernel in kernels[:-1]:
+        assert count(kernel, r"HGMMA\.64x16x16"), f"{kernel.kernel} does not split the head"
+        assert not count(kernel, "HMMA"), f"{kernel.kernel} uses the older tensor-core instructions"
+    _, long, fused, grad_q, grad_kv, _ = kernels
+    for kernel in (long, grad_q, grad_kv):
+        assert count(kernel, r"LDGSTS\..*128"), f"{kernel.kernel} does not prefetch in its loop"
+    # Programs that share a multiprocessor hide each other's softmax and loads.
+    row = tiles.TABLE["sm_90", 16, 80]
+    for kernel, tile in ((long, row.long), (fused, row.short)):
+        assert 2 * 32 * tile.warps * kernel.registers <= 2**16
+        assert 2 * kernel.shared_memory <= 226 * 1024
+
+
+def test_new_token_and_segment_counts_compile_nothing(compiler):
+    sizes = [(256, 64), (1, 1), (17, 16), (64, 3), (1001, 250)]
+    assert compiler(count_kernels, "sm_90", torch.bfloat16, 72, sizes) == len(KERNELS)
+
+
+@pytest.mark.parametrize("setting", ["ieee", "tf32"])
+def test_float32_uses_tensor_cores_only_if_torch_allows(compiler, setting):
+    options = {"only": "long_kernel", "disassemble": True, "float32_precision": setting}
+    [kernel] = compiler(compile_all, "sm_90", torch.float32, 32, **options)
+    assert bool(count(kernel, r"HG?MMA.*TF32")) == bool(count(kernel, "HG?MMA")) == (setting == "tf32")
+    assert setting == "tf32" or count(kernel, "FFMA") > 256
+
+
+@pytest.mark.parametrize(
+    ("architecture", "matrix_instruction"),
+    [("sm_80", "HMMA"), ("sm_86", "HMMA"), ("sm_100", "UTCHMMA"), ("gfx942", "v_mfma"), ("gfx1100", "v_wmma")],
+)
+def test_every_kernel_compiles_and_fits(compiler, architecture, matrix_instruction):
+    kernels = compiler(compile_all, architecture, torch.bfloat16, 80, disassemble=True)
+    assert [kernel.kernel for kernel in kernels] == KERNELS
+    assert [kernel.kernel for kernel in kernels if not kernel.fits(architecture)] == []
+    assert [kernel.kernel for kernel in kernels if not count(kernel, matrix_instruction)] == ["rotary_kernel"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "relative"), [("sm_89", "sm_86"), ("gfx90a", "gfx942"), ("gfx1201", "gfx1100")]
+)
+def test_an_architecture_without_rows_takes_a_relatives(architecture, relative):
+    assert tiles.key(architecture, torch.float16, 81) == (relative, 16, 128)
+
+
+def test_the_sweep_surveys_a_gpu_that_is_not_here(compiler):
+    options = sweep_tiles.parse(["--tries", "1"])
+    options.target = "sm_90"
+    table = compiler(sweep_tiles.survey, "long", ("sm_90", 16, 80), options)
+    tile, _, spilled, _, fits = (next(column.cells) for column in table.columns)
+    assert (tile, spilled, fits) == (sweep_tiles.spelled(tiles.TABLE["sm_90", 16, 80].long), "0", "True")
+
+
+def table_rows():
+    # The pairs that pad a head of that size the most: each half of the rotated part is padded, then the rest.
+    widest = {80: 17, 128: 17, 256: 25}
+    for architecture, bits, head_size in tiles.TABLE:
+        for target in [architecture, *["sm_89", "sm_120"] * (architecture == "sm_86")]:
+            has_tf32 = bits == 32 and architecture != "gfx1100"
+            for precision in ["ieee", *["tf32"] * has_tf32]:
+                yield target, torch.float16 if bits == 16 else torch.float32, precision, head_size, widest[head_size]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "dtype", "precision", "head_size", "pairs"), list(table_rows()), ids=str)
+def test_every_row_of_the_table_fits_at_its_widest(compiler, architecture, dtype, precision, head_size, pairs):
+    kernels = compiler(compile_all, architecture, dtype, head_size, pairs, float32_precision=precision)
+    assert [kernel.kernel for kernel in kernels] == KERNELS
+    assert [kernel.kernel for kernel in kernels if not kernel.fits(architecture)] == []

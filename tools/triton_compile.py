@@ -1,0 +1,132 @@
+"""Compile the Triton kernels for a GPU that is not here, through their real launchers, and read the result.
+
+Needs a process without TRITON_INTERPRET.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
+from vitops.kernels.triton import attention, attention_backward, launch, rotary
+
+# Bytes of shared memory that one program may have. Triton's compiler does not check.
+SHARED_MEMORY = {
+    "sm_80": 163 * 1024,
+    "sm_86": 99 * 1024,
+    "sm_89": 99 * 1024,
+    "sm_90": 227 * 1024,
+    "sm_100": 227 * 1024,
+    "sm_120": 99 * 1024,
+    "gfx90a": 64 * 1024,
+    "gfx942": 64 * 1024,
+    "gfx1100": 64 * 1024,
+}
+_TENSOR_MEMORY_COLUMNS = 512
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a compiled kernel uses."""
+
+    kernel: str
+    shared_memory: int
+    tensor_memory: int  # columns, on sm_100
+    registers: int  # for each thread
+    spilled: int  # bytes of stack or scratch, for each thread
+    instructions: dict[str, int]  # how often each one stands in the machine code
+
+    def fits(self, architecture: str) -> bool:
+        return self.shared_memory <= SHARED_MEMORY[architecture] and self.tensor_memory <= _TENSOR_MEMORY_COLUMNS
+
+
+def _target(architecture: str) -> GPUTarget:
+    if architecture.startswith("sm_"):
+        return GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
+    return GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+
+
+@contextmanager
+def compiling_for(architecture: str, only: str | None = None) -> Iterator[list[Any]]:
+    """While inside, a launch compiles its kernel, adds it to the list and runs nothing. CPU tensors will do."""
+    compiled = []
+    run = JITFunction.run
+
+    def compile_only(self: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
+        if only in (None, self.__name__):
+            compiled.append(run(self, *args, grid=grid, warmup=True, **options))
+
+    stub = SimpleNamespace(
+        get_current_device=lambda: architecture,  # Triton keeps its compiled kernels by device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: _target(architecture),
+    )
+    with (
+        patch.object(type(triton.runtime.driver), "active", stub),
+        patch.object(JITFunction, "run", compile_only),
+        patch.object(launch, "architecture", launch.architecture.__wrapped__),
+    ):
+        yield compiled
+
+
+def resources(kernel: Any, *, disassemble: bool = False) -> Resources:
+    if "amdgcn" in kernel.asm:
+        usage = code = kernel.asm["amdgcn"]
+        patterns = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)", r"(?m)^\t([a-z]\w+)"
+    else:
+        usage, code = _cuobjdump(kernel, "-res-usage"), _cuobjdump(kernel, "-sass") if disassemble else ""
+        patterns = r"REG:(\d+)", r"STACK:(\d+)", r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)"
+    registers, spilled = (int(re.findall(pattern, usage)[0]) for pattern in patterns[:2])
+    memory = kernel.metadata.shared, getattr(kernel.metadata, "tmem_size", None) or 0
+    return Resources(kernel.name, *memory, registers, spilled, Counter(re.findall(patterns[2], code)))
+
+
+def _cuobjdump(kernel: Any, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def launch_all(dtype: torch.dtype, head_size: int, pairs: int, tokens: int = 256, segments: int = 64) -> None:
+    """Every launcher, as a tower calls it: views of a packed qkv, 16 heads, float32 tables."""
+    q, k, v = torch.empty(tokens, 3, 16, head_size, dtype=dtype).unbind(1)
+    table, lse, out = torch.empty(tokens, pairs), torch.empty(16, tokens), q.contiguous()
+    offsets = torch.empty(2 * segments + 1, dtype=torch.int32)[segments:]  # its alignment changes with S
+    fields = q, k, v, offsets, offsets, None, head_size**-0.5, (-1, -1)
+    attention.run(AttentionCall(*fields))
+    attention.run(RotaryAttentionCall(*fields, table, table, False))
+    attention_backward.run(AttentionBackwardCall(*fields, out, lse, out, None))
+    rotary.run(RotaryCall((q[None], k[None]), table[None], table[None], False, False))
+
+
+def compile_all(
+    architecture: str, dtype: torch.dtype, head_size: int, pairs: int | None = None, *, only: str | None = None,
+    disassemble: bool = False, float32_precision: str = "ieee",
+) -> list[Resources]:  # fmt: skip
+    """Each distinct kernel of `launch_all`, or those named `only`."""
+    torch.backends.cuda.matmul.fp32_precision = float32_precision
+    with compiling_for(architecture, only) as compiled:
+        launch_all(dtype, head_size, head_size // 2 if pairs is None else pairs)
+    return [resources(kernel, disassemble=disassemble) for kernel in {x.hash: x for x in compiled}.values()]
+
+
+def count_kernels(architecture: str, dtype: torch.dtype, head_size: int, sizes: list[tuple[int, int]]) -> int:
+    """How many distinct kernels serve packs of these (tokens, segments)."""
+    with compiling_for(architecture) as compiled:
+        for tokens, segments in sizes:
+            launch_all(dtype, head_size, head_size // 2, tokens, segments)
+    return len({kernel.hash for kernel in compiled})
