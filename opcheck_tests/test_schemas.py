@@ -23,7 +23,7 @@ vitops::rotary_attention(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, T
 vitops::rotary_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None, bool table_grads=False) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_cos, Tensor grad_sin)
 vitops::rotary_backward(Tensor grad, Tensor? x, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor grad_x, Tensor grad_cos, Tensor grad_sin)
 vitops::rotary_qk(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor, Tensor)
-vitops::rotary_qk_backward(Tensor grad_q, Tensor grad_k, Tensor? q, Tensor? k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor, Tensor, Tensor, Tensor)
+vitops::rotary_qk_backward(Tensor grad_q, Tensor grad_k, Tensor? q, Tensor? k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor grad_q_input, Tensor grad_k_input, Tensor grad_cos, Tensor grad_sin)
 vitops::varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor out, Tensor lse)
 vitops::varlen_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)""",
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
+from vitops.ops import sharding
 from vitops.ops.autograd import Derivative, autograd_kernel
 
 _library = torch.library.Library("vitops", "DEF")
@@ -33,11 +34,19 @@ def define(
     op: OpOverload = getattr(torch.ops.vitops, name).default
     for key in _DEVICE_KEYS:
         _library.impl(name, run, key)
-    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_fake(op, _with_sharding_rules(fake), lib=_library)
     _library.impl(name, autograd_kernel(op, derivative), "Autograd", with_keyset=True)
     for key in _AUTOCAST_KEYS:
         _library.impl(name, _autocast_kernel(op, key, autocast_inputs), key)
     return op
+
+
+def _with_sharding_rules(fake: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        sharding.register_if_in_use()
+        return fake(*args, **kwargs)
+
+    return kernel
 
 
 def _autocast_kernel(op: OpOverload, key: str, count: int) -> Callable[..., Any]:

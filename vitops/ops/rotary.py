@@ -120,7 +120,8 @@ def _qk_gradients(
 
 _rotary_qk_backward = define(
     "rotary_qk_backward(Tensor grad_q, Tensor grad_k, Tensor? q, Tensor? k, Tensor cos, Tensor sin,"
-    " bool interleaved=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    " bool interleaved=False)"
+    " -> (Tensor grad_q_input, Tensor grad_k_input, Tensor grad_cos, Tensor grad_sin)",
     run=_qk_backward,
     fake=_fake_qk_backward,
 )

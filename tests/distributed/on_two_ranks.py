@@ -1,0 +1,124 @@
+"""Checks that test_two_ranks.py runs in each of two processes. Each prints its name once it has passed."""
+
+import copy
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+import vitops
+from tests.support.docs import run_samples
+from tests.support.towers import GRIDS, assert_near, loss_of, make_inputs, make_tower, run
+from vitops.testing.conformance import AttentionCase, RotaryCase
+
+RANK, STORE = int(sys.argv[1]), sys.argv[2]
+dist.init_process_group("gloo", f"file://{STORE}", timedelta(seconds=300), world_size=2, rank=RANK)
+MESH = init_device_mesh("cpu", (2,))
+
+
+def cases(heads, k_heads):
+    sizes = {"heads": heads, "k_heads": k_heads}
+    return [
+        AttentionCase("keys of their own", (5, 7), (4, 8), causal=True, **sizes),
+        AttentionCase("fused", (5, 6), tail=1, pairs=6, **sizes),
+        RotaryCase("pair", tokens=6, pairs=6, **sizes),
+        RotaryCase("batched", tokens=6, pairs=6, batch=(2,), heads=k_heads),
+    ]
+
+
+def outputs_and_gradients(case, arguments):
+    leaves = [x.requires_grad_() for x in arguments if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    outputs = tree_leaves(getattr(torch.ops.vitops, case.op)(*arguments))
+    return outputs, torch.autograd.grad(outputs, leaves, [x.detach().clamp(min=-9).cos() for x in outputs])
+
+
+def spread(arguments, placement):
+    """Tensors with heads get `placement(dim of the heads)`; offsets and tables are replicated."""
+    return [
+        distribute_tensor(x, MESH, [placement(x.dim() - 2) if x.dim() > 2 else Replicate()])
+        if isinstance(x, torch.Tensor)
+        else x
+        for x in arguments
+    ]
+
+
+def compare(case, placement):
+    sharded = spread(case.arguments(torch.float64), placement)
+    with CommDebugMode() as collectives:
+        outputs, gradients = outputs_and_gradients(case, sharded)
+    expected = outputs_and_gradients(case, case.arguments(torch.float64))
+    torch.testing.assert_close([x.full_tensor() for x in (*outputs, *gradients)], tree_leaves(expected))
+    return outputs, gradients, collectives.get_total_counts()
+
+
+def first_call_in_inference_mode():
+    case = cases(4, 2)[0]
+    with torch.inference_mode():
+        out, _ = torch.ops.vitops.varlen_attention(*spread(case.arguments(torch.float64), Shard))
+    assert out.placements == (Shard(1),)
+
+
+def sharded_heads_need_no_collective():
+    for case in cases(4, 2):
+        outputs, gradients, collectives = compare(case, Shard)
+        assert collectives == 0
+        assert outputs[0].placements == gradients[0].placements == (Shard(outputs[0].dim() - 2),)
+        assert case.pairs is None or gradients[-1].placements == (Partial(),)
+
+
+def split_groups_are_redistributed():
+    for case in [*cases(6, 3), *cases(4, 1)]:
+        assert compare(case, Shard)[2] > 0
+
+
+def other_placements_are_redistributed():
+    for case in cases(4, 2):
+        compare(case, lambda heads: Shard(heads - 1))
+        compare(case, lambda heads: Shard(heads + 1))
+
+
+def train(wrap):
+    """Sizes differ between the ranks, and in turn each rank holds no image."""
+    stock = make_tower().train()
+    tower = vitops.compile(copy.deepcopy(stock))
+    model = wrap(tower)
+    for grids in [(GRIDS[0], GRIDS[5]), (GRIDS[2], []), ([], GRIDS[3])]:
+        stock.zero_grad(), tower.zero_grad()
+        (sum(loss_of(run(stock, make_inputs(stock, grid))) for grid in grids if grid) / 2).backward()
+        loss_of(run(model, make_inputs(stock, grids[RANK]))).backward()
+        grads = [getattr(each.grad, "full_tensor", each.grad.clone)() for each in tower.parameters()]
+        assert_near(torch.cat([x.flatten() for x in grads]), torch.cat([x.grad.flatten() for x in stock.parameters()]))
+
+
+def ddp():
+    train(DistributedDataParallel)
+
+
+def fsdp2():
+    def shard(tower):
+        for block in tower.blocks:
+            fully_shard(block, mesh=MESH)
+        return fully_shard(tower, mesh=MESH)
+
+    train(shard)
+
+
+def the_docs():
+    tower = make_tower()
+    pixels, grid_thw = make_inputs(tower, [[], GRIDS[0]][RANK])
+    variables = run_samples("docs/distributed.md", tower=tower, pixels=pixels, grid_thw=grid_thw)
+    assert variables["out"].placements == (Shard(1),)
+    assert all(each.grad.full_tensor().any() for each in tower.merger.parameters())
+
+
+for name in sys.argv[3:]:
+    globals()[name]()
+    print(name, flush=True)
+dist.destroy_process_group()

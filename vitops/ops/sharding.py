@@ -1,0 +1,55 @@
+"""DTensor rules for the attention and rotary ops: heads sharded, offsets and tables replicated.
+
+Heads are independent, so an op needs no collective. DTensor redistributes any other placement to one of these.
+"""
+
+import sys
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+_ROTARY_OPS = ("rotary", "rotary_qk", "rotary_attention")
+_OPS = [name + suffix for name in ("varlen_attention", *_ROTARY_OPS) for suffix in ("", "_backward")]
+_REPLICATED = {"cu_seqlens", "cu_seqlens_k", "cos", "sin"}
+_HEADS_FIRST = {"lse", "grad_lse"}
+
+
+def register_if_in_use() -> None:
+    """Called by every fake, which DTensor runs before it looks for a rule.
+
+    Importing DTensor with vitops would cost every user a second, and on some versions import Triton.
+    """
+    if "torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized():
+        _register()
+
+
+@cache
+def _register() -> None:
+    from torch.distributed.tensor.experimental import register_sharding
+
+    for name in _OPS:
+        op = getattr(torch.ops.vitops, name).default
+        register_sharding(op)(partial(_placements, op))
+
+
+def _placements(op: OpOverload, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
+    """The choices for one mesh dimension, each as (outputs' placements, tensor arguments' placements)."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    schema = op._schema
+    given = zip(schema.arguments, arguments, strict=False)
+    tensors = {parameter.name: spec for parameter, spec in given if hasattr(spec, "placements")}
+    by_head = [spec for name, spec in tensors.items() if name not in _REPLICATED | _HEADS_FIRST]
+    replicated = [Replicate()] * len(schema.returns), [Replicate()] * len(tensors)
+    # Even shares of q's heads and of k's keep each group of heads on one rank, whichever mesh dimensions shard.
+    if any(spec.shape[-2] % spec.mesh.size() for spec in by_head):
+        return [replicated]
+
+    def sharded(name: str) -> Any:
+        if name in ("grad_cos", "grad_sin"):  # each rank sums over its own heads
+            return Partial()
+        return Replicate() if name in _REPLICATED else Shard(0 if name in _HEADS_FIRST else by_head[0].ndim - 2)
+
+    return [replicated, ([sharded(each.name) for each in schema.returns], list(map(sharded, tensors)))]
