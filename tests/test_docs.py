@@ -1,30 +1,18 @@
-"""The samples in the docs run. Those of one page share their variables."""
+"""The samples in the docs run, and their links lead somewhere."""
 
 import functools
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import vitops
+from tests.support.docs import ROOT, run_samples
 from tests.support.models import make_model, make_prompt
-from vitops.kernels import registry
-
-ROOT = Path(__file__).parents[1]
 
 
-def run_samples(page, **variables):
-    samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    assert samples
-    for sample in samples:
-        exec(sample, variables)
-    return variables
-
-
-@pytest.mark.parametrize("page", ["docs/ops.md", "docs/backends.md"])
-def test_ops_and_backends(page, monkeypatch):
-    monkeypatch.setattr(registry, "_backends", dict(registry._backends))
+@pytest.mark.parametrize("page", ["docs/ops.md", "docs/backends.md", "docs/plugins.md"])
+def test_ops_and_backends(page, own_registry):
     torch.manual_seed(0)
     assert run_samples(page)["out"].isfinite().all()
 

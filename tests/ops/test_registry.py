@@ -9,11 +9,7 @@ from tests.support.packs import assert_right, pack, tables
 from vitops.kernels import reference, registry
 from vitops.testing import CASES, oracle
 
-
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_backends", dict(registry._backends))
-    monkeypatch.setattr(registry, "_unavailable", {})
+pytestmark = pytest.mark.usefixtures("own_registry")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Adapters for what other people's attention kernels demand.
+"""Adapters for what other people's kernels demand.
 
 Each takes a kernel, forward or backward, that makes a demand, and returns one that does not. They compose:
 `padded_heads(contiguous_inputs(kernel), lambda size: 128)`.
@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
 
-# Takes an AttentionCall or an AttentionBackwardCall, and returns what that call asks for.
+# Takes a call, and returns what that call asks for.
 Kernel = Callable[[Any], Any]
 
 # A kernel holds the scale in float32, where a smaller one is 0, and 0 times a masked score of -inf is NaN.
@@ -63,7 +63,44 @@ def positive_scale(kernel: Kernel) -> Kernel:
 
 def contiguous_inputs(kernel: Kernel) -> Kernel:
     """Give `kernel` contiguous tensors that start on a 16-byte boundary."""
-    return lambda call: kernel(with_operands(call, lambda x: x if x.is_contiguous() and _is_aligned(x) else _copy(x)))
+
+    def adapted(call: AttentionCall | RotaryCall) -> Any:
+        if isinstance(call, RotaryCall | RotaryAttentionCall):
+            call = replace(call, cos=_dense(call.cos), sin=_dense(call.sin))
+        if isinstance(call, RotaryCall):
+            return kernel(replace(call, xs=tuple(map(_dense, call.xs))))
+        if isinstance(call, AttentionBackwardCall):
+            grad_lse = None if call.grad_lse is None else _dense(call.grad_lse)
+            call = replace(call, lse=_dense(call.lse), grad_lse=grad_lse)
+        return kernel(with_operands(call, _dense))
+
+    return adapted
+
+
+def _dense(x: Tensor) -> Tensor:
+    # `is_contiguous` ignores the stride of a dimension of size 1, and a kernel may not.
+    dense = all(stride == x.shape[dim + 1 :].numel() for dim, stride in enumerate(x.stride()))
+    return x if dense and x.data_ptr() % 16 == 0 else _copy(x)
+
+
+def full_width_tables(kernel: Kernel) -> Kernel:
+    """Give `kernel` tables with a column for each rotated channel, as in `x * cos + rotate(x) * sin`.
+
+    A rotary kernel also gets only the channels that are rotated, and never has to turn the other way.
+    """
+
+    def adapted(call: RotaryCall | RotaryAttentionCall) -> Any:
+        cos, sin = (x.repeat_interleave(2, -1) if call.interleaved else x.tile(2) for x in (call.cos, call.sin))
+        if isinstance(call, RotaryAttentionCall):
+            return kernel(replace(call, cos=cos, sin=sin))
+        width = cos.shape[-1]
+        rotated = tuple(x[..., :width] for x in call.xs)
+        results = kernel(replace(call, xs=rotated, cos=cos, sin=-sin if call.inverse else sin, inverse=False))
+        if width == call.xs[0].shape[-1]:
+            return results
+        return tuple(torch.cat([result, x[..., width:]], -1) for result, x in zip(results, call.xs, strict=True))
+
+    return adapted
 
 
 def aligned_inputs(kernel: Kernel) -> Kernel:

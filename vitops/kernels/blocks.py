@@ -13,7 +13,6 @@ from einops import rearrange
 from torch import Tensor
 
 from vitops.kernels.calls import AttentionCall
-from vitops.meta.attention import read_offsets
 
 # Scores in one block, over all heads: 16 MB in float32.
 MAX_SCORES = 1 << 22
@@ -45,10 +44,7 @@ class Block:
 
 def blocks(call: AttentionCall, *, split_unmasked: bool = True) -> Iterator[Block]:
     """The blocks of `call`. A kernel that never stores its scores may take unmasked segments whole."""
-    q_offsets = read_offsets("cu_seqlens", call.cu_seqlens, call.q.shape[0])
-    k_offsets = q_offsets
-    if call.cu_seqlens_k is not call.cu_seqlens:
-        k_offsets = read_offsets("cu_seqlens_k", call.cu_seqlens_k, call.k.shape[0])
+    q_offsets, k_offsets = call.checked_offsets()
     split = split_unmasked or call.window != (-1, -1)
     q_start = k_start = 0
     for (q_length, k_length), run in groupby(zip(_lengths(q_offsets), _lengths(k_offsets), strict=True)):

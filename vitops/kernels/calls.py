@@ -5,10 +5,13 @@ empty tensor or a pack of no segments. It returns fresh, contiguous tensors.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from math import inf
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+
+from vitops.meta.attention import attention_gradients, attention_outputs, read_offsets
 
 
 @dataclass(slots=True)
@@ -27,6 +30,27 @@ class AttentionCall:
     scale: float  # finite; may be zero or negative
     # Query i of Lq sees key j of Lk if -left <= j - (i + Lk - Lq) <= right; -1 is open. Causal is right = 0.
     window: tuple[int, int]
+
+    def blank_results(self) -> Any:
+        """What the call gives if no query sees a key."""
+        out, lse = attention_outputs(self.q, self.v)
+        return out.zero_(), lse.fill_(-inf)
+
+    def checked_offsets(self) -> tuple[list[int], list[int]]:
+        """Of the queries and of the keys, read on the host. They are one list if they are one tensor."""
+        offsets = read_offsets("cu_seqlens", self.cu_seqlens, len(self.q))
+        if self.cu_seqlens_k is self.cu_seqlens:
+            return offsets, offsets
+        return offsets, read_offsets("cu_seqlens_k", self.cu_seqlens_k, len(self.k))
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of each segment. It waits for the device if the offsets are on one."""
+        return self.cu_seqlens.diff().tolist()
+
+    @property
+    def lengths_k(self) -> list[int]:
+        return self.cu_seqlens_k.diff().tolist()
 
     @property
     def device(self) -> torch.device:
@@ -56,6 +80,9 @@ class AttentionBackwardCall(AttentionCall):
     lse: Tensor
     grad_out: Tensor
     grad_lse: Tensor | None
+
+    def blank_results(self) -> Any:
+        return tuple(grad.zero_() for grad in attention_gradients(self.q, self.k, self.v))
 
 
 @dataclass(slots=True)

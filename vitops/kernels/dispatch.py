@@ -1,7 +1,6 @@
 """Run a call on the backend that the registry picks, composing what that backend does not fuse."""
 
 from collections.abc import Sequence
-from math import inf
 from typing import cast
 
 from torch import Tensor
@@ -9,7 +8,6 @@ from torch import Tensor
 from vitops.kernels.backend import AttentionBackwardKernel, AttentionKernel, RotaryKernel
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
 from vitops.kernels.registry import choose
-from vitops.meta.attention import attention_gradients, attention_outputs
 from vitops.meta.rotary import rotary_outputs
 
 
@@ -20,8 +18,7 @@ def _is_empty(call: AttentionCall) -> bool:
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     backend = choose(call)
     if _is_empty(call):
-        out, lse = attention_outputs(call.q, call.v)
-        return out.zero_(), lse.fill_(-inf)
+        return call.blank_results()
     if isinstance(call, RotaryAttentionCall):
         if backend.rotary_attention is not None:
             return backend.rotary_attention(call)
@@ -33,8 +30,7 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
     backend = choose(call)
     if _is_empty(call):
-        grad_q, grad_k, grad_v = attention_gradients(call.q, call.k, call.v)
-        return grad_q.zero_(), grad_k.zero_(), grad_v.zero_()
+        return call.blank_results()
     return cast(AttentionBackwardKernel, backend.attention_backward)(call)
 
 

@@ -1,38 +1,52 @@
 """Backends from outside the package. Their results are checked, since compiled code trusts the fakes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from vitops.kernels import registry
+from vitops.kernels import adapters, reference, registry
+from vitops.kernels.adapters import Kernel
 from vitops.kernels.backend import (
     AttentionBackwardKernel,
-    AttentionKernel,
     Backend,
     RotaryAttentionKernel,
     RotaryKernel,
 )
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryCall
+from vitops.kernels.host_lengths import lengths_on_host
 from vitops.meta.attention import attention_gradients, attention_outputs
+from vitops.meta.checks import check_positive
 from vitops.meta.rotary import rotary_outputs
 
 
 def register_backend(
     name: str,
     *,
-    attention: AttentionKernel | None = None,
+    attention: Callable[[AttentionCall], tuple[Tensor, Tensor] | Tensor] | None = None,
     rotary_attention: RotaryAttentionKernel | None = None,
     attention_backward: AttentionBackwardKernel | None = None,
     rotary: RotaryKernel | None = None,
     unavailable: Callable[[], str | None] | None = None,
     declines: Callable[[Call], str | None] | None = None,
     priority: int = 100,
+    head_size: int | None = None,
+    host_lengths: bool = False,
+    contiguous: bool = False,
+    full_width_tables: bool = False,
 ) -> None:
-    """Add a backend. Each kernel takes one call object; docs/backends.md lists their fields.
+    """Add a backend. Each kernel takes one call object; docs/plugins.md lists their fields.
 
     `unavailable()` and `declines(call)` return a reason, or None. The backend of highest `priority`
     that takes a call gets it. Built-in ones lie between 0 and 99, so a negative one runs only when forced.
+
+    The other options say what the kernels demand, and vitops adapts each call:
+
+    Args:
+        head_size: attention gets heads padded to this size, with the scale kept. Larger ones are declined.
+        host_lengths: attention gets offsets on the host, with no empty segment and no row outside one.
+        contiguous: every tensor is contiguous and starts on a 16-byte boundary.
+        full_width_tables: cos and sin have a column for each rotated channel.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"name must be a non-empty string, got {name!r}")
@@ -40,33 +54,60 @@ def register_backend(
         raise ValueError(f"backend {name!r} needs a kernel: attention, attention_backward or rotary")
     if rotary_attention is not None and attention is None:
         raise ValueError(f"backend {name!r} has rotary_attention, so it needs attention too")
+    if head_size is not None:
+        check_positive("head_size", head_size)
+
+    def adapted(kernel: Kernel | None, *, attends: bool = True, rotates: bool = False) -> Kernel | None:
+        if kernel is None:
+            return None
+        if not callable(kernel):
+            raise TypeError(f"backend {name!r}: a kernel must be callable, got {kernel!r}")
+        kernel = _checked(name, kernel)
+        if contiguous:
+            kernel = adapters.contiguous_inputs(kernel)
+        if full_width_tables and rotates:
+            kernel = adapters.full_width_tables(kernel)
+        if head_size is not None and attends:
+            kernel = adapters.padded_heads(kernel, lambda _: head_size)
+        return lengths_on_host(kernel) if host_lengths and attends else kernel
+
+    def why_declined(call: Call) -> str | None:
+        if (
+            head_size
+            and isinstance(call, AttentionCall)
+            and (size := max(call.q.shape[2], call.v.shape[2])) > head_size
+        ):
+            return f"takes head sizes up to {head_size}, not {size}"
+        return declines(call) if declines else None
+
     registry.add(
         Backend(
             name,
             priority,
-            attention=_checked(name, attention),
-            rotary_attention=_checked(name, rotary_attention),
-            attention_backward=_checked(name, attention_backward),
-            rotary=_checked(name, rotary),
+            attention=adapted(attention),
+            rotary_attention=adapted(rotary_attention, rotates=True),
+            attention_backward=adapted(attention_backward),
+            rotary=adapted(rotary, attends=False, rotates=True),
             unavailable=unavailable,
-            declines=declines,
+            declines=why_declined,
+            describe=lambda: "registered from outside vitops",
         )
     )
 
 
-def _checked(name: str, kernel: Callable[[Any], Sequence[Tensor]] | None) -> Callable[[Any], Any] | None:
-    if kernel is None:
-        return None
-    if not callable(kernel):
-        raise TypeError(f"backend {name!r}: a kernel must be callable, got {kernel!r}")
-
+def _checked(name: str, kernel: Kernel) -> Kernel:
     def checked_kernel(call: Call) -> tuple[Tensor, ...]:
         results = kernel(call)
+        if type(call) is AttentionCall and isinstance(results, Tensor):
+            results = results, reference.log_sum_exp(call)
         found = [_describe(each) for each in results] if isinstance(results, tuple | list) else _describe(results)
         expected = [_describe(each) for each in _expected_results(call)]
         if found != expected:
             raise RuntimeError(f"backend {name!r}: {call.kernel} must return {expected}, got {found}")
-        return tuple(each.contiguous() for each in results)
+        return tuple(
+            each.clone(memory_format=torch.contiguous_format) if each.storage_offset() else each.contiguous()
+            for each in results
+        )
 
     return checked_kernel
 

@@ -35,9 +35,7 @@ def _scores(q: Tensor, k: Tensor, block: Block, call: AttentionCall) -> Tensor:
 
 
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    out, lse = attention_outputs(call.q, call.v)
-    out.zero_()
-    lse.fill_(-inf)
+    out, lse = call.blank_results()
     for block in blocks(call):
         q = _gather(block.queries, call.q, call)
         k, v = _gather(block.keys, call.k, call), _gather(block.keys, call.v, call)
@@ -47,11 +45,13 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def log_sum_exp(call: AttentionCall, lse: Tensor) -> None:
-    """Write the lse of every row that sees a key, for kernels that give none."""
+def log_sum_exp(call: AttentionCall) -> Tensor:
+    """lse alone, for kernels that give none."""
+    lse = attention_outputs(call.q, call.v)[1].fill_(-inf)
     for block in blocks(call):
         q, k = _gather(block.queries, call.q, call), _gather(block.keys, call.k, call)
         _scatter(block.queries, lse.T, _scores(q, k, block, call).logsumexp(-1))
+    return lse
 
 
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:

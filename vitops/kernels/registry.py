@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import RLock
 
 import torch
 
-from vitops.kernels import measured
+from vitops.kernels import measured, plugins
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import Call
 
 _backends: dict[str, Backend] = {}  # highest priority first
 _unavailable: dict[str, str | None] = {}
+_plugins_loaded = False
+_plugins_started = False
+_plugin_lock = RLock()
 _forced: ContextVar[str | None] = ContextVar("vitops_forced_backend", default=None)
 _dry_run: ContextVar[bool] = ContextVar("vitops_dry_run", default=False)
 
@@ -32,11 +36,30 @@ def add(backend: Backend) -> None:
     _backends = {each.name: each for each in ranked}
 
 
+def _load_plugins() -> None:
+    """At first need, so that `import vitops` imports no other package."""
+    global _backends, _plugins_loaded, _plugins_started
+    with _plugin_lock:
+        if _plugins_started:  # by a thread that has now finished, or by this one, whose plugin is calling back
+            return
+        _plugins_started = True
+        for plugin in plugins.installed():
+            before = _backends
+            try:
+                plugin.load()()
+            except Exception as error:
+                _backends = before
+                add(plugins.failed(plugin, error, taken=before))
+        _plugins_loaded = True
+
+
 def backends() -> list[Backend]:
+    _load_plugins()
     return list(_backends.values())
 
 
 def find(name: str) -> Backend:
+    _load_plugins()
     if name not in _backends:
         raise ValueError(f"unknown backend {name!r}; the backends are {', '.join(_backends)}")
     return _backends[name]
@@ -82,6 +105,8 @@ def forced_for(call: Call) -> Backend | None:
 
 
 def choose(call: Call) -> Backend:
+    if not _plugins_loaded:
+        _load_plugins()
     if _dry_run.get():
         raise Chosen(call)
     if backend := forced_for(call):

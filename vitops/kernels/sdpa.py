@@ -15,7 +15,6 @@ from vitops.kernels import reference, registry
 from vitops.kernels.backend import Backend
 from vitops.kernels.blocks import Block, blocks
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
-from vitops.meta.attention import attention_outputs
 from vitops.meta.checks import compute_dtype
 
 
@@ -51,9 +50,7 @@ def _has_fused_cpu_kernel(call: AttentionCall) -> bool:
 
 
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    out, lse = attention_outputs(call.q, call.v)
-    out.zero_()
-    lse.fill_(-inf)
+    out, lse = call.blank_results()
     fused = _has_fused_cpu_kernel(call)
     for block in blocks(call, split_unmasked=not fused):
         q, k, v = _operands(block, call)
@@ -66,9 +63,7 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
             q, scale = (q, call.scale) if call.scale > 0 else (-q, -call.scale) if call.scale else (q * 0, 1.0)
             block_out = F.scaled_dot_product_attention(q, k, v, attn_mask=block.visible, scale=scale)
         block.queries.of(out).copy_(block_out[..., : out.shape[2]])
-    if not fused:
-        reference.log_sum_exp(call, lse)
-    return out, lse
+    return out, lse if fused else reference.log_sum_exp(call)
 
 
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:

@@ -36,6 +36,11 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
 
 
+def check_positive(name: str, value: int) -> None:
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+
+
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of sums and of lse for inputs of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32

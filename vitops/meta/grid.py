@@ -7,7 +7,7 @@ from the patch count, never from the grid's values.
 import torch
 from torch import Tensor
 
-from vitops.meta.checks import check_index
+from vitops.meta.checks import check_index, check_positive
 
 _TAPS_PER_AXIS = {"bilinear": 2, "bicubic": 4}
 _MAX_PATCHES = 2**31 - 1  # offsets are int32
@@ -18,11 +18,6 @@ def check_grid(grid_thw: Tensor, merge_size: int) -> None:
     if grid_thw.dim() != 2 or grid_thw.shape[1] != 3:
         raise ValueError(f"grid_thw must be [images, 3], got shape {list(grid_thw.shape)}")
     check_positive("merge_size", merge_size)
-
-
-def check_positive(name: str, value: int) -> None:
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
 
 
 def check_grid_values(grid_thw: Tensor, num_patches: int, merge_size: int) -> None:

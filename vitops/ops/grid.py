@@ -5,6 +5,7 @@ from torch import Tensor
 
 from vitops.kernels import grid as kernels
 from vitops.meta import grid as meta
+from vitops.meta.checks import check_positive
 from vitops.ops.library import define
 
 _GRID = "Tensor grid_thw, SymInt num_patches, int merge_size"
@@ -50,12 +51,12 @@ define(f"grid_cu_seqlens({_GRID}, bool per_frame=True) -> Tensor", run=_cu_seqle
 
 
 def _windows(grid_thw: Tensor, num_patches: int, merge_size: int, window_size: int) -> tuple[Tensor, Tensor]:
-    meta.check_positive("window_size", window_size)
+    check_positive("window_size", window_size)
     return kernels.windows(_checked(grid_thw, num_patches, merge_size), num_patches, merge_size, window_size)
 
 
 def _fake_windows(grid_thw: Tensor, num_patches: int, merge_size: int, window_size: int) -> tuple[Tensor, Tensor]:
-    meta.check_positive("window_size", window_size)
+    check_positive("window_size", window_size)
     order = _fake_checked(grid_thw, num_patches, merge_size).new_empty(num_patches // merge_size**2)
     return order, meta.padded_offsets(grid_thw, num_patches, merge_size)
 
@@ -66,7 +67,7 @@ define(f"grid_windows({_GRID}, int window_size) -> (Tensor order, Tensor cu_seql
 def _interpolation(
     grid_thw: Tensor, num_patches: int, merge_size: int, table_size: int, mode: str, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
-    meta.check_positive("table_size", table_size)
+    check_positive("table_size", table_size)
     grid = _checked(grid_thw, num_patches, merge_size)
     return kernels.interpolation(grid, num_patches, merge_size, table_size, mode, align_corners)
 
@@ -74,7 +75,7 @@ def _interpolation(
 def _fake_interpolation(
     grid_thw: Tensor, num_patches: int, merge_size: int, table_size: int, mode: str, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
-    meta.check_positive("table_size", table_size)
+    check_positive("table_size", table_size)
     indices = _fake_checked(grid_thw, num_patches, merge_size).new_empty((num_patches, meta.taps_per_axis(mode) ** 2))
     return indices, indices.new_empty(indices.shape, dtype=torch.float32)
 

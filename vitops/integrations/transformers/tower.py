@@ -57,6 +57,10 @@ def _bookkeeping(tower: Any, family: Family, grid_thw: Tensor, patches: int, dev
     """What the stock forward takes as keywords in place of reading the grid."""
     ops, merge_size = torch.ops.vitops, tower.config.spatial_merge_size
     order = 1 if family.raster else merge_size
+    # Other vendors' kernels want lengths on the host. One copy of the grid saves them a copy in every layer.
+    offsets_device = device if device.type in ("cuda", "meta") else torch.device("cpu")
+    if offsets_device.type == "cpu":
+        grid_thw = grid_thw.cpu()
     positions = ops.grid_positions(grid_thw, patches, order)
     tensors = {
         "position_ids": positions if family.clips else positions[:, 1:],
@@ -79,4 +83,4 @@ def _bookkeeping(tower: Any, family: Family, grid_thw: Tensor, patches: int, dev
             table.interpolation_mode,
             table.interpolation_align_corners,
         )
-    return {name: tensor.to(device) for name, tensor in tensors.items()} | hints
+    return {name: x.to(offsets_device if name.startswith("cu_") else device) for name, x in tensors.items()} | hints
