@@ -44,10 +44,11 @@ def test_training_compiles_once(graphs):
     assert graphs() == 1
 
 
-def test_depth_adds_no_graph(graphs):
+def test_depth_mode_and_stray_keywords_add_no_graph(graphs):
     tower = vitops.compile(make_tower(depth=12, fullatt_block_indexes=[3, 11]), backend="eager")
     with torch.no_grad():
         run(tower, make_inputs(tower))
+        run(tower.train(), make_inputs(tower), use_cache=True)
     assert graphs() == 1
 
 

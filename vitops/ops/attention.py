@@ -59,15 +59,19 @@ def varlen_attention(  # type: ignore[misc]
     Returns:
         `out`, `[T, H, Dv]`, or `(out, lse)`.
     """
+    hint = None if torch.compiler.is_compiling() else usable_hint(max_seqlen)
     results: tuple[Tensor, Tensor] = torch.ops.vitops.varlen_attention.default(
-        q, k, v, cu_seqlens, cu_seqlens_k, usable_hint(max_seqlen), scale, causal, window
+        q, k, v, cu_seqlens, cu_seqlens_k, hint, scale, causal, window
     )
     return results if return_lse else results[0]
 
 
 def usable_hint(max_seqlen: int | Tensor | None) -> int | None:
-    """Drop a hint that would cost a device sync to read, or a recompile when it changes."""
-    return None if torch.compiler.is_compiling() or isinstance(max_seqlen, Tensor) else max_seqlen
+    """Drop a hint that would cost a device sync to read.
+
+    Traced code must not call this: merely passing an int makes Dynamo guard on its value (torch 2.11).
+    """
+    return None if isinstance(max_seqlen, Tensor) else max_seqlen
 
 
 def checked_fields(

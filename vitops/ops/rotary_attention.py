@@ -49,8 +49,9 @@ def rotary_attention(  # type: ignore[misc]
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`rotary_qk` and then `varlen_attention`, without the trip through memory. The tables are `[T, R/2]`."""
+    hint = None if torch.compiler.is_compiling() else usable_hint(max_seqlen)
     results: tuple[Tensor, Tensor] = torch.ops.vitops.rotary_attention.default(
-        q, k, v, cos, sin, cu_seqlens, interleaved, usable_hint(max_seqlen), scale, causal, window
+        q, k, v, cos, sin, cu_seqlens, interleaved, hint, scale, causal, window
     )
     return results if return_lse else results[0]
 

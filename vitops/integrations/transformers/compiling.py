@@ -5,6 +5,7 @@ output options never reach the compiler, and depth adds nothing to the cold star
 """
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -56,8 +57,23 @@ class _Compiler:
 
             # Dynamo allows a code object only a few graphs, so each key gets a copy of its own.
             own = FunctionType(_run_block.__code__.replace(), _run_block.__globals__)
-            self._functions[key] = torch.compile(own, **with_size_independent_sums(self._options))
+            keywords = with_size_independent_sums(self._options)
+            options = keywords.get("options") or {}
+            options = options | {"guard_filter_fn": partial(_guards_to_keep, options.get("guard_filter_fn"))}
+            self._functions[key] = torch.compile(own, **(keywords | {"options": options}))
         return self._functions[key]
+
+
+def _guards_to_keep(callers_filter: Callable[[Any], list[bool]] | None, guards: list[Any]) -> list[bool]:
+    """On torch 2.9 and 2.11, Dynamo pins an instance's own `forward` by identity, so no two blocks share a graph.
+
+    The guards on an override's function and arguments stay, and they are all that the graph depends on.
+    """
+    wanted = callers_filter(guards) if callers_filter else [True] * len(guards)
+    return [
+        keep and not (guard.guard_type == "CLOSURE_MATCH" and overrides.is_ours(guard.value))
+        for keep, guard in zip(wanted, guards, strict=True)
+    ]
 
 
 def _compiled_forward(block: Any, compiler: _Compiler, shapes: Hashable, hidden_states: Tensor, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import nn
 _BENEATH_DEVICE_HOOK = "_old_forward"
 
 
-def _is_ours(value: object) -> bool:
+def is_ours(value: object) -> bool:
     return isinstance(value, partial) and getattr(value.func, "__module__", "").startswith(__package__)
 
 
@@ -23,14 +23,14 @@ def _slot(module: nn.Module, name: str) -> str:
 
 
 def is_overridden(module: nn.Module, name: str) -> bool:
-    return _is_ours(vars(module).get(_slot(module, name)))
+    return is_ours(vars(module).get(_slot(module, name)))
 
 
 def has_foreign_override(module: nn.Module, name: str) -> bool:
     """Whether something else has already replaced this method on the instance."""
     value = vars(module).get(_slot(module, name))
     is_stock = value is None or getattr(value, "__func__", None) is getattr(type(module), name)
-    return not is_stock and not _is_ours(value)
+    return not is_stock and not is_ours(value)
 
 
 def override(module: nn.Module, name: str, function: Callable[..., Any], *args: Any) -> partial[Any]:
@@ -42,7 +42,7 @@ def override(module: nn.Module, name: str, function: Callable[..., Any], *args: 
 
 def restore(module: nn.Module) -> None:
     for name, value in list(vars(module).items()):
-        if _is_ours(value):
+        if is_ours(value):
             del vars(module)[name]
             if name == _BENEATH_DEVICE_HOOK:
                 vars(module)[name] = type(module).forward.__get__(module)
@@ -52,6 +52,6 @@ def _replicate(module: nn.Module) -> nn.Module:
     """A replica copies `__dict__`, so left alone its overrides would run on the original's weights."""
     replica: nn.Module = type(module)._replicate_for_data_parallel(module)
     for name, value in vars(module).items():
-        if _is_ours(value):
+        if is_ours(value):
             vars(replica)[name] = partial(value.func, replica, *value.args[1:])
     return replica

@@ -20,7 +20,7 @@ def attention(
     max_seqlen: int | None = None,
     **_: Any,
 ) -> Tensor | tuple[Tensor, None]:
-    if module.training:
+    if module.attention_dropout and module.training:  # in this order, `train()` alone causes no recompile
         refuse_dropout(module.attention_dropout)
     projected = [
         getattr(module, name)(hidden_states).unflatten(1, (-1, module.head_dim)) for name in layers.projections

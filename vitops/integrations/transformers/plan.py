@@ -35,7 +35,7 @@ def replacements(tower: Tower) -> Iterator[Replacement]:
     module, family = tower.module, tower.family
     parameters = inspect.signature(tower.stock_class.forward).parameters.values()
     positional = tuple(each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD)[1:]
-    yield Replacement(module, "forward", tower_forward.forward, (family, positional))
+    yield Replacement(module, "forward", tower_forward.forward, (family, positional, tower_forward.OutputHooks(module)))
     if family.resampler:
         yield Replacement(module.get_submodule(family.resampler), "forward", parts.resample_per_image)
     for child in module.modules():

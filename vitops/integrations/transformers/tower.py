@@ -12,7 +12,25 @@ from vitops.integrations.transformers.padding import with_dummy_image, without_d
 _UNUSED_MAX_SEQLEN = 0
 
 
-def forward(tower: Any, family: Family, parameters: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
+class OutputHooks:
+    """transformers installs a tower's output hooks at first use, under a lock that cannot be traced."""
+
+    def __init__(self, tower: Any) -> None:
+        self._tower = tower
+
+    def install(self) -> None:
+        from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+        maybe_install_capturing_hooks(self._tower)
+
+    # Dynamo runs such a method rather than trace it. It is the mark that `assume_constant_result` sets,
+    # but calling that would import Dynamo along with vitops.
+    install._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def forward(
+    tower: Any, family: Family, parameters: tuple[str, ...], hooks: OutputHooks, /, *args: Any, **kwargs: Any
+) -> Any:
     """`parameters` names the stock forward's positional parameters, of which the first takes the pixels."""
     arguments = dict(zip(parameters, args, strict=False), **kwargs)
     if len(arguments) != len(args) + len(kwargs) or parameters[0] not in arguments or "grid_thw" not in arguments:
@@ -20,7 +38,7 @@ def forward(tower: Any, family: Family, parameters: tuple[str, ...], /, *args: A
     if arguments.get("output_attentions", tower.config.output_attentions):
         raise NotImplementedError("output_attentions is not supported: a patched tower never forms attention weights")
     if torch.compiler.is_dynamo_compiling() and _wants_hidden_states(tower, arguments):
-        _install_output_hooks(tower)
+        hooks.install()
 
     pixels, grid_thw = arguments.pop(parameters[0]), arguments.pop("grid_thw")
     patches, merge_size = pixels.shape[family.patch_dim], tower.config.spatial_merge_size
@@ -40,17 +58,6 @@ def forward(tower: Any, family: Family, parameters: tuple[str, ...], /, *args: A
 def _wants_hidden_states(tower: Any, arguments: dict[str, Any]) -> bool:
     wanted = arguments.get("output_hidden_states", tower.config.output_hidden_states)
     return wanted is not None and wanted is not False
-
-
-def _install_output_hooks(tower: Any) -> None:
-    """transformers installs them at first use, under a lock that cannot be traced. This runs untraced."""
-    from transformers.utils.output_capturing import maybe_install_capturing_hooks
-
-    maybe_install_capturing_hooks(tower)
-
-
-# What `torch.compiler.assume_constant_result` sets. Calling that would import Dynamo along with vitops.
-_install_output_hooks._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _bookkeeping(tower: Any, family: Family, grid_thw: Tensor, patches: int, device: torch.device) -> dict[str, Any]:
