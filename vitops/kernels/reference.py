@@ -64,7 +64,8 @@ def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Ten
         # A block holds whole rows, so the rounded `out` and `lse` are not needed.
         weights = _scores(q, k, block, call).softmax(-1)
         grad_weights = grad_out @ v.mT
-        row_term = (weights * grad_weights).sum(-1)
+        # Rounded weights do not quite sum to 1, and the subtraction below would magnify the difference.
+        row_term = (weights * grad_weights).sum(-1) / weights.sum(-1)
         if call.grad_lse is not None:
             row_term -= _gather(block.queries, call.grad_lse.T, call)
         grad_scores = grad_weights.sub_(row_term[..., None]).mul_(weights).mul_(call.scale)
