@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("repairs")
 IN_EVERY_DTYPE = {
     "ragged", "outliers", "scores past float16", "rising scores", "gradient of lse", "negative scale",
     "window, separate keys", "head size 72", "head size 256", "fused, tail", "fused, head size 72",
+    "NaN in a neighbour",
 }  # fmt: skip
 
 

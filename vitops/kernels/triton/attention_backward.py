@@ -49,7 +49,7 @@ def _store_gradient(grad, total, factor, chunk, head, SPANS: tl.constexpr):
 
 @triton.jit(do_not_specialize=PACK_ARGUMENTS)
 def grad_q_kernel(
-    q, k, v, out, grad_out, grad_q, lse, grad_lse, row_terms,
+    q, k, v, out, grad_out, grad_q, lse, grad_lse, row_terms, corrections,
     cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale, signed_scale,
     SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -76,6 +76,7 @@ def grad_q_kernel(
                 row_term -= tl.load(grad_lse + head_start + rows, seeing, other=0.0)
 
             total = zeros(BLOCK, SPANS)
+            weight_sum = tl.full((BLOCK,), 0.0, tl.float32)
             for visited in range(chunk.visit_first, chunk.visit_end, KEY_BLOCK):
                 key_rows = visited + tl.arange(0, KEY_BLOCK)
                 key_inside = key_rows < chunk.visit_end
@@ -84,19 +85,25 @@ def grad_q_kernel(
                 scores = hide_unseen(inner_products(queries, keys_, PRECISION), chunk, visited)
                 weights = _weights(scores, row_lse[:, None], scale)
                 grad_weights = inner_products(upstream, values, PRECISION)
+                if corrections is not None:
+                    weight_sum += tl.sum(weights, 1)
                 if one_step:
                     row_term += tl.sum(weights * grad_weights, 1) / tl.where(seeing, tl.sum(weights, 1), 1.0)
                 total = add_weighted(total, weights * (grad_weights - row_term[:, None]), keys_, PRECISION)
             results = result_rows(chunk, BLOCK)
             terms = tl.join(row_lse, row_term)
             tl.store(_row_terms_at(row_terms, head_start + results), terms, (results < chunk.end)[:, None])
+            if corrections is not None:
+                correction = 1 / tl.where(seeing, weight_sum, 1.0)
+                tl.store(corrections + head_start + results, correction, results < chunk.end)
+                total = scaled(total, correction)
             _store_gradient(grad_q, total, signed_scale, chunk, head, SPANS)
         row, segment = chunk.segment_end, chunk.segment + 1
 
 
 @triton.jit(do_not_specialize=PACK_ARGUMENTS)
 def grad_kv_kernel(
-    q, k, v, grad_out, grad_k, grad_v, row_terms,
+    q, k, v, grad_out, grad_k, grad_v, row_terms, corrections,
     cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale,
     SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, QUERY_BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -123,6 +130,8 @@ def grad_kv_kernel(
                     row_lse, row_term = tl.split(terms)
                     scores = hide_unseen(inner_products(keys_, queries, PRECISION), chunk, visited)
                     weights = _weights(scores, row_lse[None, :], scale)
+                    if corrections is not None:
+                        weights *= tl.load(corrections + head_start + query_rows, inside, other=0.0)[None, :]
                     v_total = add_weighted(v_total, weights, upstream, PRECISION)
                     grad_scores = weights * (inner_products(values, upstream, PRECISION) - row_term[None, :])
                     k_total = add_weighted(k_total, grad_scores, queries, PRECISION)
@@ -139,17 +148,19 @@ def run(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
     # One number a row: cheaper to copy, in the rare call that has them strided, than to give strides.
     lse, grad_lse = call.lse.contiguous(), None if call.grad_lse is None else call.grad_lse.contiguous()
     row_terms = lse.new_empty((heads, tokens, 2))
+    # lse is rounded, so a row's weights do not quite sum to 1. Only float32 can tell, and has that corrected.
+    corrections = torch.empty_like(lse) if call.dtype == torch.float32 else None
     with torch.cuda.device(lse.get_device()):
         *_, q_tile, kv_tile = tiles_for(call)
         pack, constants = pack_arguments(call), (spans_of(0, size), spans_of(0, v_size), precision(call))
         launch(
             grad_q_kernel, -(-tokens // q_tile.rows) * heads, q_tile,
-            q, k, v, view_of(call.out), grad_out, view_of(grad_q), lse, grad_lse, row_terms,
+            q, k, v, view_of(call.out), grad_out, view_of(grad_q), lse, grad_lse, row_terms, corrections,
             *pack, scale, sign * scale, *constants, q_tile.rows, q_tile.visited,
         )  # fmt: skip
         launch(
             grad_kv_kernel, -(-keys // kv_tile.rows) * k_heads, kv_tile,
-            q, k, v, grad_out, view_of(grad_k), view_of(grad_v), row_terms,
+            q, k, v, grad_out, view_of(grad_k), view_of(grad_v), row_terms, corrections,
             *pack, scale, *constants, kv_tile.rows, kv_tile.visited,
         )  # fmt: skip
     return grad_q, grad_k, grad_v
