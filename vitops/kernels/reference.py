@@ -19,9 +19,14 @@ from vitops.meta.checks import compute_dtype
 from vitops.meta.rotary import rotary_outputs
 
 
+def _attention_dtype(call: AttentionCall) -> torch.dtype:
+    # Wider than the inputs where that is cheap. On a GPU float64 is slow, and some devices have none.
+    return torch.float64 if call.dtype == torch.float32 and call.q.is_cpu else compute_dtype(call.dtype)
+
+
 def _gather(span: Span, x: Tensor, call: AttentionCall) -> Tensor:
-    """Rows of `x` in the compute dtype, with the heads that share a key head side by side."""
-    rows = span.of(x).to(compute_dtype(call.dtype))
+    """Rows of `x` widened, with the heads that share a key head side by side."""
+    rows = span.of(x).to(_attention_dtype(call))
     return rearrange(rows, "n (hk group) ... -> n hk group ...", hk=call.k.shape[1])
 
 
@@ -57,7 +62,7 @@ def log_sum_exp(call: AttentionCall) -> Tensor:
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
     grad_q = call.q.new_zeros(call.q.shape)
     # Several blocks add to a key's gradient, so it is rounded only at the end.
-    grad_k, grad_v = (x.new_zeros(x.shape, dtype=compute_dtype(call.dtype)) for x in (call.k, call.v))
+    grad_k, grad_v = (x.new_zeros(x.shape, dtype=_attention_dtype(call)) for x in (call.k, call.v))
     for block in blocks(call):
         q, grad_out = _gather(block.queries, call.q, call), _gather(block.queries, call.grad_out, call)
         k, v = _gather(block.keys, call.k, call), _gather(block.keys, call.v, call)
