@@ -18,6 +18,7 @@ PANELS = (
     AttentionCase("several panels, window", (650,), head_size=80, heads=1, window=(170, 45), pairs=40),
     AttentionCase("a panel of one block", (140,), (290,), head_size=300, v_size=90, heads=1, causal=True),
     AttentionCase("keys that no query sees", (9, 40), (300, 90), window=(14, 0), tail=2),
+    AttentionCase("few keys over two panels", (90,), (200,), head_size=300, heads=1, lse_grad=True),
     AttentionCase("several pieces", (2300,), (70,), heads=1),
 )
 

@@ -5,35 +5,35 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from vitops.kernels.calls import AttentionBackwardCall, Call, RotaryCall
+from vitops.kernels.calls import Call, RotaryCall
 from vitops.kernels.cpu import library
 
 # Below this many keys a segment, the loop's cost per call outweighs any faster product.
 _MANY_KEYS = 128
-# Queries lie across a vector's lanes, so fewer than this leave most of each instruction idle.
-_FEW_QUERIES = 4
+# With fewer queries than this, packing the keys costs more than it saves. In float32, PyTorch packs nothing.
+_FEW_QUERIES = 16
 
 
 def why_sdpa_is_faster(call: Call) -> str | None:
     if isinstance(call, RotaryCall) or call.k.shape[0] < _MANY_KEYS:
         return None
-    is_backward = isinstance(call, AttentionBackwardCall)
     # In these cases `sdpa` has no fused kernel, or skips masked blocks less finely than we do.
-    if (
-        call.scale <= 0
-        or call.window[0] >= 0
-        or (isinstance(call, AttentionBackwardCall) and call.grad_lse is not None)
-    ):
+    if call.scale <= 0 or call.window[0] >= 0 or getattr(call, "grad_lse", None) is not None:
         return None
     faster_product = _faster_product(call.dtype)
-    may_have_few_queries = call.cu_seqlens_k is not call.cu_seqlens and call.dtype == torch.float32 and not is_backward
+    may_have_few_queries = (
+        call.cu_seqlens_k is not call.cu_seqlens
+        and call.dtype == torch.float32
+        and call.kernel == "attention"
+        and call.q.shape[1] == call.k.shape[1]  # `sdpa` copies a shared key head for each of its query heads
+    )
     if not faster_product and not may_have_few_queries:
         return None
     queries, keys = _typical_segment(call.cu_seqlens, call.cu_seqlens_k)
     if keys < _MANY_KEYS:
         return None
     if may_have_few_queries and queries < _FEW_QUERIES:
-        return f"segments have under {_FEW_QUERIES} queries, too few to fill its vectors"
+        return f"segments have under {_FEW_QUERIES} queries, too few to pay for packing their keys"
     return faster_product and f"on segments of {_MANY_KEYS} keys and more, {faster_product}"
 
 

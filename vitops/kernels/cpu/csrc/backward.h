@@ -4,57 +4,11 @@
 // time. Every gradient is summed by one thread, in an order that the segment alone fixes.
 #pragma once
 
-#include "band.h"
 #include "packing.h"
+#include "weights.h"
 
 namespace vitops {
 namespace {
-
-// A block's [query][key] arrays, each kTile words wide.
-struct Scores {
-  float* weights;      // in: q . k; out: the softmax, in words that run down the queries
-  float* grads;        // in: grad_out . v; out: the scores' gradients, in words that run down the queries
-  float* grads_along;  // out: those again, in words that run along the keys. `grads` itself for float32 words
-};
-
-// What a block's queries each contribute:
-//   weight = exp(score - lse) * (1 + gain), and the score's gradient = weight * (grad_out . v - mean - offset).
-struct QueryTerms {
-  float lse, gain;
-  float mean;  // grad_out . out, which is the weighted mean of grad_out . v
-  float offset;
-};
-
-// For one vector of lanes.
-template <class Format, class Precision, bool kMasked>
-__attribute__((noinline)) void differentiate(Scores block, int64_t queries, int64_t lane, const QueryTerms* terms,
-                                             float scale, Mask mask) {
-  for (int64_t first = 0; first < queries; first += kTileRows, terms += kTileRows) {
-    Vec weights[kTileRows], grads[kTileRows];
-    VITOPS_UNROLL for (int i = 0; i < kTileRows; ++i) {
-      Vec exponent = load(block.weights + (first + i) * kTile + lane) * scale - splat(terms[i].lse);
-      weights[i] = min(Vec{}, kMasked ? mask.apply(exponent, first + i, lane, -kInfinity) : exponent);
-    }
-    Exponential(1).apply<Precision>(weights);
-    VITOPS_UNROLL for (int i = 0; i < kTileRows; ++i) {
-      Vec excess = load(block.grads + (first + i) * kTile + lane) - splat(terms[i].mean);
-      if (Precision::kIsSingle) {
-        weights[i] = fma(weights[i], splat(terms[i].gain), weights[i]);
-        excess -= splat(terms[i].offset);
-      }
-      grads[i] = weights[i] * excess;
-      if (kMasked) grads[i] = mask.apply(grads[i], first + i, lane, 0);
-      if (Format::kPerWord > 1) {
-        Format::store_along(block.grads_along + (first + i) * kTile + lane / Format::kPerWord, grads[i]);
-      }
-    }
-    VITOPS_UNROLL for (int i = 0; i < kTileRows; i += Format::kPerWord) {
-      const int64_t at = uint64_t(first + i) / Format::kPerWord * kTile + lane;
-      store(block.weights + at, Format::join_down(weights + i));
-      store(block.grads + at, Format::join_down(grads + i));
-    }
-  }
-}
 
 template <class T, class Format, class Precision>
 class BackwardPass {
@@ -73,16 +27,11 @@ class BackwardPass {
 
  private:
   using Pack = Packer<T, Format>;
-  static constexpr int64_t kBlock = Format::kBlock, kRun = Precision::kShortRun;
+  static constexpr int64_t kBlock = Format::kBlock;
   // Queries are packed again for each panel, so it is large. It is read in order, and need not fit a cache.
   static constexpr int64_t kPanelBytes = 768 << 10;
-
-  static constexpr int64_t kFewKeys = 256;
-
-  // Lane by lane, the sums of one query's weights and of its scores' gradients.
-  struct Moments {
-    Vec weights, grads;
-  };
+  // In float32, a block that sees no more keys than this keeps all its scores, and they are refined.
+  static constexpr int64_t kFewKeys = Precision::kIsSingle ? 256 : 0;
 
   // A block of q or of grad_out, packed for sums over channels and for sums over queries.
   struct QueryRows {
@@ -104,15 +53,17 @@ class BackwardPass {
     if (Precision::kIsSingle) {
       spare_k_ = arena_.take(Pack::tile_words(call.head_size));
       spare_v_ = arena_.take(Pack::tile_words(call.value_size));
-      moments_ = arena_.take<Moments>(block);
     }
-    scores_.weights = arena_.take(block * kTile);
-    scores_.grads = arena_.take(block * kTile);
-    scores_.grads_along = Format::kPerWord == 1 ? scores_.grads : arena_.take(block * kTile);
+    scores_stride_ = block * kTile;
+    const int64_t score_tiles = divide_up(least(kFewKeys, extent.keys), kTile) + 1;
+    scores_.weights = arena_.take(score_tiles * scores_stride_);
+    scores_.grads = arena_.take(score_tiles * scores_stride_);
+    scores_.grads_along = Format::kPerWord == 1 ? scores_.grads : arena_.take(scores_stride_);
     stride_ = row_stride(call.head_size);
     key_words_ = Pack::tile_words(call.head_size) + sums_words(call.head_size);
     tile_words_ = key_words_ + Pack::tile_words(call.value_size) + sums_words(call.value_size);
-    panel_ = most(kPanelBytes / ((tile_words_ + Pack::words(kTile) * stride_) * sizeof(float)), 1) * kTile;
+    const int64_t tile_bytes = (tile_words_ + Pack::words(kTile) * stride_) * sizeof(float);
+    panel_ = least(most(kPanelBytes / tile_bytes, 1), divide_up(extent.panel_keys, kTile)) * kTile;
     const int64_t keys = least(panel_, round_up(extent.keys, kTile));
     tiles_ = arena_.take(keys / kTile * tile_words_);
     keys_down_ = arena_.take(Pack::words(keys) * stride_);
@@ -245,14 +196,10 @@ class BackwardPass {
     const bool finishes = piece.wants_queries && keys.end == seen.end;
     if (finishes) ahead_.add(side.grad_q, block);
     ahead_.pace(divide_up(size(keys), kTile) * 4 * size(block) / kTileRows);
-    pack_queries(piece, side, head, block);
-    if (Precision::kIsSingle && size(seen) <= kFewKeys) refine_terms(piece, block, seen);
-    if (call_.grad_lse.data) {
-      for (int64_t i = 0; i < size(block); ++i) {
-        float& term = Precision::kIsSingle ? terms_[i].offset : terms_[i].mean;
-        term -= value_at(call_.grad_lse, head, segment.first_query + block.begin + i);
-      }
-    }
+    const bool is_refined = size(seen) <= kFewKeys;
+    const Range tiles = widened(seen, kTile, {0, segment.keys});
+    pack_queries(piece, side, head, block, is_refined);
+    if (is_refined) weigh_refined(piece, panel, head, block, tiles);
     float* grad_q = grad_q_;
     if (piece.wants_queries && segment.keys > panel_) {  // the sums outlive this panel
       const int64_t earlier_heads = (head - piece.heads.begin) * round_up(size(piece.queries), kBlock);
@@ -266,90 +213,93 @@ class BackwardPass {
       const Range rows = overlap(seen_by(lanes, band, segment.queries), block);
       if (size(rows) <= 0) return;
       const Range in_block = {rows.begin - block.begin, rows.end - block.begin};
-      meet(piece, in_block, {lanes.begin - panel.begin, lanes.end - panel.begin}, Mask(lanes, rows, band), grad_q);
+      const Range in_panel = {lanes.begin - panel.begin, lanes.end - panel.begin};
+      if (!is_refined) {
+        weigh(scores_, in_block, k_at(in_panel.begin).columns, v_at(in_panel.begin).columns, size(lanes),
+              Mask(lanes, rows, band), Precision::kMediumRun);
+      }
+      const Scores scores = is_refined ? kept_scores(lanes.begin - tiles.begin).from(in_block.begin) : scores_;
+      add_gradients(piece, scores, in_block, in_panel, grad_q);
     });
     if (finishes) unpack_rows(side.grad_q, block, grad_q, stride_, call_.scale);
   }
 
-  void pack_queries(const BackwardPiece& piece, const QuerySide& side, int64_t head, Range block) const {
+  void pack_queries(const BackwardPiece& piece, const QuerySide& side, int64_t head, Range block,
+                    bool is_refined) const {
     pack_.along(q_.along, q_.along_stride, side.q, block);
     pack_.along(grad_out_.along, grad_out_.along_stride, side.grad_out, block);
     if (Format::kPerWord > 1 && piece.wants_keys) {
       pack_.down(q_.down, q_.down_stride, side.q, block);
       pack_.down(grad_out_.down, grad_out_.down_stride, side.grad_out, block);
     }
+    // grad_out . out is the weighted mean of grad_out . v.
     alignas(Vec) float means[kBlock];
     pack_.dots(means, side.grad_out, side.out, block);
     for (int64_t i = 0; i < size(block); ++i) {
-      terms_[i] = {value_at(call_.lse, head, piece.segment->first_query + block.begin + i), 0, means[i], 0};
+      const int64_t token = piece.segment->first_query + block.begin + i;
+      const float grad_lse = is_refined ? 0 : value_at(call_.grad_lse, head, token);
+      terms_[i] = {value_at(call_.lse, head, token), means[i] - grad_lse};
     }
     for (int64_t i = size(block); i % kTileRows != 0; ++i) terms_[i] = {};
   }
 
   static float value_at(const RowValues& x, int64_t head, int64_t token) {
-    return x.data[head * x.head_stride + token * x.token_stride];
+    return x.data ? x.data[head * x.head_stride + token * x.token_stride] : 0;
   }
 
-  // With few keys, the rounding of lse and of out is most of a float32 gradient's error. A trial pass measures it:
-  // weights should sum to one, and scores' gradients to zero.
-  void refine_terms(const BackwardPiece& piece, Range block, Range keys) {
-    const KeySide side = key_side(piece);
-    memset(moments_, 0, size(block) * sizeof(Moments));
-    each_part(keys, kTile, [&](Range lanes) {
-      pack_.columns(spare_k_, side.k, lanes);
-      pack_.columns(spare_v_, side.v, lanes);
-      weigh({0, size(block)}, spare_k_, spare_v_, size(lanes), Mask(lanes, block, reversed(piece.segment->band)));
-      for (int64_t lane = 0; lane < size(lanes); lane += kLanes) {
-        const Ints is_key = lane_numbers(LaneSequence{}) < splat(float(size(lanes) - lane));
-        for (int64_t i = 0; i < size(block); ++i) {
-          moments_[i].weights += is_key ? load(scores_.weights + i * kTile + lane) : Vec{};
-          moments_[i].grads += is_key ? load(scores_.grads + i * kTile + lane) : Vec{};
-        }
-      }
-    });
-    for (int64_t i = 0; i < size(block); ++i) {
-      double weights = 0, grads = 0;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        weights += moments_[i].weights[lane];
-        grads += moments_[i].grads[lane];
-      }
-      terms_[i].gain = 1 / weights - 1;
-      terms_[i].offset = grads / weights;
+  // Fills `scores` for `rows` of the block and one tile of keys.
+  void weigh(Scores scores, Range rows, const float* k, const float* v, int64_t keys, const Mask& mask, int64_t run) {
+    auto over_channels = [&](float* to, const QueryRows& x, const float* columns) {
+      const Scalars scalars = {x.along + rows.begin * x.along_stride, x.along_stride, 1};
+      const Shape shape = {size(rows), keys, Pack::words(x.channels)};
+      product<Format>({to, kTile, false}, scalars, {columns, kTile}, shape, run, ahead_);
+    };
+    over_channels(scores.weights, q_, k);
+    over_channels(scores.grads, grad_out_, v);
+    const auto step = mask.hides() ? differentiate<Format, Precision, true> : differentiate<Format, Precision, false>;
+    for (int64_t lane = 0; lane < keys; lane += kLanes) {
+      step(scores, size(rows), lane, terms_ + rows.begin, call_.scale, mask);
     }
   }
 
-  // Fills `scores_` for `rows` of the block and one tile of keys.
-  void weigh(Range rows, const float* k, const float* v, int64_t keys, const Mask& mask) {
-    auto over_channels = [&](float* to, const QueryRows& x, const float* columns) {
-      const Scalars scalars = {x.along + rows.begin * x.along_stride, x.along_stride, 1};
-      product<Format>({to, kTile, false}, scalars, {columns, kTile}, {size(rows), keys, Pack::words(x.channels)}, kRun,
-                      ahead_);
-    };
-    over_channels(scores_.weights, q_, k);
-    over_channels(scores_.grads, grad_out_, v);
-    const auto step = mask.hides() ? differentiate<Format, Precision, true> : differentiate<Format, Precision, false>;
-    for (int64_t lane = 0; lane < keys; lane += kLanes)
-      step(scores_, size(rows), lane, terms_ + rows.begin, call_.scale, mask);
+  Scores kept_scores(int64_t first_key) const { return scores_.from(first_key / kTile * scores_stride_ / kTile); }
+
+  // Fills `kept_scores` for all of `keys`, in this panel or not, so that a result does not depend on the panels.
+  void weigh_refined(const BackwardPiece& piece, Range panel, int64_t head, Range block, Range keys) {
+    each_part(keys, kTile, [&](Range lanes) {
+      const bool is_packed = size(overlap(lanes, panel)) > 0;
+      if (!is_packed) {
+        const KeySide side = key_side(piece);
+        pack_.columns(spare_k_, side.k, lanes);
+        pack_.columns(spare_v_, side.v, lanes);
+      }
+      const float* k = is_packed ? k_at(lanes.begin - panel.begin).columns : spare_k_;
+      const float* v = is_packed ? v_at(lanes.begin - panel.begin).columns : spare_v_;
+      const Mask mask(lanes, block, reversed(piece.segment->band));
+      weigh(kept_scores(lanes.begin - keys.begin), {0, size(block)}, k, v, size(lanes), mask, Precision::kShortRun);
+    });
+    for (int64_t i = 0; i < size(block); ++i) {
+      const float grad_lse = value_at(call_.grad_lse, head, piece.segment->first_query + block.begin + i);
+      refine(scores_.from(i), scores_stride_, size(keys), grad_lse);
+    }
   }
 
   // `rows` counts from the start of the block, and `lanes` from the start of the panel.
-  void meet(const BackwardPiece& piece, Range rows, Range lanes, const Mask& mask, float* grad_q) {
-    const KeyTile k = k_at(lanes.begin), v = v_at(lanes.begin);
-    const int64_t queries = size(rows), keys = size(lanes);
+  void add_gradients(const BackwardPiece& piece, Scores scores, Range rows, Range lanes, float* grad_q) {
     auto over_queries = [&](KeyTile tile, const QueryRows& x, const float* from) {
       const Scalars scalars = {x.down + Pack::words(rows.begin) * x.down_stride, 1, x.down_stride};
-      product<Format>({tile.grad, kTile, true}, scalars, {from, kTile}, {x.channels, keys, Pack::words(queries)},
-                      2 * kRun, ahead_);
+      const Shape shape = {x.channels, size(lanes), Pack::words(size(rows))};
+      product<Format>({tile.grad, kTile, true}, scalars, {from, kTile}, shape, Precision::kMediumRun, ahead_);
     };
-    weigh(rows, k.columns, v.columns, keys, mask);
     if (piece.wants_keys) {
-      over_queries(v, grad_out_, scores_.weights);
-      over_queries(k, q_, scores_.grads);
+      over_queries(v_at(lanes.begin), grad_out_, scores.weights);
+      over_queries(k_at(lanes.begin), q_, scores.grads);
     }
     if (piece.wants_queries) {
-      const Vectors vectors = {keys_down_ + Pack::words(lanes.begin) * stride_, stride_};
-      product<Format>({grad_q + rows.begin * stride_, stride_, true}, {scores_.grads_along, kTile, 1}, vectors,
-                      {queries, call_.head_size, Pack::words(keys)}, 2 * kRun, ahead_);
+      const Sums sums = {grad_q + rows.begin * stride_, stride_, true};
+      const Vectors keys = {keys_down_ + Pack::words(lanes.begin) * stride_, stride_};
+      const Shape shape = {size(rows), call_.head_size, Pack::words(size(lanes))};
+      product<Format>(sums, {scores.grads_along, kTile, 1}, keys, shape, Precision::kLongRun, ahead_);
     }
   }
 
@@ -359,9 +309,8 @@ class BackwardPass {
   Lookahead ahead_;
   QueryRows q_, grad_out_;
   Scores scores_;
-  int64_t stride_, key_words_, tile_words_, panel_;
+  int64_t stride_, scores_stride_, key_words_, tile_words_, panel_;
   QueryTerms* terms_;
-  Moments* moments_ = nullptr;
   float *tiles_, *keys_down_, *grad_q_, *spare_k_ = nullptr, *spare_v_ = nullptr;
 };
 

@@ -22,9 +22,9 @@ class Mask {
  public:
   Mask(Range lanes, Range rows, Band band)
       : rows_(size(rows)),
-        first_lane_(rows.begin - lanes.begin - band.high),
-        last_lane_(rows.begin - lanes.begin - band.low),
-        hides_(first_lane_ + rows_ > 1 || last_lane_ < size(lanes) - 1 || rows_ % kTileRows != 0) {}
+        lowest_(bounded(rows.begin - lanes.begin - band.high)),
+        highest_(bounded(rows.begin - lanes.begin - band.low)),
+        hides_(lowest_ > 1 - rows_ || highest_ < size(lanes) - 1 || rows_ % kTileRows != 0) {}
 
   // Whether any score is hidden, counting those in the rows that fill the last register tile.
   bool hides() const { return hides_; }
@@ -32,13 +32,16 @@ class Mask {
   // `x`, the vector that starts at `lane` of `row`, with `hidden` in place of what is hidden.
   VITOPS_INLINE Vec apply(Vec x, int64_t row, int64_t lane, float hidden) const {
     if (row >= rows_) return splat(hidden);
-    const Vec lanes = lane_numbers(LaneSequence{}) + float(lane);
-    x = lanes >= splat(float(first_lane_ + row)) ? x : splat(hidden);
-    return lanes <= splat(float(last_lane_ + row)) ? x : splat(hidden);
+    const Ints distance = lane_numbers() + int32_t(lane - row);
+    x = distance < lowest_ ? splat(hidden) : x;
+    return distance > highest_ ? splat(hidden) : x;
   }
 
  private:
-  int64_t rows_, first_lane_, last_lane_;  // the lanes that see row 0
+  static int32_t bounded(int64_t distance) { return most(INT32_MIN, least(distance, INT32_MAX)); }
+
+  int64_t rows_;
+  int32_t lowest_, highest_;  // of lane - row, where a score counts
   bool hides_;
 };
 

@@ -103,7 +103,7 @@ Status forward(const Forward& call, const Segments& segments) {
     }
   });
   const Kernels& kernels = kernels_of(call.launch);
-  const Extent extent = {longest_piece(call, segments, kernels.tile), segments.most_keys(), 0};
+  const Extent extent = {longest_piece(call, segments, kernels.tile), segments.most_keys(), 0, 0};
   return run_pieces(
       call, segments, extent, kernels.forward,
       [&](const Segment& segment) {
@@ -115,20 +115,24 @@ Status forward(const Forward& call, const Segments& segments) {
 // One thread takes a whole key head of a segment, and gets all three gradients from five products. Where that
 // would leave threads idle, the head is split twice: by keys for their gradients, then by queries for theirs.
 // That takes seven products, but shares no sum between threads, and gives the same bits.
-Status backward_pieces(const Backward& call, const Segments& segments) {
-  const Kernels& kernels = kernels_of(call.launch);
+// Only segments whose key count is in `lengths` are run.
+Status backward_pieces(const Backward& call, const Segments& segments, const Kernels& kernels, Range lengths) {
+  auto is_taken = [&](const Segment& segment) { return segment.keys >= lengths.begin && segment.keys < lengths.end; };
   const int64_t group = call.heads / call.key_heads, longest = longest_piece(call, segments, kernels.block);
   auto head_cost = [&](const Segment& segment) { return cost(call, segment) * 5 / 2; };
   double share = 0;
   for (const Segment& segment : segments) share += call.heads * head_cost(segment) / call.launch.threads;
   auto is_split = [&](const Segment& segment) {
     const double whole = group * head_cost(segment);
-    return whole > share * 7 / 5 && whole > 2 * kLeastStretch;
+    return is_taken(segment) && whole > share * 7 / 5 && whole > 2 * kLeastStretch;
   };
 
-  Extent extent = {segments.most_queries(), segments.most_keys(), 0};
+  // A packed key takes five rows of memory.
+  const int64_t panel_keys = most(call.keys * call.key_heads / (5 * call.launch.threads), 128);
+  Extent extent = {segments.most_queries(), least(segments.most_keys(), lengths.end), 0, panel_keys};
   bool any_split = false;
   for (const Segment& segment : segments) {
+    if (!is_taken(segment)) continue;
     any_split |= is_split(segment);
     const int64_t rows = is_split(segment) ? longest : group * round_up(segment.queries, kernels.block);
     extent.query_gradients = most(extent.query_gradients, rows);
@@ -138,7 +142,8 @@ Status backward_pieces(const Backward& call, const Segments& segments) {
       call, segments, extent, kernels.backward,
       [&](const Segment& segment) {
         const int64_t step = is_split(segment) ? kernels.tile : segment.keys;
-        return Cut{call.key_heads, segment.keys, step, segment.keys, group * head_cost(segment)};
+        return Cut{is_taken(segment) ? call.key_heads : 0, segment.keys, step, segment.keys,
+                   group * head_cost(segment)};
       },
       [&](const Segment& segment, int64_t key_head, Range keys) {
         const Range heads = {key_head * group, (key_head + 1) * group};
@@ -162,7 +167,14 @@ Status backward(const Backward& call, const Segments& segments) {
     zero_rows(call.grad_k, rows, call.key_heads * call.head_size, call.launch);
     zero_rows(call.grad_v, rows, call.key_heads * call.value_size, call.launch);
   });
-  return backward_pieces(call, segments);
+  const Kernels& kernels = kernels_of(call.launch);
+  if (call.launch.isa != kAvx512Bf16 || call.launch.dtype != kBFloat16) {
+    return backward_pieces(call, segments, kernels, {0, INT64_MAX});
+  }
+  // That build rounds weights to bfloat16. Over few keys the error does not average out, and there is little to gain.
+  constexpr int64_t kFewKeys = 48;
+  const Status status = backward_pieces(call, segments, kernels_of(kAvx512, kBFloat16), {0, kFewKeys});
+  return status == kOk ? backward_pieces(call, segments, kernels, {kFewKeys, INT64_MAX}) : status;
 }
 
 Status rotary(const Rotary& call) {

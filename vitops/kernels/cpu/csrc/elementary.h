@@ -16,13 +16,13 @@ constexpr double kLog2E = 1.4426950408889634;
 struct HalfPrecision {
   static constexpr bool kIsSingle = false;
   static constexpr float kTerms[] = {0.00958287343f, 0.055906482f, 0.240240991f, 0.693124175f};  // to 2.9e-6, for lse
-  static constexpr int64_t kShortRun = 1 << 30, kLongRun = 1 << 30;
+  static constexpr int64_t kShortRun = 1 << 30, kMediumRun = kShortRun, kLongRun = kShortRun;
 };
 struct SinglePrecision {
   static constexpr bool kIsSingle = true;
   static constexpr float kTerms[] = {0.000153533751f, 0.00133988785f, 0.00961843692f,
                                      0.0555033237f,   0.240226477f,   0.693147182f};  // to 1.6e-8
-  static constexpr int64_t kShortRun = 20, kLongRun = 96;
+  static constexpr int64_t kShortRun = 20, kMediumRun = 48, kLongRun = 96;
 };
 
 // e^(rate * x), for x <= 0 or NaN. It is zero from about e^-88 down, given that subnormal numbers are flushed.

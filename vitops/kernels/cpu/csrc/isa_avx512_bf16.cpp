@@ -31,7 +31,7 @@ struct BFloat16Words {
     });
   }
   static VITOPS_INLINE Vec join_down(const Vec* rows) {
-    const Bits lanes = __builtin_convertvector(lane_numbers(LaneSequence{}), Bits);
+    const Bits lanes = (Bits)lane_numbers();
     const Bits taking_turns = lanes | (lanes + kLanes) << 16;
     return (Vec)_mm512_permutexvar_epi16((__m512i)taking_turns, (__m512i)_mm512_cvtne2ps_pbh(rows[1], rows[0]));
   }

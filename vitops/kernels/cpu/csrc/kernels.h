@@ -42,6 +42,7 @@ struct BackwardPiece {
 struct Extent {
   int64_t queries, keys;
   int64_t query_gradients;  // rows, over all of a piece's heads, each head's rounded up to `Kernels::block`
+  int64_t panel_keys;       // that the backward pass may pack at once
 };
 
 template <class Call, class Piece>

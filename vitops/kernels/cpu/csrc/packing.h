@@ -172,7 +172,7 @@ class Packer {
     int64_t done = 0;
     each_vector(channels, [&](int64_t at, auto lanes) VITOPS_LAMBDA {
       const Vec next = fma(load(a + at, lanes), load(b + at, lanes), sum);
-      sum = at == done ? next : lane_numbers(LaneSequence{}) >= splat(float(done - at)) ? next : sum;
+      sum = at == done ? next : lane_numbers() >= int32_t(done - at) ? next : sum;
       done += kLanes;
     });
     return sum;

@@ -100,9 +100,11 @@ VITOPS_INLINE void each_vector(int64_t count, Body body) {
 using LaneSequence = std::make_integer_sequence<int, kLanes>;
 
 template <int... kLane>
-constexpr Vec lane_numbers(std::integer_sequence<int, kLane...>) {
-  return Vec{float(kLane)...};
+constexpr Ints as_vector(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
 }
+
+constexpr Ints lane_numbers() { return as_vector(LaneSequence{}); }
 
 template <class Pattern, int... kLane>
 VITOPS_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
