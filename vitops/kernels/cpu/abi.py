@@ -93,10 +93,12 @@ def _strided(x: Tensor) -> tuple[int, ...]:
 
 def _attention_fields(call: AttentionCall) -> tuple[float, ...]:
     q, k, v, q_offsets, k_offsets = call.q, call.k, call.v, call.cu_seqlens, call.cu_seqlens_k
+    # Written out, because each Python call here shows in a call on a few tokens.
     return (
         *_launch(q.dtype), *q.shape, *v.shape, q_offsets.numel() - 1, *call.window, call.scale,
-        *_strided(q), *_strided(k), *_strided(v),
-        *_strided(q_offsets), q_offsets.itemsize, *_strided(k_offsets), k_offsets.itemsize,
+        q.data_ptr(), *q.stride(), k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride(),
+        q_offsets.data_ptr(), *q_offsets.stride(), q_offsets.itemsize,
+        k_offsets.data_ptr(), *k_offsets.stride(), k_offsets.itemsize,
     )  # fmt: skip
 
 
