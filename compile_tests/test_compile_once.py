@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 import vitops
 from tests.support.towers import (
@@ -42,6 +44,22 @@ def test_training_compiles_once(graphs):
         inputs = make_inputs(stock, grid)
         assert_near(gradients(compiled, inputs), gradients(stock, inputs))
     assert graphs() == 1
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only CPU products are widened")
+@torch.no_grad()
+def test_bfloat16_products_on_a_processor_without_them(monkeypatch):
+    monkeypatch.setattr("vitops.integrations.inductor.slow_product_dtypes", lambda: [torch.bfloat16])
+    stock, tower = stock_and_copy()
+    for parameter in (*stock.parameters(), *tower.parameters()):
+        parameter.data = parameter.data.bfloat16()
+    inputs = make_inputs(stock)
+    outputs, (code,) = run_and_get_code(run, vitops.compile(tower), inputs)
+    assert re.search(r"torch\.float32\)\n(.*\n)?.*extern_kernels\.addmm", code)
+    assert outputs.pooler_output.dtype == torch.bfloat16
+    stock_output = run(stock, inputs).pooler_output
+    exact = run(stock.double(), inputs).pooler_output
+    assert (outputs.pooler_output - exact).norm() <= 2 * (stock_output - exact).norm()
 
 
 def test_depth_mode_and_stray_keywords_add_no_graph(graphs):

@@ -1,41 +1,73 @@
-"""Inductor settings under which one graph serves every size.
+"""What `vitops.compile` adds to Inductor: two kinds of CPU op run in a wider dtype, and are then rounded once.
 
-On a CPU, Inductor sums up to 4,096 float32 terms in one way and more in another, and guards on which.
-A bias's or a norm's gradient sums over the tokens, so training would compile again for a large image.
-A float64 sum needs no such care, and no guard.
+- Sums over the tokens, in float64. Inductor adds up to 4,096 float32 terms in one way and more in another,
+  and guards on which. So a bias's or a norm's gradient would compile again for a large image.
+- Half-precision matrix products, in float32, where oneDNN has no kernel for them on this processor.
+  PyTorch's fallback also sums in float32, but is several times slower.
 """
 
 from typing import Any
 
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import Graph, Node
+
+_aten = torch.ops.aten
+_convert = torch.ops.prims.convert_element_type.default
 
 
-def with_size_independent_sums(compile_options: dict[str, Any]) -> dict[str, Any]:
-    """`torch.compile`'s keywords with our pass added. The caller's own Inductor options win."""
+def with_our_pass(compile_options: dict[str, Any]) -> dict[str, Any]:
+    """`torch.compile`'s keywords with the pass added. The caller's own Inductor options win."""
     if compile_options.get("backend", "inductor") != "inductor":
         return compile_options
     keywords = dict(compile_options)
     # `torch.compile` takes a mode or options, not both.
     mode_options = torch._inductor.list_mode_options(keywords.pop("mode", None) or "default")
-    keywords["options"] = {
-        "post_grad_custom_post_pass": _WidenSums(),
-        **mode_options,
-        **(keywords.get("options") or {}),
-    }
+    ours = {"post_grad_custom_post_pass": _Widen(slow_product_dtypes())}
+    keywords["options"] = ours | mode_options | (keywords.get("options") or {})
     return keywords
 
 
-class _WidenSums(CustomGraphPass):
-    def __call__(self, graph: torch.fx.Graph) -> None:
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sum.dim_IntList):
-            terms, dims, total = node.args[0].meta["val"], node.args[1], node.meta["val"]
-            if terms.is_cpu and terms.is_floating_point() and any(type(terms.shape[d]) is not int for d in dims or ()):
-                with graph.inserting_before(node):
-                    wide = graph.call_function(node.target, node.args, {**node.kwargs, "dtype": torch.float64})
-                wide.meta["val"] = total.double()
-                node.target = torch.ops.prims.convert_element_type.default
-                node.args, node.kwargs = (wide, total.dtype), {}
+def slow_product_dtypes() -> list[torch.dtype]:
+    if not torch.backends.mkldnn.is_available():  # another library does the products, at a speed that we do not know
+        return []
+    native = {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }
+    return [dtype for dtype, supported in native.items() if not supported]
+
+
+class _Widen(CustomGraphPass):
+    def __init__(self, product_dtypes: list[torch.dtype]) -> None:
+        self._product_dtypes = product_dtypes
+
+    def __call__(self, graph: Graph) -> None:
+        for node in list(graph.nodes):
+            result = node.meta.get("val")
+            if not isinstance(result, torch.Tensor) or not result.is_cpu or not result.is_floating_point():
+                continue
+            if node.target in (_aten.mm.default, _aten.addmm.default) and result.dtype in self._product_dtypes:
+                _widen(graph, node, torch.float32)
+            elif node.target is _aten.sum.dim_IntList and _has_any_length(node):
+                _widen(graph, node, torch.float64)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,))
+        return get_hash_for_files((__file__,), extra=str(self._product_dtypes))
+
+
+def _has_any_length(sum_node: Any) -> bool:
+    terms, dims = sum_node.args[:2]
+    return any(isinstance(terms.meta["val"].shape[dim], torch.SymInt) for dim in dims or ())
+
+
+def _widen(graph: Graph, node: Any, dtype: torch.dtype) -> None:
+    def add(target: Any, args: Any, kwargs: Any, like: Node) -> Node:
+        added = graph.call_function(target, args, kwargs)
+        added.meta["val"] = like.meta["val"].to(dtype)
+        return added
+
+    with graph.inserting_before(node):
+        args = torch.fx.map_arg(node.args, lambda x: add(_convert, (x, dtype), {}, x))
+        wide = add(node.target, args, {name: value for name, value in node.kwargs.items() if name != "dtype"}, node)
+    node.target, node.args, node.kwargs = _convert, (wide, node.meta["val"].dtype), {}

@@ -53,11 +53,11 @@ class _Compiler:
 
     def function(self, key: Hashable) -> Callable[..., Tensor]:
         if key not in self._functions:
-            from vitops.integrations.inductor import with_size_independent_sums  # imports Inductor
+            from vitops.integrations.inductor import with_our_pass  # imports Inductor
 
             # Dynamo allows a code object only a few graphs, so each key gets a copy of its own.
             own = FunctionType(_run_block.__code__.replace(), _run_block.__globals__)
-            keywords = with_size_independent_sums(self._options)
+            keywords = with_our_pass(self._options)
             options = keywords.get("options") or {}
             options = options | {"guard_filter_fn": partial(_guards_to_keep, options.get("guard_filter_fn"))}
             self._functions[key] = torch.compile(own, **(keywords | {"options": options}))
