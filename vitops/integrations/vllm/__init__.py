@@ -1,0 +1,1 @@
+"""The vLLM plugin. `layers` imports vLLM; `calls` needs only torch."""
