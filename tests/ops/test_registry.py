@@ -118,6 +118,20 @@ def test_results_must_match_the_fake():
         vitops.varlen_attention(*pack())
 
 
+def test_an_unavailable_backend_is_not_asked_about_calls():
+    vitops.register_backend(
+        "away", attention=reference.attention, unavailable=lambda: "no chip", declines=lambda _: 1 / 0
+    )
+    assert vitops.explain(vitops.varlen_attention, *pack()).reasons["away"] == "no chip"
+
+
+def test_a_result_never_shares_an_inputs_memory():
+    vitops.register_backend("lazy", attention=lambda call: call.v)
+    q, _, _, offsets = pack((1, 1))
+    v = q.contiguous()
+    assert vitops.varlen_attention(q, q, v, offsets).data_ptr() != v.data_ptr()
+
+
 def test_bad_names_and_registrations():
     with (
         pytest.raises(ValueError, match=r"unknown backend 'cuda'; the backends are .*sdpa"),

@@ -1,6 +1,7 @@
 """Backends from outside the package. Their results are checked, since compiled code trusts the fakes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 
 import torch
 from torch import Tensor
@@ -72,6 +73,8 @@ def register_backend(
         return lengths_on_host(kernel) if host_lengths and attends else kernel
 
     def why_declined(call: Call) -> str | None:
+        if reason := registry.why_unavailable(registry.find(name)):  # `declines` may rely on what that imports
+            return reason
         if (
             head_size
             and isinstance(call, AttentionCall)
@@ -104,12 +107,20 @@ def _checked(name: str, kernel: Kernel) -> Kernel:
         expected = [_describe(each) for each in _expected_results(call)]
         if found != expected:
             raise RuntimeError(f"backend {name!r}: {call.kernel} must return {expected}, got {found}")
-        return tuple(
-            each.clone(memory_format=torch.contiguous_format) if each.storage_offset() else each.contiguous()
-            for each in results
-        )
+        return tuple(_fresh(each, call) for each in results)
 
     return checked_kernel
+
+
+def _fresh(result: Tensor, call: Call) -> Tensor:
+    """Compiled code may overwrite a result, so one that shares an input's memory is copied."""
+    values = [getattr(call, field.name) for field in fields(call)] + list(getattr(call, "xs", ()))
+    is_shared = any(isinstance(each, Tensor) and each.untyped_storage() is result.untyped_storage() for each in values)
+    return (
+        result.clone(memory_format=torch.contiguous_format)
+        if is_shared or result.storage_offset()
+        else result.contiguous()
+    )
 
 
 def _expected_results(call: Call) -> Sequence[Tensor]:

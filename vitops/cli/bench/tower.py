@@ -27,7 +27,9 @@ _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 2e-3}
 
 def require_transformers() -> None:
     if find_spec("transformers") is None:
-        raise UsageError("the tower needs transformers: pip install 'vitops[transformers]', or choose another --work")
+        raise UsageError(
+            "the tower needs transformers: pip install '.[transformers]' in a clone, or choose another --work"
+        )
 
 
 def measure(job: Job, device: torch.device, depth: int, patches: int | None, runs: int) -> Result:

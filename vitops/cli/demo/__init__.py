@@ -15,24 +15,23 @@ import vitops
 from vitops.cli.demo.inputs import Patches, Subject, cut_into_patches, load_subject, random_subject, read_photos
 from vitops.cli.demo.measure import Run, measure, relative_error, start_compiler
 from vitops.cli.errors import UsageError
+from vitops.cli.options import DTYPES, usable_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="default: four photos from scikit-image")
     parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="a checkpoint; default: random weights")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--device", type=usable_device, default="cpu", help="default: cpu")
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
 
 
 def run(arguments: argparse.Namespace) -> int:
     for package in ("transformers", "PIL", *([] if arguments.images else ["skimage"])):
         if find_spec(package) is None:
             raise UsageError(f"{package} is not installed: in a clone of vitops, run pip install '.[demo]'")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        raise UsageError("--device cuda: torch sees no GPU")
     images = read_photos(arguments.images)
     _quieten()
-    setting = getattr(torch, arguments.dtype), torch.device(arguments.device)
+    setting = DTYPES[arguments.dtype], arguments.device
     subject = load_subject(arguments.model, *setting) if arguments.model else random_subject(*setting)
     photos = [cut_into_patches(name, image, subject) for name, image in images]
     try:

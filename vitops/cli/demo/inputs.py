@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vitops.cli.errors import UsageError
+from vitops.cli.options import first_line
 from vitops.cli.towers import FULL_DEPTH, random_tower
 from vitops.integrations.transformers.families import find_towers
 
@@ -31,10 +32,6 @@ class Patches:
     grid_thw: Tensor
 
 
-def _first_line(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def read_photos(paths: list[Path]) -> list[tuple[str, Any]]:
     from PIL import Image, ImageOps
 
@@ -48,7 +45,9 @@ def read_photos(paths: list[Path]) -> list[tuple[str, Any]]:
             with Image.open(path) as image:
                 photos.append((str(path), ImageOps.exif_transpose(image)))
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise UsageError(f"cannot read the image {path}: {_first_line(error)}") from error
+            raise UsageError(
+                f"cannot read the image {path}: {getattr(error, 'strerror', None) or first_line(error)}"
+            ) from error
     return photos
 
 
@@ -68,11 +67,12 @@ def load_subject(name: str, dtype: torch.dtype, device: torch.device) -> Subject
 
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        model_class = getattr(transformers, config.architectures[0])
+        # The named class also covers a tower saved alone. Some checkpoints name one that no longer exists.
+        model_class = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForMultimodalLM)
         model, report = model_class.from_pretrained(name, output_loading_info=True)
         processor = AutoImageProcessor.from_pretrained(name, backend="pil", trust_remote_code=False)
     except Exception as error:  # the hub, JSON, safetensors and each config class have errors of their own
-        raise UsageError(f"cannot load the model {name}: {_first_line(error)}") from error
+        raise UsageError(f"cannot load the model {name}: {first_line(error)}") from error
     towers = find_towers(model)
     if not towers:
         raise UsageError(f"the model {name} is a {type(model).__name__}, which holds no tower that vitops knows")
@@ -89,7 +89,7 @@ def cut_into_patches(name: str, photo: Any, subject: Subject) -> Patches:
     try:
         features = subject.processor(images=photo, return_tensors="pt")
     except ValueError as error:
-        raise UsageError(f"cannot use the image {name}: {_first_line(error)}") from error
+        raise UsageError(f"cannot use the image {name}: {first_line(error)}") from error
     pixels = features["pixel_values"].to(next(subject.tower.parameters()))
     if find_towers(subject.tower)[0].family.patch_dim:
         pixels = pixels.unsqueeze(0)
