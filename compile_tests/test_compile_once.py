@@ -79,6 +79,32 @@ def test_outlives_dynamos_recompile_limit():
                 assert run(compiled, make_inputs(compiled)).pooler_output.isfinite().all()
 
 
+@torch.no_grad()
+def test_hooks_inside_a_block_run(graphs):
+    stock, tower = stock_and_copy()
+    compiled, inputs = vitops.compile(tower, backend="eager"), make_inputs(stock)
+    run(compiled, inputs)
+    for each in (stock, tower):
+        each.blocks[1].mlp.register_forward_hook(lambda module, args, output: output * 0)
+        each.blocks[0].attn.qkv.register_forward_pre_hook(lambda module, args: args[0] * 2)
+    assert_near(run(compiled, inputs), run(stock, inputs))
+    assert graphs() == 1
+
+
+@torch.no_grad()
+def test_an_offloaded_tower():
+    accelerate = pytest.importorskip("accelerate")
+    stock, tower = stock_and_copy()
+    compiled = vitops.compile(accelerate.cpu_offload(tower, torch.device(DEVICE)), backend="eager", mode="default")
+    assert_near(run(compiled, make_inputs(stock)), run(stock, make_inputs(stock)))
+
+
+def test_a_bad_grid():
+    tower = vitops.compile(make_tower(), backend="eager")
+    with pytest.raises(ValueError, match="grid_thw must add up"):
+        tower(make_inputs(tower)[0], torch.tensor([[1, 2, 2]]))
+
+
 def test_options_reach_torch_compile():
     seen = []
 

@@ -153,6 +153,28 @@ def test_loading_through_the_meta_device():
     assert_near(run(tower, inputs), run(stock, inputs))
 
 
+@pytest.mark.parametrize("spoil", [torch.Tensor.bfloat16, torch.Tensor.half, torch.zeros_like, lambda x: x * torch.nan])
+def test_patching_after_the_frequencies_were_rounded_or_lost(spoil):
+    stock, tower = stock_and_copy()
+    for buffer in tower.buffers():
+        buffer.copy_(spoil(buffer))
+    assert_near(run(vitops.patch(tower), make_inputs(stock)), run(stock, make_inputs(stock)))
+
+
+def test_patching_under_init_empty_weights():
+    accelerate = pytest.importorskip("accelerate")
+    stock = make_tower()
+    with accelerate.init_empty_weights():
+        tower = vitops.patch(type(stock)(stock.config))
+    tower.load_state_dict(stock.state_dict(), assign=True)
+    assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))
+
+
+def test_a_config_with_a_stray_size():
+    stock, tower = stock_and_copy("paddleocr_vl", temporal_patch_size=2)
+    assert_near(run(vitops.patch(tower), make_inputs(stock)), run(stock, make_inputs(stock)))
+
+
 def test_calling_conventions(pair):
     stock, patched = pair
     pixels, grid_thw = make_inputs(stock)

@@ -49,6 +49,15 @@ def test_an_instance_that_something_else_has_patched():
     assert_refused(tower, r"VisionAttention\.forward is not transformers' own")
 
 
+@pytest.mark.parametrize(
+    "change", [lambda rotary: rotary.inv_freq.mul_(0.5), lambda rotary: setattr(rotary, "attention_scaling", 1.3)]
+)
+def test_a_retuned_rotary_module(change):
+    tower = make_tower()
+    change(next(module for name, module in tower.named_children() if "rotary" in name))
+    assert_refused(tower, "inv_freq or attention_scaling is not what its config gives")
+
+
 def test_replaced_modules():
     tower = make_tower()
     tower.blocks[1].attn = torch.nn.Identity()

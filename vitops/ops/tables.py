@@ -26,8 +26,8 @@ def axial_tables(positions: Tensor, head_size: int, *, theta: float = 10_000.0) 
             f"positions must be [..., tokens, axes] with 1 to {head_size // 2} axes for a head_size of "
             f"{head_size}, got shape {list(positions.shape)}"
         )
-    frequencies = _frequencies(head_size // (2 * positions.shape[-1]), theta, positions.device)
-    angles = (positions.float().unsqueeze(-1) * frequencies).flatten(-2)
+    ladder = frequencies(head_size // (2 * positions.shape[-1]), theta, positions.device)
+    angles = (positions.float().unsqueeze(-1) * ladder).flatten(-2)
     return angles.cos(), angles.sin()
 
 
@@ -68,11 +68,11 @@ def mrope_tables(
         else:
             owned = pair >= sum(sections[:axis])
         position = torch.where(owned, by_axis[axis], position)
-    angles = position * _frequencies(pairs, theta, positions.device)
+    angles = position * frequencies(pairs, theta, positions.device)
     return angles.cos(), angles.sin()
 
 
-def _frequencies(pairs: int, theta: float, device: torch.device) -> Tensor:
+def frequencies(pairs: int, theta: float, device: torch.device) -> Tensor:
     if not theta > 0:
         raise ValueError(f"theta must be positive, got {theta}")
     return 1 / theta ** (torch.arange(pairs, dtype=torch.float32, device=device) / pairs)

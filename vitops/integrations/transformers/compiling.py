@@ -4,8 +4,9 @@ The blocks hold all but a sliver of a tower's work. What is around them stays ea
 output options never reach the compiler, and depth adds nothing to the cold start.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from types import FunctionType
 from typing import Any
 
@@ -16,6 +17,10 @@ from vitops.integrations.transformers import overrides, plan
 from vitops.integrations.transformers.families import find_towers, refusal
 from vitops.integrations.transformers.patching import Model, check_module, patch
 
+# Dynamo's default, 8, is soon spent on dtypes, modes, LoRA adapters and layers that differ in shape.
+_MAX_GRAPHS = 256
+_OUTPUT_HOOKS = "transformers.utils.output_capturing"
+
 
 def compile(tower: Model, **options: Any) -> Model:
     """Patch `tower`, or each tower that it holds, and compile it in place. Returns what it was given.
@@ -24,16 +29,14 @@ def compile(tower: Model, **options: Any) -> Model:
     state. `options` go to `torch.compile`; `fullgraph` is on by default.
     """
     check_module(tower)
-    compiler = _Compiler({"fullgraph": True, "dynamic": False} | options)
-    compiler.function(None)  # a bad option fails here, before anything changes
+    compiler = _Compiler({"fullgraph": True, "dynamic": False} | options)  # a bad option fails before any change
     blocks = [_unwrapped(block) for found in find_towers(tower) for block in plan.blocks(found)]
     for block in blocks:
         if overrides.has_foreign_override(block, "forward"):
             raise refusal(f"{type(block).__name__}.forward is not transformers' own")
     patch(tower)
     for block in blocks:
-        shapes = tuple(parameter.shape for parameter in block.parameters())
-        overrides.override(block, "forward", _compiled_forward, compiler, shapes)
+        overrides.override(block, "forward", _compiled_forward, compiler)
     return tower
 
 
@@ -42,26 +45,23 @@ def _unwrapped(block: nn.Module) -> nn.Module:
 
 
 class _Compiler:
-    """Compiled block functions, made on demand. A copy or a pickle keeps only the options."""
+    """The compiled function that one call of `compile` gives its blocks. A copy or a pickle compiles anew."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
-        self._functions: dict[Hashable, Callable[..., Tensor]] = {}
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        from vitops.integrations.inductor import with_our_pass  # imports Inductor
+
+        self._keywords = keywords
+        keywords = with_our_pass(keywords)
+        if not keywords.get("mode"):  # which `torch.compile` will not take together with options
+            options = keywords.get("options") or {}
+            guard_filter = partial(_guards_to_keep, options.get("guard_filter_fn"))
+            keywords = keywords | {"options": options | {"guard_filter_fn": guard_filter}}
+        # Dynamo keeps and counts graphs by code object, so each tower gets a copy of its own.
+        own = FunctionType(_run_block.__code__.replace(), _run_block.__globals__)
+        self.function: Callable[..., Any] = torch.compile(own, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Compiler, (self._options,)
-
-    def function(self, key: Hashable) -> Callable[..., Tensor]:
-        if key not in self._functions:
-            from vitops.integrations.inductor import with_our_pass  # imports Inductor
-
-            # Dynamo allows a code object only a few graphs, so each key gets a copy of its own.
-            own = FunctionType(_run_block.__code__.replace(), _run_block.__globals__)
-            keywords = with_our_pass(self._options)
-            options = keywords.get("options") or {}
-            options = options | {"guard_filter_fn": partial(_guards_to_keep, options.get("guard_filter_fn"))}
-            self._functions[key] = torch.compile(own, **(keywords | {"options": options}))
-        return self._functions[key]
+        return _Compiler, (self._keywords,)
 
 
 def _guards_to_keep(callers_filter: Callable[[Any], list[bool]] | None, guards: list[Any]) -> list[bool]:
@@ -76,18 +76,28 @@ def _guards_to_keep(callers_filter: Callable[[Any], list[bool]] | None, guards: 
     ]
 
 
-def _compiled_forward(block: Any, compiler: _Compiler, shapes: Hashable, hidden_states: Tensor, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():  # part of a larger graph
+def _compiled_forward(block: Any, compiler: _Compiler, hidden_states: Tensor, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or _has_hooks_inside(block):  # the first: it is part of a larger graph
         return type(block).forward(block, hidden_states, **kwargs)
     # The block needs no other keyword, and each would add guards.
     hidden_states = _dynamic(hidden_states, hidden_states.dim() - 2)
     inputs: dict[str, Any] = {"cu_seqlens": _dynamic(kwargs["cu_seqlens"], 0)}
     if tables := kwargs.get("position_embeddings"):
         inputs["position_embeddings"] = tuple(_dynamic(table, 0) for table in tables)
-    device = hidden_states.device
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    key = shapes, hidden_states.dtype, device, torch.is_grad_enabled(), autocast
-    return compiler.function(key)(block, hidden_states, inputs)
+    with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
+        return compiler.function(block, hidden_states, inputs)
+
+
+def _has_hooks_inside(block: nn.Module) -> bool:
+    """Dynamo does not guard on hooks, so such a block would silently run another block's graph without them."""
+    for module in islice(block.modules(), 1, None):
+        if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+            return True
+        if any(getattr(hook, "__module__", None) != _OUTPUT_HOOKS for hook in module._forward_hooks.values()):
+            return True
+        if getattr(vars(module).get("_hf_hook"), "offload", False):  # accelerate's, which cannot be traced
+            return True
+    return False
 
 
 def _dynamic(x: Tensor, dim: int) -> Tensor:

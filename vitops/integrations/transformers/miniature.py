@@ -46,7 +46,10 @@ def tiny_config(config: Any, **changes: Any) -> Any:
 def tiny_tower(tower_class: type[nn.Module], config: Any, seed: int = 0) -> nn.Module:
     """On the CPU, in float32 and eval mode. The global random state is left as it was."""
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        tower = tower_class(config).float().eval()
+        tower = tower_class(config).eval()
+    for module in tower.modules():  # under accelerate's `init_empty_weights` they are on the meta device
+        for name, parameter in module.named_parameters(recurse=False):
+            module._parameters[name] = nn.Parameter(torch.empty(parameter.shape, dtype=torch.float32, device="cpu"))
     randomise(tower, seed)
     return tower
 
@@ -65,8 +68,11 @@ def randomise(model: nn.Module, seed: int = 0) -> None:
 def random_pixels(tower: Any, family: Family, grid_thw: Tensor, seed: int = 0) -> Tensor:
     """Patches for `grid_thw`, as the family's processor shapes them, in the tower's dtype and on its device."""
     config, weight = tower.config, next(tower.parameters())
-    channels = getattr(config, "in_channels", None) or config.num_channels
-    patch = (channels * getattr(config, "temporal_patch_size", 1), config.patch_size, config.patch_size)
+    # Not from the config where that can be helped: real ones carry stray sizes that the tower ignores.
+    embedding = next((each for each in tower.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
+    patch = (
+        (embedding.in_channels, *embedding.kernel_size) if embedding else (config.in_channels * config.patch_size**2,)
+    )
     shape = (int(grid_thw.prod(1).sum()), *patch)
     pixels = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(weight)
     return pixels.unsqueeze(0) if family.patch_dim else pixels.flatten(1)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from vitops.integrations.transformers import miniature, overrides, parts, plan
 from vitops.integrations.transformers.families import Tower, refusal
 from vitops.kernels.registry import use_backend
+from vitops.ops.tables import frequencies
 
 _TOLERANCE = 1e-4
 
@@ -59,6 +60,8 @@ def _difference(tower: Tower, probe: Tower) -> str | None:
     for each in ours:
         if (each.function, _method(each)) not in proved or overrides.has_foreign_override(each.module, each.method):
             return f"{type(each.module).__name__}.{each.method} is not transformers' own"
+        if each.function is parts.rotary_tables and _is_retuned(each.module):
+            return "its rotary module's inv_freq or attention_scaling is not what its config gives"
     replaced = {each.module for each in ours}
     for index, block in enumerate(plan.blocks(tower)):
         if replaced.isdisjoint(block.modules()):
@@ -66,6 +69,19 @@ def _difference(tower: Tower, probe: Tower) -> str | None:
     if parts.rotary_tables in {function for function, _ in proved} - {each.function for each in ours}:
         return "its rotary module is not transformers' own"
     return None
+
+
+def _is_retuned(rotary: Any) -> bool:
+    """We work the frequencies out from the config, so a deliberate change to the module would be lost."""
+    if rotary.attention_scaling != 1:
+        return True
+    if rotary.inv_freq.is_meta:
+        return False
+    held = rotary.inv_freq.cpu().float()
+    expected = frequencies(len(held), rotary.config.rope_parameters["rope_theta"], held.device)
+    # What `to_empty` leaves in a buffer is not a falling ladder, and a cast only rounds one.
+    is_ladder = held[-1] > 0 and held[0].isfinite() and (held[:-1] > held[1:]).all()
+    return bool(is_ladder) and not torch.allclose(held, expected, rtol=2**-7, atol=2**-24)
 
 
 def _method(replacement: plan.Replacement) -> Any:
