@@ -1,11 +1,8 @@
 """The calls that PyTorch's own kernel runs faster than ours. The rule reads shapes, never a clock, so it is steady."""
 
-from itertools import pairwise
-
 import torch
-from torch import Tensor
 
-from vitops.kernels.calls import Call, RotaryCall
+from vitops.kernels.calls import AttentionCall, Call, RotaryCall
 from vitops.kernels.cpu import library
 
 # Below this many keys a segment, the loop's cost per call outweighs any faster product.
@@ -29,7 +26,7 @@ def why_sdpa_is_faster(call: Call) -> str | None:
     )
     if not faster_product and not may_have_few_queries:
         return None
-    queries, keys = _typical_segment(call.cu_seqlens, call.cu_seqlens_k)
+    queries, keys = _typical_segment(call)
     if keys < _MANY_KEYS:
         return None
     if may_have_few_queries and queries < _FEW_QUERIES:
@@ -46,10 +43,9 @@ def _faster_product(dtype: torch.dtype) -> str | None:
     return None
 
 
-def _typical_segment(q_offsets: Tensor, k_offsets: Tensor) -> tuple[float, float]:
+def _typical_segment(call: AttentionCall) -> tuple[float, float]:
     """Mean queries and keys, each segment counting by its work."""
-    lengths = [[end - start for start, end in pairwise(offsets.tolist())] for offsets in (q_offsets, k_offsets)]
-    shapes = [(queries, keys, queries * keys) for queries, keys in zip(*lengths, strict=True)]
+    shapes = [(queries, keys, queries * keys) for queries, keys in zip(call.lengths, call.lengths_k, strict=True)]
     total = sum(work for _, _, work in shapes) or 1
     return sum(queries * work for queries, _, work in shapes) / total, sum(
         keys * work for _, keys, work in shapes

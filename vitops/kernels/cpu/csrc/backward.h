@@ -54,7 +54,7 @@ class BackwardPass {
       spare_k_ = arena_.take(Pack::tile_words(call.head_size));
       spare_v_ = arena_.take(Pack::tile_words(call.value_size));
     }
-    scores_stride_ = block * kTile;
+    scores_stride_ = (block + kTileRows) * kTile;  // not a multiple of 4 KB, or a row's tiles share a cache set
     const int64_t score_tiles = divide_up(least(kFewKeys, extent.keys), kTile) + 1;
     scores_.weights = arena_.take(score_tiles * scores_stride_);
     scores_.grads = arena_.take(score_tiles * scores_stride_);
