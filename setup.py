@@ -16,8 +16,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 SOURCES = Path("vitops/kernels/cpu/csrc")
-# Contraction is off so that results are what the source says, with any compiler.
-FLAGS = "-std=c++17 -O2 -fPIC -fvisibility=hidden -fno-exceptions -fno-strict-aliasing -ffp-contract=off"
+# These come after `CXXFLAGS`, so that arithmetic is what the source says with any compiler and any settings.
+FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -fno-exceptions -fno-strict-aliasing -fno-fast-math -ffp-contract=off"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 EVERYWHERE = {"isa_portable.cpp": "", "driver.cpp": ""}
@@ -54,7 +54,7 @@ class BuildLibrary(build_ext):
 
     def _compile(self, name: str, isa_flags: str) -> Path:
         target = Path(self.build_temp, name).with_suffix(".o")
-        run_compiler(f"{os.environ.get('CXXFLAGS', '')} {FLAGS} {isa_flags} -c -o", target, SOURCES / name)
+        run_compiler(f"-O2 {os.environ.get('CXXFLAGS', '')} {FLAGS} {isa_flags} -c -o", target, SOURCES / name)
         return target
 
 

@@ -11,8 +11,9 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 
 .PHONY: test-cpu-sanitizers test-cpu-avx512 test-cpu-arm
 
+# With -O2, instrumenting the unrolled loops takes minutes.
 build/sanitizers/$(CPU_LIBRARY): $(CPU_INPUTS) | $(INSTALLED)
-	CXX=g++ CXXFLAGS="$(SANITIZE) -g1" LDFLAGS="$(SANITIZE)" $(CPU_BUILD)
+	CXX=g++ CXXFLAGS="$(SANITIZE) -g1 -Og" LDFLAGS="$(SANITIZE)" $(CPU_BUILD)
 
 build/avx512/$(CPU_LIBRARY): $(CPU_INPUTS) tests/cpu/emulation/immintrin.h | $(INSTALLED)
 	CXX=tests/cpu/emulation/c++ $(CPU_BUILD)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from zipfile import ZipFile
 
 SCRIPT = """
@@ -18,8 +19,8 @@ def test_without_a_compiler_sdpa_serves(request, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     # The checkout's own library comes along, and must stay out of the wheel.
     shutil.copytree(request.config.rootpath / "vitops", source / "vitops", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
-        shutil.copy(request.config.rootpath / name, source)
+    for file in filter(Path.is_file, request.config.rootpath.iterdir()):
+        shutil.copy(file, source)
     build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
     environment = os.environ | {"CXX": str(tmp_path / "no-compiler"), "PYTHONPATH": str(site)}
     subprocess.run([sys.executable, "-c", build], cwd=source, env=environment, check=True, capture_output=True)
