@@ -26,7 +26,7 @@ def without_dummy_image(outputs: Any, padded_count: int, merge_size: int) -> Any
         if rows == 1:  # pooled over the whole pack
             return outputs
         return outputs.narrow(-2, 0, rows - _DUMMY_TOKENS * (merge_size**2 if rows == padded_count else 1))
-    if isinstance(outputs, tuple | list):
+    if isinstance(outputs, (tuple, list)):  # Dynamo in torch 2.9 cannot trace a union
         return type(outputs)([without_dummy_image(each, padded_count, merge_size) for each in outputs])
     if outputs is None:
         return None

@@ -32,7 +32,8 @@ def forward(
     tower: Any, family: Family, parameters: tuple[str, ...], hooks: OutputHooks, /, *args: Any, **kwargs: Any
 ) -> Any:
     """`parameters` names the stock forward's positional parameters, of which the first takes the pixels."""
-    arguments = dict(zip(parameters, args, strict=False), **kwargs)
+    # Not `zip`: Dynamo in torch 2.9 takes `strict=False` for true.
+    arguments = {name: args[index] for index, name in enumerate(parameters[: len(args)])} | kwargs
     if len(arguments) != len(args) + len(kwargs) or parameters[0] not in arguments or "grid_thw" not in arguments:
         raise TypeError(f"the tower takes {', '.join(parameters)}, each once, and needs the pixels and grid_thw")
     if arguments.get("output_attentions", tower.config.output_attentions):
