@@ -6,6 +6,8 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Stock towers embed patches by a convolution, which cuDNN would otherwise round to TF32.
+torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_configure(config):

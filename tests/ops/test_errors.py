@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import vitops
 from tests.support.packs import pack, tables
+from vitops.ops.attention import checked_fields
 
 Q, K, V, OFFSETS = pack(device="cpu")
 COS, SIN = tables(device="cpu")
@@ -54,6 +56,17 @@ def test_offset_values(offsets, cause):
         vitops.rotary_attention(Q, K, V, COS, SIN, bad)
     with pytest.raises(ValueError, match=f"cu_seqlens_k {cause}"):
         vitops.varlen_attention(Q, K, V, torch.zeros_like(bad), bad)
+
+
+def test_host_offsets_during_graph_capture(monkeypatch):
+    """A replay would not see their new values, whichever backend ran."""
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with FakeTensorMode():
+        q, on_gpu = torch.empty(8, 2, 8, device="cuda"), torch.empty(3, dtype=torch.int64, device="cuda")
+    assert checked_fields(q, q, q, on_gpu)
+    for offsets in ((OFFSETS, None), (on_gpu, OFFSETS)):
+        with pytest.raises(ValueError, match="a CUDA graph cannot follow cu_seqlens on the CPU"):
+            checked_fields(q, q, q, *offsets)
 
 
 def test_mixed_devices():

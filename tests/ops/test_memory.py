@@ -26,6 +26,12 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "MAX_SCORES", 1000)
 
 
+def test_a_block_fits_a_gpus_launch_grid():
+    q, k, v, offsets = pack((1,) * 70_000)
+    call = AttentionCall(q, k, v, offsets, offsets, None, 1.0, (-1, -1))
+    assert [block.queries.count for block in blocks.blocks(call, split_unmasked=False)] == [65_535, 4_465]
+
+
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0)])
 @pytest.mark.parametrize("backend", [reference, sdpa], ids=["reference", "sdpa"])
 def test_no_tensor_grows_with_the_square(backend, window):

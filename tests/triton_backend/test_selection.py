@@ -70,23 +70,21 @@ def test_the_unrepaired_interpreter_is_right_in_float16_or_says_that_it_cannot_l
 
 
 @pytest.mark.parametrize(
-    ("options", "capability", "capturing", "reason"),
+    ("options", "capability", "reason"),
     [
-        ({}, (8, 0), True, None),
-        ({"offsets_device": "cpu"}, (9, 0), False, None),
-        ({"offsets_device": "cpu"}, (9, 0), True, "a CUDA graph cannot follow offsets on the CPU"),
-        ({"device": "cpu"}, (9, 0), False, "needs tensors on a CUDA or ROCm GPU, got cpu"),
-        ({}, (7, 5), False, "needs compute capability 8.0 or later, got 7.5"),
-        ({"dtype": torch.float64}, (9, 0), False, "has no float64 attention"),
-        ({"shape": (8, 2, 257)}, (9, 0), False, "takes head sizes up to 256, got 257"),
-        ({"shape": (2**28 + 1, 2, 8)}, (9, 0), False, "as many tokens times heads, got 536870914"),
+        ({}, (8, 0), None),
+        ({"offsets_device": "cpu"}, (9, 0), None),
+        ({"device": "cpu"}, (9, 0), "needs tensors on a CUDA or ROCm GPU, got cpu"),
+        ({}, (7, 5), "needs compute capability 8.0 or later, got 7.5"),
+        ({"dtype": torch.float64}, (9, 0), "has no float64 attention"),
+        ({"shape": (8, 2, 257)}, (9, 0), "takes head sizes up to 256, got 257"),
+        ({"shape": (2**28 + 1, 2, 8)}, (9, 0), "as many tokens times heads, got 536870914"),
     ],
 )
-def test_what_it_declines(monkeypatch, options, capability, capturing, reason):
+def test_what_it_declines(monkeypatch, options, capability, reason):
     monkeypatch.setattr("vitops.kernels.triton.is_interpreted", lambda: False)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
     with FakeTensorMode():
         found = registry.find("triton").declines(call_on(**{"device": "cuda", **options}))
     assert found is None if reason is None else reason in found

@@ -18,6 +18,8 @@ from vitops.kernels.calls import AttentionCall
 MAX_SCORES = 1 << 22
 # Matrix products slow down below this many queries, so a block may pass the bound to reach it.
 _MIN_ROWS = 32
+# SDPA's GPU kernels put the batch on a side of the launch grid.
+_MAX_SEGMENTS = 65_535
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def blocks(call: AttentionCall, *, split_unmasked: bool = True) -> Iterator[Bloc
         count = len(list(run))
         if q_length and k_length:
             rows = max(MAX_SCORES // (call.q.shape[1] * k_length), _MIN_ROWS) if split else q_length * count
-            batch = max(rows // q_length, 1)
+            batch = min(max(rows // q_length, 1), _MAX_SEGMENTS)
             for first in range(0, count, batch):
                 size = min(batch, count - first)
                 for query_rows, key_rows, visible in _row_blocks(q_length, k_length, rows, call):

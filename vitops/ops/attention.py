@@ -94,6 +94,8 @@ def checked_fields(
         cu_seqlens_k = cu_seqlens
     elif cu_seqlens_k.is_cpu:
         meta.read_offsets("cu_seqlens_k", cu_seqlens_k, k.shape[0])
+    if q.is_cuda and (cu_seqlens.is_cpu or cu_seqlens_k.is_cpu) and torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"a CUDA graph cannot follow cu_seqlens on the CPU: move them to {q.device} before capture")
     left = right = -1
     if window is not None:
         # A side that reaches past every key is open. This also keeps kernels' sums from overflowing.

@@ -86,4 +86,5 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
     v_size = v.shape[-1]
     width = -(-max(q.shape[-1], v_size) // 8) * 8
     q, k, v = (F.pad(x, (0, width - x.shape[-1])).contiguous() for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)[..., :v_size]
+    batches = zip(*(x.split(65_535) for x in (q, k, v)), strict=True)  # the most that its GPU kernels take
+    return torch.cat([F.scaled_dot_product_attention(a, b, c, mask, scale=scale) for a, b, c in batches])[..., :v_size]

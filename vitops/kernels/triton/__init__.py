@@ -45,6 +45,9 @@ def _unavailable() -> str | None:
 
     if TorchVersion(triton.__version__) < "3.5":
         return f"needs triton 3.5 or later, found {triton.__version__}"
+    if not is_interpreted():
+        # Triton builds its driver module here, which raises with no C compiler or no Python.h.
+        triton.runtime.driver.active.get_current_target()
     for module in ("attention", "attention_backward", "rotary"):
         import_module(f"{__name__}.{module}")
     _imported_for_interpreter = is_interpreted()
@@ -64,9 +67,6 @@ def _device_limit(call: Call) -> str | None:
         return f"needs tensors on a CUDA or ROCm GPU, got {call.device.type}"
     if torch.version.hip is None and (capability := torch.cuda.get_device_capability(call.device)) < (8, 0):
         return f"needs compute capability 8.0 or later, got {capability[0]}.{capability[1]}"
-    on_host = isinstance(call, AttentionCall) and (call.cu_seqlens.is_cpu or call.cu_seqlens_k.is_cpu)
-    if on_host and torch.cuda.is_current_stream_capturing():
-        return "a CUDA graph cannot follow offsets on the CPU"
     return None
 
 
