@@ -39,8 +39,11 @@ def test_declines(processor):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch cannot use AMX")
-def test_long_segments_go_to_amx(processor):
+def test_long_segments_go_to_amx(processor, monkeypatch):
     processor("avx512_bf16", amx=[torch.bfloat16])
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
+    assert explain([1000]).backend == "cpu"
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: True)
     padded = explain([1000, *[0] * 250])
     assert padded.backend == "sdpa"
     assert "AMX" in padded.reasons["cpu"]
