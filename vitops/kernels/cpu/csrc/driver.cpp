@@ -120,12 +120,17 @@ Status backward_pieces(const Backward& call, const Segments& segments, const Ker
   auto is_taken = [&](const Segment& segment) { return segment.keys >= lengths.begin && segment.keys < lengths.end; };
   const int64_t group = call.heads / call.key_heads, longest = longest_piece(call, segments, kernels.block);
   auto head_cost = [&](const Segment& segment) { return cost(call, segment) * 5 / 2; };
-  double share = 0;
-  for (const Segment& segment : segments) share += call.heads * head_cost(segment) / call.launch.threads;
-  auto is_split = [&](const Segment& segment) {
-    const double whole = group * head_cost(segment);
-    return is_taken(segment) && whole > share * 7 / 5 && whole > 2 * kLeastStretch;
-  };
+  // Whole heads run in waves, in pack order. Later segments fill the threads that a last wave leaves idle.
+  const int64_t slots = round_up(call.key_heads, call.launch.threads);
+  const Buffer<bool> splits(segments.count());
+  if (splits.failed()) return kOutOfMemory;
+  double later = 0;
+  for (int64_t index = segments.count() - 1; index >= 0; --index) {
+    const double whole = is_taken(segments[index]) ? group * head_cost(segments[index]) : 0;
+    splits[index] = whole > 2 * kLeastStretch && slots * whole > call.key_heads * whole * 7 / 5 + later;
+    later += call.key_heads * whole;
+  }
+  auto is_split = [&](const Segment& segment) { return splits[&segment - segments.begin()]; };
 
   // A packed key takes five rows of memory.
   const int64_t panel_keys = most(call.keys * call.key_heads / (5 * call.launch.threads), 128);
