@@ -24,7 +24,7 @@ test-families: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py $(KERNEL_SOURCES)
 	python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --editable '.[test]'
+	$(PYTHON) -m pip install --no-compile --editable '.[test]'
 	touch $@
 
 include $(wildcard make/*.mk)

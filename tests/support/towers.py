@@ -84,6 +84,6 @@ def gradients(model, inputs, call=None):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
 
 
-def every_family(in_ci=ONE_OF_EACH_KIND):
-    """Parameters for all the families, of which those outside `in_ci` are slow."""
-    return [pytest.param(name, marks=() if name in in_ci else pytest.mark.slow) for name in FAMILY_NAMES]
+def every_family():
+    """Parameters for all the families. All but one of each kind are slow."""
+    return [pytest.param(name, marks=() if name in ONE_OF_EACH_KIND else pytest.mark.slow) for name in FAMILY_NAMES]

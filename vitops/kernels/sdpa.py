@@ -17,6 +17,9 @@ from vitops.kernels.blocks import Block, blocks
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
 from vitops.meta.checks import compute_dtype
 
+# Over fewer keys the fused backward's float32 error does not average out: a change in q's last bit can double it.
+_FEW_KEYS = 128
+
 
 def _operand(x: Tensor, heads: int, width: int) -> Tensor:
     """`x`, `[n, heads or fewer, rows, width or less]`, as SDPA's kernels need it."""
@@ -68,6 +71,8 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
 
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
     if not _has_fused_cpu_kernel(call) or call.grad_lse is not None:
+        return reference.attention_backward(call)
+    if call.dtype == torch.float32 and max(call.lengths_k) < _FEW_KEYS:
         return reference.attention_backward(call)
     grad_q = call.q.new_zeros(call.q.shape)
     grad_k, grad_v = (x.new_zeros(x.shape, dtype=compute_dtype(call.dtype)) for x in (call.k, call.v))
