@@ -47,7 +47,7 @@ def test_a_checkpoint_in_a_folder(checkpoint, tmp_path, capsys, monkeypatch):
 
 def test_the_default_says_that_its_weights_are_random():
     assert "RANDOM weights" in inputs.random_subject(torch.float32, torch.device("cpu")).description
-    assert len({photo.size for _, photo in inputs.read_photos([])}) == 4
+    assert len({photo.size for _, photo in inputs.read_photos([])}) == 3
 
 
 def test_a_bfloat16_stock_tower_keeps_float32_frequencies():

@@ -1,6 +1,7 @@
 """Run a stock tower and a patched one side by side on real photos."""
 
 import argparse
+import copy
 import logging
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,14 +13,14 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 import vitops
-from vitops.cli.demo.inputs import Patches, Subject, cut_into_patches, load_subject, random_subject, read_photos
+from vitops.cli.demo.inputs import Patches, cut_into_patches, load_subject, random_subject, read_photos
 from vitops.cli.demo.measure import Run, measure, relative_error, start_compiler
 from vitops.cli.errors import UsageError
 from vitops.cli.options import DTYPES, usable_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="default: four photos from scikit-image")
+    parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="default: three photos from scikit-image")
     parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="a checkpoint; default: random weights")
     parser.add_argument("--device", type=usable_device, default="cpu", help="default: cpu")
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
@@ -35,14 +36,15 @@ def run(arguments: argparse.Namespace) -> int:
     subject = load_subject(arguments.model, *setting) if arguments.model else random_subject(*setting)
     photos = [cut_into_patches(name, image, subject) for name, image in images]
     try:
-        vitops.patch(subject.tower)
+        shared_weights = {id(each): each for each in subject.tower.parameters()}
+        patched = vitops.patch(copy.deepcopy(subject.tower, shared_weights))
     except ValueError as error:
         raise UsageError(f"cannot patch the model {arguments.model}: {error}") from error
-    backend = vitops.explain(subject.tower, photos[0].pixels, grid_thw=photos[0].grid_thw).backend
+    backend = vitops.explain(patched, photos[0].pixels, grid_thw=photos[0].grid_thw).backend
 
     console = Console(markup=False, highlight=False)
     console.print(f"{subject.description}\n{arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads.")
-    runs = _run_each_way(subject, photos)
+    runs = _run_each_way(subject.tower, patched, photos)
     stock_attention = subject.tower.config._attn_implementation
     console.print(_table(runs, photos, [stock_attention, stock_attention, str(backend)]))
     return 0
@@ -57,26 +59,23 @@ def _quieten() -> None:
     torch._logging.set_logs(all=logging.ERROR)
 
 
-def _run_each_way(subject: Subject, photos: list[Patches]) -> dict[str, Run]:
-    ways: dict[str, Any] = {
-        "stock eager": vitops.unpatch,
-        "stock compiled": lambda tower: torch.compile(tower, dynamic=True),
-        "vitops compiled": lambda tower: torch.compile(vitops.patch(tower), fullgraph=True, dynamic=True),
+def _run_each_way(stock: Any, patched: Any, photos: list[Patches]) -> dict[str, Run]:
+    ways = {
+        "stock eager": stock,
+        "stock compiled": torch.compile(stock, dynamic=True),
+        "vitops compiled": torch.compile(patched, fullgraph=True, dynamic=True),
     }
     with Progress(BarColumn(), TimeElapsedColumn(), console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("", total=len(ways) * len(photos))
-        runs = {}
-        progress.console.print("starting the compiler", style="dim")
+        task = progress.add_task("", total=len(ways) * len(photos) + 1)
+
+        def on_step(step: str) -> None:
+            # A line as well as the bar, which a pipe or a log does not show.
+            progress.console.print(step, markup=False, highlight=False, style="dim")
+            progress.advance(task)
+
+        on_step("starting the compiler")
         start_compiler(photos[0].pixels.device)
-        for way, prepare in ways.items():
-
-            def on_photo(photo: Patches, way: str = way) -> None:
-                # A line as well as the bar, which a pipe or a log does not show.
-                progress.console.print(f"{way}: {photo.name}", markup=False, highlight=False, style="dim")
-                progress.advance(task)
-
-            runs[way] = measure(prepare(subject.tower), photos, on_photo)
-    return runs
+        return measure(ways, photos, on_step)
 
 
 def _table(runs: dict[str, Run], photos: list[Patches], backends: list[str]) -> Table:

@@ -12,8 +12,8 @@ from vitops.cli.options import first_line
 from vitops.cli.towers import FULL_DEPTH, random_tower
 from vitops.integrations.transformers.families import find_towers
 
-# They ship inside scikit-image, whose documentation credits each.
-_BUNDLED_PHOTOS = ("astronaut", "coffee", "chelsea", "page")
+# They ship inside scikit-image, whose documentation credits each. Small, since stock compiles a call per window.
+_BUNDLED_PHOTOS = ("chelsea", "coins", "page")
 _RANDOM_DEPTH = 2
 
 

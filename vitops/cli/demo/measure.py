@@ -1,8 +1,8 @@
-"""Run one way of calling a tower over the demo's photos."""
+"""Run each way of calling a tower over the demo's photos."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,14 +10,16 @@ from torch import Tensor
 
 from vitops.cli.demo.inputs import Patches
 
+_TIMED_ROUNDS = 2
 
-@dataclass(frozen=True)
+
+@dataclass
 class Run:
-    outputs: list[Tensor]  # one for each photo
-    seconds: list[float]  # of each photo's second call
-    compile_seconds: float  # how much longer the first calls took
-    graphs: int
-    graph_breaks: int
+    outputs: list[Tensor] = field(default_factory=list)  # one for each photo
+    seconds: list[float] = field(default_factory=list)
+    compile_seconds: float = 0.0  # how much longer the first calls took
+    graphs: int = 0
+    graph_breaks: int = 0
 
 
 def start_compiler(device: torch.device) -> None:
@@ -25,19 +27,30 @@ def start_compiler(device: torch.device) -> None:
     torch.compile(lambda x: x.sin())(torch.ones(64, device=device))
 
 
-def measure(tower: Callable[..., Any], photos: list[Patches], on_photo: Callable[[Patches], None]) -> Run:
+def measure(
+    ways: dict[str, Callable[..., Any]], photos: list[Patches], on_step: Callable[[str], None]
+) -> dict[str, Run]:
+    """The ways take turns on each photo, so that a machine's changing load falls on all alike."""
     from torch._dynamo.utils import counters
 
-    torch._dynamo.reset()
-    counters.clear()
-    outputs, seconds, compile_seconds = [], [], 0.0
+    def counts() -> tuple[int, int]:
+        return counters["stats"]["unique_graphs"], counters["graph_break"].total()
+
+    runs = {way: Run() for way in ways}
     for photo in photos:
-        on_photo(photo)
-        output, first = _timed(tower, photo)
-        outputs.append(output)
-        seconds.append(_timed(tower, photo)[1])
-        compile_seconds += max(first - seconds[-1], 0)
-    return Run(outputs, seconds, compile_seconds, counters["stats"]["unique_graphs"], counters["graph_break"].total())
+        first = {}
+        for way, run in runs.items():
+            on_step(f"{way}: {photo.name}")
+            graphs, breaks = counts()
+            output, first[way] = _timed(ways[way], photo)
+            run.outputs.append(output)
+            run.graphs += counts()[0] - graphs
+            run.graph_breaks += counts()[1] - breaks
+        rounds = [{way: _timed(tower, photo)[1] for way, tower in ways.items()} for _ in range(_TIMED_ROUNDS)]
+        for way, run in runs.items():
+            run.seconds.append(min(each[way] for each in rounds))
+            run.compile_seconds += max(first[way] - run.seconds[-1], 0)
+    return runs
 
 
 def _timed(tower: Callable[..., Any], photo: Patches) -> tuple[Tensor, float]:
