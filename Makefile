@@ -1,5 +1,8 @@
 # `make demo` and `make test` each do all set-up: a virtual environment, the packages and the C++ kernel.
 VENV ?= .venv
+# What a new environment is made from, and requirements to hold it to, such as 'torch==2.9.*'.
+BASE_PYTHON ?= python3
+PINS ?=
 PYTHON := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
 KERNEL_SOURCES := $(shell find vitops -name '*.cpp' -o -name '*.h')
@@ -23,8 +26,8 @@ test-families: $(INSTALLED)
 	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests
 
 $(INSTALLED): pyproject.toml setup.py $(KERNEL_SOURCES)
-	python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --no-compile --editable '.[test]'
+	$(BASE_PYTHON) -m venv $(VENV)
+	$(PYTHON) -m pip install --no-compile --editable '.[test]' $(PINS:%='%')
 	touch $@
 
 include $(wildcard make/*.mk)

@@ -4,7 +4,7 @@ VLLM_VENV ?= .venv-vllm-$(VLLM_RELEASE)
 VLLM_PYTHON := $(VLLM_VENV)/bin/python
 
 $(VLLM_VENV)/.vllm:
-	python3 -m venv $(VLLM_VENV)
+	$(BASE_PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_PYTHON) -m pip install --quiet --no-compile vllm==$(VLLM_RELEASE) pytest
 	touch $@
 
