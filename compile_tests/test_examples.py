@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from examples import mrope_attention
 from examples.packed_vit import PackedViT
-from vitops.testing import oracle
+from vitops.testing import _oracle as oracle
 
 
 def one_image(model, patches, rows, columns):

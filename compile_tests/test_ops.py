@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 import vitops
 from tests.support.packs import DEVICE, assert_right, pack
-from vitops.testing.samples import op_names, samples
+from vitops.testing._samples import op_names, samples
 
 
 def is_trained(x):

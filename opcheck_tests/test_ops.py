@@ -3,7 +3,7 @@ import torch
 
 from tests.support.packs import DEVICE
 from vitops.testing import opcheck
-from vitops.testing.samples import op_names, samples
+from vitops.testing._samples import op_names, samples
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 OPS_AND_DTYPES = [(name, dtype) for name in op_names() for dtype in DTYPES[: 1 if name.startswith("grid_") else None]]

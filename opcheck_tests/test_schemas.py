@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vitops.testing.samples import op_names
+from vitops.testing._samples import op_names
 
 expecttest = pytest.importorskip("expecttest")
 

@@ -22,8 +22,8 @@ from tools.triton_compile import SHARED_MEMORY, compile_all
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall
 from vitops.kernels.triton import MAX_HEAD_SIZE, attention, attention_backward, is_interpreted, launch, tiles
 from vitops.kernels.triton.tiles import Key, Tile, Tiles
+from vitops.testing._attention_case import AttentionCase
 from vitops.testing._triton_interpreter import repaired
-from vitops.testing.conformance import AttentionCase
 
 _WORTH_A_MOVE = 0.98  # a smaller gain is within the noise of a timing
 _ROW_OF_WINDOWS = (64, 64, 64, 64, 64, 32)  # of an image whose width is not a whole number of them
@@ -162,7 +162,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     console = Console(markup=False, highlight=False, soft_wrap=True)
     device = torch.device("cpu" if is_interpreted() or options.target else "cuda")
-    architecture = options.target or launch.architecture(device)
+    architecture = options.target or launch.tile_architecture(device)
     row = tiles.key(architecture, options.dtype, options.head_size)
     if options.target:
         for kernel in options.kernels:

@@ -19,8 +19,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from vitops.kernels import devices
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
-from vitops.kernels.triton import attention, attention_backward, launch, rotary
+from vitops.kernels.triton import attention, attention_backward, rotary
 
 # Bytes of shared memory that one program may have. Triton's compiler does not check.
 SHARED_MEMORY = {
@@ -76,7 +77,7 @@ def compiling_for(architecture: str, only: str | None = None) -> Iterator[list[A
     with (
         patch.object(type(triton.runtime.driver), "active", stub),
         patch.object(JITFunction, "run", compile_only),
-        patch.object(launch, "architecture", launch.architecture.__wrapped__),
+        patch.object(devices, "architecture", lambda device: architecture),
     ):
         yield compiled
 

@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import vitops
-from vitops.testing import CASES, oracle
-from vitops.testing.conformance import AttentionCase
+from vitops.testing import CASES
+from vitops.testing import _oracle as oracle
+from vitops.testing._attention_case import AttentionCase
 
 # The cuts that only this backend has. A panel holds about 250 to 500 keys at a head size of 80, and fewer at 300.
 PANELS = (

@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 import vitops
 from tests.support.docs import run_samples
 from tests.support.towers import GRIDS, assert_near, loss_of, make_inputs, make_tower, run
-from vitops.testing.conformance import AttentionCase, RotaryCase
+from vitops.testing._attention_case import AttentionCase
+from vitops.testing._rotary_case import RotaryCase
 
 RANK, STORE = int(sys.argv[1]), sys.argv[2]
 dist.init_process_group("gloo", f"file://{STORE}", timedelta(seconds=300), world_size=2, rank=RANK)

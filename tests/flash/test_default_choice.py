@@ -12,7 +12,7 @@ from tests.flash.strict_kernel import StrictKernel
 from vitops.kernels import measured, registry
 from vitops.kernels.flash import contract
 from vitops.kernels.measured import Shape
-from vitops.testing.conformance import AttentionCase
+from vitops.testing._attention_case import AttentionCase
 
 
 def explain(lengths=(300, 300), head_size=80, dtype=torch.bfloat16, entries=0, fused=False, **options):

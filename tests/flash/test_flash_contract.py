@@ -14,7 +14,7 @@ from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
 from vitops.kernels.flash import segments
 from vitops.kernels.registry import BackendDeclinedError
 from vitops.testing import CASES
-from vitops.testing.conformance import AttentionCase
+from vitops.testing._attention_case import AttentionCase
 
 LIBRARIES = ["aten", 2, 3, 4]
 ATTENTION_CASES = [case for case in CASES if isinstance(case, AttentionCase)]

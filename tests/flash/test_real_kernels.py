@@ -5,7 +5,7 @@ import torch
 
 from vitops.kernels.registry import BackendDeclinedError
 from vitops.testing import CASES
-from vitops.testing.conformance import AttentionCase
+from vitops.testing._attention_case import AttentionCase
 
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)

@@ -7,7 +7,8 @@ import torch
 import vitops
 from tests.support.packs import assert_right, pack, tables
 from vitops.kernels import reference, registry
-from vitops.testing import CASES, oracle
+from vitops.testing import CASES
+from vitops.testing import _oracle as oracle
 
 pytestmark = pytest.mark.usefixtures("own_registry")
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vitops.testing import oracle
+from vitops.testing import _oracle as oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from vitops.kernels.triton import MAX_HEAD_SIZE, is_interpreted
 from vitops.testing import CASES
-from vitops.testing.conformance import AttentionCase, RotaryCase
+from vitops.testing._attention_case import AttentionCase
+from vitops.testing._rotary_case import RotaryCase
 
 DEVICE = "cpu" if is_interpreted() else "cuda"
 pytestmark = pytest.mark.usefixtures("repairs")

@@ -11,9 +11,9 @@ from torch._subclasses import FakeTensorMode
 
 from vitops.kernels import registry
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
-from vitops.kernels.triton import attention, attention_backward, is_interpreted, launch, rotary
+from vitops.kernels.triton import attention, attention_backward, is_interpreted, rotary
 from vitops.testing import CASES
-from vitops.testing.conformance import AttentionCase
+from vitops.testing._attention_case import AttentionCase
 
 interpreted = pytest.mark.skipif(not is_interpreted(), reason="needs TRITON_INTERPRET=1")
 BY_NAME = {case.name: case for case in CASES}
@@ -109,7 +109,6 @@ def test_every_launch_is_on_the_inputs_gpu_and_reads_no_value_on_the_host(monkey
         q, table, lse = (torch.empty(shape, device="cuda:1") for shape in [(8, 2, 16), (8, 8), (2, 8)])
         fields = q, q, q, torch.empty(3, dtype=torch.int32), torch.empty(3, dtype=torch.int64), None, 1.0, (-1, -1)
         monkeypatch.setattr(torch.cuda, "device", device)
-        monkeypatch.setattr(launch, "architecture", lambda device: "sm_90")
         for module in (attention, attention_backward, rotary):
             monkeypatch.setattr(module, "launch", record)
         attention.run(RotaryAttentionCall(*fields, table, table, False))

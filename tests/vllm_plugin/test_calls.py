@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vitops.integrations.vllm import calls
-from vitops.testing import oracle
+from vitops.testing import _oracle as oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tools.vllm_tower import configured, plugin_on
-from vitops.testing import oracle
-from vitops.testing.accuracy import assert_accurate
+from vitops.testing import _oracle as oracle
+from vitops.testing._accuracy import assert_accurate
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("vllm_world")]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tools.vllm_tower import configured, plugin_on, random_pixels, random_tower
-from vitops.testing.accuracy import assert_accurate
+from vitops.testing._accuracy import assert_accurate
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("vllm_world")]
 

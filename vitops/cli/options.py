@@ -4,7 +4,7 @@ from argparse import ArgumentTypeError
 
 import torch
 
-from vitops.cli.errors import UsageError
+from vitops.cli.errors import UsageError, first_line
 from vitops.kernels import registry
 from vitops.kernels.backend import Backend
 
@@ -38,7 +38,3 @@ def available_backend(name: str) -> Backend:
     if reason := registry.why_unavailable(backend):
         raise UsageError(f"backend {name!r} is unavailable: {reason}")
     return backend
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,5 +1,3 @@
 """How an op runs: the registry, and one file or folder per backend. Importing a backend registers it."""
 
-from vitops.kernels import cpu, flash, reference, sdpa, triton
-
-__all__ = ["cpu", "flash", "reference", "sdpa", "triton"]
+from vitops.kernels import cpu, flash, reference, sdpa, triton  # noqa: F401

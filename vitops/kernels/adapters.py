@@ -48,13 +48,20 @@ def _leading_channels(x: Tensor, count: int) -> Tensor:
     return x if x.shape[2] == count else _copy(x[..., :count])
 
 
+def sign_and_size(scale: float) -> tuple[int, float]:
+    """`scale` as a factor for q, which is exact in any dtype, and a scale that is positive in float32."""
+    if abs(scale) < _SMALLEST_SCALE:
+        return 0, 1.0
+    return 1 if scale > 0 else -1, float(abs(scale))
+
+
 def positive_scale(kernel: Kernel) -> Kernel:
     """Move the scale's sign into q, for a kernel that takes each row's maximum before it scales."""
 
     def adapted(call: AttentionCall) -> Any:
-        if call.scale >= _SMALLEST_SCALE:
+        sign, scale = sign_and_size(call.scale)
+        if sign == 1:
             return kernel(call)
-        sign, scale = (-1, -call.scale) if call.scale <= -_SMALLEST_SCALE else (0, 1.0)
         results = kernel(replace(call, q=call.q * sign, scale=scale))
         return (results[0] * sign, *results[1:]) if isinstance(call, AttentionBackwardCall) else results
 

@@ -12,14 +12,13 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from vitops.kernels.calls import AttentionCall
+from vitops.kernels.calls import AttentionCall, checked_offsets
+from vitops.kernels.devices import MAX_GRID_SIDE
 
 # Scores in one block, over all heads: 16 MB in float32.
 MAX_SCORES = 1 << 22
 # Matrix products slow down below this many queries, so a block may pass the bound to reach it.
 _MIN_ROWS = 32
-# SDPA's GPU kernels put the batch on a side of the launch grid.
-_MAX_SEGMENTS = 65_535
 
 
 @dataclass(frozen=True)
@@ -46,14 +45,14 @@ class Block:
 
 def blocks(call: AttentionCall, *, split_unmasked: bool = True) -> Iterator[Block]:
     """The blocks of `call`. A kernel that never stores its scores may take unmasked segments whole."""
-    q_offsets, k_offsets = call.checked_offsets()
+    q_offsets, k_offsets = checked_offsets(call)
     split = split_unmasked or call.window != (-1, -1)
     q_start = k_start = 0
     for (q_length, k_length), run in groupby(zip(_lengths(q_offsets), _lengths(k_offsets), strict=True)):
         count = len(list(run))
         if q_length and k_length:
             rows = max(MAX_SCORES // (call.q.shape[1] * k_length), _MIN_ROWS) if split else q_length * count
-            batch = min(max(rows // q_length, 1), _MAX_SEGMENTS)
+            batch = min(max(rows // q_length, 1), MAX_GRID_SIDE)
             for first in range(0, count, batch):
                 size = min(batch, count - first)
                 for query_rows, key_rows, visible in _row_blocks(q_length, k_length, rows, call):

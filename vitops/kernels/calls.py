@@ -2,6 +2,8 @@
 
 Every tensor may have any strides and storage offset, and none may be written. A kernel never sees an
 empty tensor or a pack of no segments. It returns fresh, contiguous tensors.
+
+Plugins get these objects, so each of their attributes is public.
 """
 
 from dataclasses import dataclass
@@ -30,18 +32,6 @@ class AttentionCall:
     scale: float  # finite; may be zero or negative
     # Query i of Lq sees key j of Lk if -left <= j - (i + Lk - Lq) <= right; -1 is open. Causal is right = 0.
     window: tuple[int, int]
-
-    def blank_results(self) -> Any:
-        """What the call gives if no query sees a key."""
-        out, lse = attention_outputs(self.q, self.v)
-        return out.zero_(), lse.fill_(-inf)
-
-    def checked_offsets(self) -> tuple[list[int], list[int]]:
-        """Of the queries and of the keys, read on the host. They are one list if they are one tensor."""
-        offsets = read_offsets("cu_seqlens", self.cu_seqlens, len(self.q))
-        if self.cu_seqlens_k is self.cu_seqlens:
-            return offsets, offsets
-        return offsets, read_offsets("cu_seqlens_k", self.cu_seqlens_k, len(self.k))
 
     @property
     def lengths(self) -> list[int]:
@@ -81,9 +71,6 @@ class AttentionBackwardCall(AttentionCall):
     grad_out: Tensor
     grad_lse: Tensor | None
 
-    def blank_results(self) -> Any:
-        return tuple(grad.zero_() for grad in attention_gradients(self.q, self.k, self.v))
-
 
 @dataclass(slots=True)
 class RotaryCall:
@@ -107,3 +94,19 @@ class RotaryCall:
 
 
 Call = AttentionCall | RotaryCall
+
+
+def blank_results(call: AttentionCall) -> Any:
+    """What the call gives if no query sees a key."""
+    if isinstance(call, AttentionBackwardCall):
+        return tuple(grad.zero_() for grad in attention_gradients(call.q, call.k, call.v))
+    out, lse = attention_outputs(call.q, call.v)
+    return out.zero_(), lse.fill_(-inf)
+
+
+def checked_offsets(call: AttentionCall) -> tuple[list[int], list[int]]:
+    """Of the queries and of the keys, read on the host. They are one list if they are one tensor."""
+    offsets = read_offsets("cu_seqlens", call.cu_seqlens, len(call.q))
+    if call.cu_seqlens_k is call.cu_seqlens:
+        return offsets, offsets
+    return offsets, read_offsets("cu_seqlens_k", call.cu_seqlens_k, len(call.k))

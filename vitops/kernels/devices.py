@@ -4,6 +4,9 @@ from functools import cache
 
 import torch
 
+# Of a GPU's launch grid, on its second and third sides. Other people's kernels put segments and heads there.
+MAX_GRID_SIDE = 65_535
+
 
 @cache
 def architecture(device: torch.device) -> str:

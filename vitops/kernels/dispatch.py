@@ -1,14 +1,17 @@
 """Run a call on the backend that the registry picks, composing what that backend does not fuse."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from vitops.kernels.backend import AttentionBackwardKernel, AttentionKernel, RotaryKernel
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall, blank_results
+from vitops.kernels.reference import rotary_table_gradients
 from vitops.kernels.registry import choose
-from vitops.meta.rotary import rotary_outputs
+from vitops.meta.rotary import rotary_outputs, table_gradients
 
 
 def _is_empty(call: AttentionCall) -> bool:
@@ -18,7 +21,7 @@ def _is_empty(call: AttentionCall) -> bool:
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     backend = choose(call)
     if _is_empty(call):
-        return call.blank_results()
+        return blank_results(call)
     if isinstance(call, RotaryAttentionCall):
         if backend.rotary_attention is not None:
             return backend.rotary_attention(call)
@@ -30,7 +33,7 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
     backend = choose(call)
     if _is_empty(call):
-        return call.blank_results()
+        return blank_results(call)
     return cast(AttentionBackwardKernel, backend.attention_backward)(call)
 
 
@@ -47,3 +50,25 @@ def rotary(
         return tuple([out.copy_(x) for out, x in zip(rotary_outputs(xs), xs, strict=True)])
     results = cast(RotaryKernel, backend.rotary)(call)
     return tuple([result.view(x.shape) for result, x in zip(results, xs, strict=True)])
+
+
+def rotary_backward(
+    grads: Sequence[Tensor], xs: Sequence[Tensor] | None, cos: Tensor, sin: Tensor, interleaved: bool
+) -> tuple[Tensor, ...]:
+    """The gradient of each input, then of the tables, which are empty without `xs`."""
+    tables = table_gradients(cos, False) if xs is None else rotary_table_gradients(grads, xs, cos, interleaved)
+    return *rotary(grads, cos, sin, interleaved, inverse=True), *tables
+
+
+def rotary_attention_backward(
+    call: AttentionBackwardCall, cos: Tensor, sin: Tensor, interleaved: bool, table_grads: bool
+) -> tuple[Tensor, ...]:
+    """The gradients of q, k, v and the tables. `call` holds q and k before they were rotated."""
+    xs = call.q, call.k
+    # Rows past the last offset may hold NaN, in the tables too, and zero times NaN is not zero.
+    unused = (torch.arange(len(call.q), device=call.device) >= call.cu_seqlens[-1]).unsqueeze(1)
+    cos, sin = cos.masked_fill(unused, 0), sin.masked_fill(unused, 0)
+    q, k = rotary(xs, cos, sin, interleaved)
+    grad_q, grad_k, grad_v = attention_backward(replace(call, q=q, k=k))
+    grad_q, grad_k, *tables = rotary_backward([grad_q, grad_k], xs if table_grads else None, cos, sin, interleaved)
+    return grad_q, grad_k, grad_v, *(grad.masked_fill_(unused, 0) if table_grads else grad for grad in tables)

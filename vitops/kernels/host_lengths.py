@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vitops.kernels.adapters import Kernel
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, blank_results, checked_offsets
 
 _BY_QUERY = ("q", "out", "grad_out", "cos", "sin")
 _BY_KEY = ("k", "v")
@@ -48,11 +48,11 @@ def _rows(spans: list[tuple[int, int]], x: Tensor, dtype: torch.dtype) -> _Rows:
 
 def lengths_on_host(kernel: Kernel) -> Kernel:
     def adapted(call: AttentionCall) -> Any:
-        q_offsets, k_offsets = call.checked_offsets()
+        q_offsets, k_offsets = checked_offsets(call)
         spans = zip(pairwise(q_offsets), pairwise(k_offsets), strict=True)
         live = [(rows, keys) for rows, keys in spans if rows[0] < rows[1] and keys[0] < keys[1]]
         if not live:
-            return call.blank_results()
+            return blank_results(call)
 
         queries = _rows([span for span, _ in live], call.q, call.cu_seqlens.dtype)
         keys = queries if k_offsets is q_offsets else _rows([span for _, span in live], call.k, call.cu_seqlens.dtype)

@@ -13,7 +13,7 @@ from torch import Tensor
 from vitops.kernels import registry
 from vitops.kernels.backend import Backend
 from vitops.kernels.blocks import Block, Span, blocks
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryCall
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryCall, blank_results
 from vitops.meta.attention import attention_outputs
 from vitops.meta.checks import compute_dtype
 from vitops.meta.rotary import rotary_outputs
@@ -40,7 +40,7 @@ def _scores(q: Tensor, k: Tensor, block: Block, call: AttentionCall) -> Tensor:
 
 
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    out, lse = call.blank_results()
+    out, lse = blank_results(call)
     for block in blocks(call):
         q = _gather(block.queries, call.q, call)
         k, v = _gather(block.keys, call.k, call), _gather(block.keys, call.v, call)

@@ -12,9 +12,10 @@ from einops import reduce, repeat
 from torch import Tensor
 
 from vitops.kernels import reference, registry
+from vitops.kernels.adapters import sign_and_size
 from vitops.kernels.backend import Backend
 from vitops.kernels.blocks import Block, blocks
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, blank_results
 from vitops.meta.checks import compute_dtype
 
 # Over fewer keys the fused backward's float32 error does not average out: a change in q's last bit can double it.
@@ -49,11 +50,11 @@ def _bias(block: Block, call: AttentionCall) -> Tensor | None:
 
 def _has_fused_cpu_kernel(call: AttentionCall) -> bool:
     # That kernel takes the row maximum before it scales, so it needs a positive scale.
-    return call.q.is_cpu and call.scale > 0
+    return call.q.is_cpu and sign_and_size(call.scale)[0] == 1
 
 
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    out, lse = call.blank_results()
+    out, lse = blank_results(call)
     fused = _has_fused_cpu_kernel(call)
     for block in blocks(call, split_unmasked=not fused):
         q, k, v = _operands(block, call)
@@ -63,8 +64,8 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
             )
             block.queries.of(lse.T).copy_(block_lse)
         else:
-            q, scale = (q, call.scale) if call.scale > 0 else (-q, -call.scale) if call.scale else (q * 0, 1.0)
-            block_out = F.scaled_dot_product_attention(q, k, v, attn_mask=block.visible, scale=scale)
+            sign, scale = sign_and_size(call.scale)
+            block_out = F.scaled_dot_product_attention(q if sign == 1 else q * sign, k, v, block.visible, scale=scale)
         block.queries.of(out).copy_(block_out[..., : out.shape[2]])
     return out, lse if fused else reference.log_sum_exp(call)
 

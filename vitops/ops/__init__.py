@@ -1,5 +1,3 @@
 """What an op is: its schema, registration, autograd, autocast and Python wrapper. Importing this registers all."""
 
-from vitops.ops import attention, grid, rotary, rotary_attention
-
-__all__ = ["attention", "grid", "rotary", "rotary_attention"]
+from vitops.ops import attention, grid, rotary, rotary_attention  # noqa: F401

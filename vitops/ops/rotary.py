@@ -1,13 +1,11 @@
 """`rotary`, `rotary_qk` and their backward ops."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vitops.kernels import dispatch
-from vitops.kernels.reference import rotary_table_gradients
 from vitops.meta import rotary as meta
 from vitops.ops.autograd import Derivative
 from vitops.ops.library import define
@@ -28,14 +26,6 @@ def rotary_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bo
     return rotated
 
 
-def run_backward(
-    grads: Sequence[Tensor], xs: Sequence[Tensor] | None, cos: Tensor, sin: Tensor, interleaved: bool
-) -> tuple[Tensor, ...]:
-    """The gradient of each input, then of the tables, which are empty without `xs`."""
-    tables = meta.table_gradients(cos, False) if xs is None else rotary_table_gradients(grads, xs, cos, interleaved)
-    return *dispatch.rotary(grads, cos, sin, interleaved, inverse=True), *tables
-
-
 def _save(arguments: dict[str, Any], outputs: Any, wanted: set[str]) -> dict[str, Any]:
     # Only the tables' gradients depend on the inputs, which are large.
     unused = set() if wanted & {"cos", "sin"} else {"x", "q", "k"}
@@ -54,7 +44,7 @@ def _fake_rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False)
 
 def _backward(grad: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Any:
     meta.check_rotary_backward(grad, x, cos, sin)
-    return run_backward([grad], None if x is None else [x], cos, sin, interleaved)
+    return dispatch.rotary_backward([grad], None if x is None else [x], cos, sin, interleaved)
 
 
 def _fake_backward(grad: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Any:
@@ -96,7 +86,7 @@ def _qk_backward(
     interleaved: bool = False,
 ) -> Any:
     meta.check_rotary_pair_backward(grad_q, grad_k, q, k, cos, sin)
-    return run_backward([grad_q, grad_k], None if q is None or k is None else [q, k], cos, sin, interleaved)
+    return dispatch.rotary_backward([grad_q, grad_k], None if q is None or k is None else [q, k], cos, sin, interleaved)
 
 
 def _fake_qk_backward(

@@ -12,7 +12,6 @@ from vitops.meta.attention import attention_gradients, attention_outputs, check_
 from vitops.meta.rotary import check_rotary, table_gradients
 from vitops.ops.attention import BACKWARD_ARGUMENTS, OPTIONS, checked_fields, derivative_through, usable_hint
 from vitops.ops.library import define
-from vitops.ops.rotary import run_backward
 
 
 @overload
@@ -102,13 +101,7 @@ def _backward(
     )
     check_rotary("q", q, cos, sin)
     check_attention_gradients(grad_out, grad_lse, out, lse, q, v)
-    # Rows past the last offset may hold NaN, in the tables too, and zero times NaN is not zero.
-    unused = (torch.arange(q.shape[0], device=q.device) >= cu_seqlens[-1]).unsqueeze(1)
-    cos, sin = cos.masked_fill(unused, 0), sin.masked_fill(unused, 0)
-    call.q, call.k = dispatch.rotary([q, k], cos, sin, interleaved)
-    grad_q, grad_k, grad_v = dispatch.attention_backward(call)
-    grad_q, grad_k, *tables = run_backward([grad_q, grad_k], [q, k] if table_grads else None, cos, sin, interleaved)
-    return grad_q, grad_k, grad_v, *(grad.masked_fill_(unused, 0) if table_grads else grad for grad in tables)
+    return dispatch.rotary_attention_backward(call, cos, sin, interleaved, table_grads)
 
 
 def _fake_backward(grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, *rest: Any) -> Any:

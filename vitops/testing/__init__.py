@@ -1,6 +1,6 @@
 """Checks for ops and backends: `opcheck`, and the conformance cases."""
 
+from vitops.testing._cases import CASES
 from vitops.testing._opcheck import opcheck
-from vitops.testing.cases import CASES
 
 __all__ = ["CASES", "opcheck"]

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from vitops.testing import oracle
+from vitops.testing import _oracle as oracle
 
 _setup_privateuseone_for_python_backend(rename="npu")
 npu = torch.npu

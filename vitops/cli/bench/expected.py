@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitops.cli.bench.race import relative_error
 from vitops.cli.bench.workloads import Pack
-from vitops.testing import oracle
+from vitops.testing import _oracle as oracle
 
 # Several times what rounding gives, and far below what any mistake does. `vitops check` has the strict rule.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-3}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitops.cli.bench import meters
 from vitops.cli.bench.results import Entry
-from vitops.cli.options import first_line
+from vitops.cli.errors import first_line
 from vitops.kernels.registry import BackendDeclinedError
 
 Work = Callable[[], Sequence[Tensor]]

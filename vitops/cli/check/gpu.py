@@ -9,8 +9,8 @@ from torch import Tensor
 
 import vitops
 from vitops.cli.check.tasks import NotApplicableError
-from vitops.testing import oracle
-from vitops.testing.accuracy import assert_accurate
+from vitops.testing import _oracle as oracle
+from vitops.testing._accuracy import assert_accurate
 
 _TOKENS, _HEADS, _HEAD_SIZE = 520, 2, 80
 # Two packs with as many offsets: one full, and one with an empty segment, a longer segment and a tail.

@@ -9,8 +9,8 @@ import vitops
 from vitops.cli.check.tasks import NotApplicableError
 from vitops.cli.towers import random_pixels, tiny_tower
 from vitops.testing import opcheck
-from vitops.testing.accuracy import assert_accurate
-from vitops.testing.samples import samples
+from vitops.testing._accuracy import assert_accurate
+from vitops.testing._samples import samples
 
 _GRIDS = ([[1, 18, 12], [2, 6, 10]], [[1, 22, 26]])
 

@@ -12,9 +12,10 @@ from vitops.kernels import registry, triton
 from vitops.kernels.backend import Backend
 from vitops.kernels.explain import explain
 from vitops.testing import CASES
+from vitops.testing._case import Case
+from vitops.testing._rotary_case import RotaryCase
+from vitops.testing._samples import op_names
 from vitops.testing._triton_interpreter import repaired
-from vitops.testing.conformance import Case, RotaryCase
-from vitops.testing.samples import op_names
 
 # The others read the offsets on the host, or may, so they wait for the device and cannot be captured in a graph.
 _NEVER_WAIT = ("flash_attn", "torch_flash", "triton")

@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from vitops.cli.options import first_line
+from vitops.cli.errors import first_line
 from vitops.kernels.registry import BackendDeclinedError
 from vitops.testing._triton_interpreter import repaired
 

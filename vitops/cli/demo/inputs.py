@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.cli.errors import UsageError
-from vitops.cli.options import first_line
+from vitops.cli.errors import UsageError, first_line
 from vitops.cli.towers import FULL_DEPTH, random_tower
 from vitops.integrations.transformers.families import find_towers
 

@@ -1,5 +1,3 @@
 """The `flash_attn` and `torch_flash` backends: other people's flash kernels, brought to the contract."""
 
-from vitops.kernels.flash import flash_attn, torch_flash
-
-__all__ = ["flash_attn", "torch_flash"]
+from vitops.kernels.flash import flash_attn, torch_flash  # noqa: F401

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from vitops.kernels import adapters, devices
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call
+from vitops.kernels.devices import MAX_GRID_SIDE
 from vitops.kernels.flash.segments import FEW_SEGMENTS, Segments, has_usable_hint, on_host, segments_of
 
 _MAX_HEAD_SIZE = 256
-_MAX_GRID_SIDE = 65_535  # of a launch grid, whose sides are the segments and the heads
-_MAX_TOKENS = 2**31 - 1 - 128 * (_MAX_GRID_SIDE + 1)  # int32 indexes the tokens and 128 spare rows a segment
+_MAX_TOKENS = 2**31 - 1 - 128 * (MAX_GRID_SIDE + 1)  # int32 indexes the tokens and 128 spare rows a segment
 # Every segment costs at least one block, and 128 float32 rows of scratch in the backward pass.
 _MIN_MEAN_LENGTH = 16
 
@@ -44,8 +44,8 @@ def declines(call: Call) -> str | None:
     if head_size(call) > _MAX_HEAD_SIZE:
         return f"takes head sizes up to {_MAX_HEAD_SIZE}, not {head_size(call)}"
     for name, count, limit in (
-        ("segments", len(call.cu_seqlens) - 1, _MAX_GRID_SIDE),
-        ("heads", call.q.shape[1], _MAX_GRID_SIDE),
+        ("segments", len(call.cu_seqlens) - 1, MAX_GRID_SIDE),
+        ("heads", call.q.shape[1], MAX_GRID_SIDE),
         ("tokens", max(call.q.shape[0], call.k.shape[0]), _MAX_TOKENS),
     ):
         if count > limit:

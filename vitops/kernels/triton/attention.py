@@ -15,9 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vitops.kernels.adapters import sign_and_size
 from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
 from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program
-from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, sign_and_size, tiles_for
+from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, tiles_for
 from vitops.kernels.triton.pieces import (
     View,
     add_weighted,

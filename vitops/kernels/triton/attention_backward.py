@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vitops.kernels.adapters import sign_and_size
 from vitops.kernels.calls import AttentionBackwardCall
 from vitops.kernels.triton.attention import LOG2_E
 from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program
-from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, sign_and_size, tiles_for
+from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, tiles_for
 from vitops.kernels.triton.pieces import (
     add_weighted,
     inner_products,

@@ -1,12 +1,11 @@
 """What the launchers share. All of it runs with the inputs' GPU as the current one."""
 
-from functools import cache
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
+from vitops.kernels import devices
 from vitops.kernels.calls import AttentionCall
 from vitops.kernels.triton import is_interpreted, tiles
 
@@ -23,23 +22,19 @@ def launch(kernel: Any, programs: int, tile: tiles.Tile, *arguments: Any) -> Non
     kernel[(programs,)](*arguments, **options)
 
 
-@cache
-def architecture(device: torch.device) -> str:
-    """As the tile table names them. The interpreter runs the tiles of sm_90."""
-    if is_interpreted():
-        return "sm_90"
-    target = triton.runtime.driver.active.get_current_target()
-    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+def tile_architecture(device: torch.device) -> str:
+    """The interpreter runs the tiles of sm_90."""
+    return "sm_90" if is_interpreted() else devices.architecture(device)
 
 
 def tiles_for(call: AttentionCall) -> tiles.Tiles:
-    return tiles.TABLE[tiles.key(architecture(call.device), call.dtype, max(call.q.shape[2], call.v.shape[2]))]
+    return tiles.TABLE[tiles.key(tile_architecture(call.device), call.dtype, max(call.q.shape[2], call.v.shape[2]))]
 
 
 def precision(call: AttentionCall) -> str:
     """Of float32 matrix products."""
     allowed = call.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allowed and architecture(call.device).startswith(("sm_", "gfx942")) else "ieee"
+    return "tf32" if allowed and tile_architecture(call.device).startswith(("sm_", "gfx942")) else "ieee"
 
 
 def pack_arguments(call: AttentionCall) -> tuple[Any, ...]:
@@ -58,10 +53,3 @@ def _on_device(offsets: Tensor, device: torch.device) -> Tensor:
     # From pinned memory the copy does not wait. From our own, the caller may change theirs at once.
     pinned = torch.empty(offsets.shape, dtype=offsets.dtype, device="cpu", pin_memory=True)
     return pinned.copy_(offsets).to(device, non_blocking=True)
-
-
-def sign_and_size(scale: float) -> tuple[int, float]:
-    """Kernels hide a score as -inf before they scale it, so they need a positive scale. q takes the sign."""
-    if abs(scale) < torch.finfo(torch.float32).tiny:
-        return 0, 1.0
-    return 1 if scale > 0 else -1, float(abs(scale))

@@ -6,8 +6,7 @@ import torch
 
 from vitops.cli.bench.peers import flash_attn, onnxruntime, openvino, pytorch, zentorch
 from vitops.cli.bench.peers.peer import Peer
-from vitops.cli.errors import UsageError
-from vitops.cli.options import first_line
+from vitops.cli.errors import UsageError, first_line
 
 LOOP = "sdpa-loop"
 

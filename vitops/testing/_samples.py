@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.testing.cases import CASES
-from vitops.testing.conformance import Case, Device
+from vitops.testing._case import Case, Device
+from vitops.testing._cases import CASES
 
 Sample = tuple[Any, ...]
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from vitops.testing.conformance import AttentionCase as Attention
-from vitops.testing.conformance import Case
-from vitops.testing.conformance import RotaryCase as Rotary
+from vitops.testing._attention_case import AttentionCase as Attention
+from vitops.testing._case import Case
+from vitops.testing._rotary_case import RotaryCase as Rotary
 
 _RAGGED = (37, 5, 70, 1, 19)
 # Shorter, longer and equal keys; no keys; no queries.

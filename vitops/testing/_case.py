@@ -1,0 +1,157 @@
+"""A conformance case: its inputs, and how a backend's results are judged."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.kernels.registry import use_backend
+from vitops.testing._accuracy import assert_accurate
+from vitops.testing._layouts import Layout, lay_out
+
+Device = torch.device | str
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Case(ABC):
+    name: str
+    _: KW_ONLY
+    heads: int = 2
+    k_heads: int | None = None
+    head_size: int = 16
+    layout: Layout = "contiguous"
+    grad_layout: Layout = "contiguous"
+    pairs: int | None = None  # columns of the rotary tables
+    interleaved: bool = False
+    table_dtype: torch.dtype | None = None  # float32 by default; float64 beside float64
+    large: bool = False  # too slow for an interpreter or an emulator
+
+    @property
+    @abstractmethod
+    def op(self) -> str:
+        """The op's name in `torch.ops.vitops`."""
+
+    def check(self, backend: str | None, dtype: torch.dtype, device: Device = "cpu", *, backward: bool = False) -> None:
+        """Raise `AssertionError` unless `backend`, or the default for None, meets the contract on this case.
+
+        Without `backward` the outputs are judged; with it, the gradients. If the backend declines, the
+        `RuntimeError` of `use_backend` passes through.
+        """
+        values = self._values(dtype, device)
+        inputs = self._given(values)
+        before = {name: x.clone() for name, x in inputs.items()}
+        upstream = self._upstream(values) if backward else None
+        with use_backend(backend) if backend else nullcontext(), _uninitialised_memory_as_nan():
+            results = _evaluate(self._run, inputs, upstream and self._given_upstream(upstream))
+        for name, x in inputs.items():
+            if not torch.allclose(x, before[name], rtol=0, atol=0, equal_nan=True):
+                raise AssertionError(f"{name} was written to")
+        pytorch = _evaluate(self._oracle, values, upstream)
+        exact = _evaluate(self._oracle, _in_float64(values), upstream and _in_float64(upstream))
+        storages = {x.untyped_storage().data_ptr() for x in inputs.values()}
+        for name, result in results.items():
+            if not result.is_contiguous() or (result.numel() and result.untyped_storage().data_ptr() in storages):
+                raise AssertionError(f"{name} is not a fresh, contiguous tensor")
+            self._judge(name, result, exact[name], pytorch[name], dtype)
+
+    def arguments(self, dtype: torch.dtype, device: Device = "cpu") -> tuple[Any, ...]:
+        """The op's arguments, by position, with no NaN among them."""
+        return self._arguments(self._laid_out(self._values(dtype, device)))
+
+    @abstractmethod
+    def _values(self, dtype: torch.dtype, device: Device) -> Tensors:
+        """The differentiable inputs: finite and contiguous."""
+
+    @abstractmethod
+    def _arguments(self, inputs: Tensors) -> tuple[Any, ...]: ...
+
+    @abstractmethod
+    def _oracle(self, inputs: Tensors) -> Tensors: ...
+
+    @abstractmethod
+    def _output_names(self) -> Sequence[str]: ...
+
+    def _run(self, inputs: Tensors) -> Tensors:
+        outputs = getattr(torch.ops.vitops, self.op)(*self._arguments(inputs))
+        return dict(zip(self._output_names(), outputs if isinstance(outputs, tuple) else [outputs], strict=True))
+
+    def _upstream(self, values: Tensors) -> Tensors:
+        generator = self._generator("upstream")
+        upstream = {name: normal(generator, x.shape).to(x) for name, x in self._oracle(values).items()}
+        if self.grad_layout == "expanded":
+            return {name: lay_out([x], "expanded")[0].contiguous() for name, x in upstream.items()}
+        return upstream
+
+    def _given(self, values: Tensors) -> Tensors:
+        return self._laid_out(values)
+
+    def _given_upstream(self, upstream: Tensors) -> Tensors:
+        return {name: lay_out([x], self.grad_layout)[0] for name, x in upstream.items()}
+
+    def _judge(self, name: str, result: Tensor, exact: Tensor, pytorch: Tensor, dtype: torch.dtype) -> None:
+        assert_accurate(name, result, exact, pytorch)
+
+    def _laid_out(self, values: Tensors) -> Tensors:
+        inputs = dict(values)
+        names = [name for name in values if name not in ("cos", "sin") and (name != "q" or self.layout != "expanded")]
+        inputs.update(zip(names, lay_out([values[name] for name in names], self.layout), strict=True))
+        if "cos" in values and self.layout not in ("packed", "expanded"):
+            inputs["cos"], inputs["sin"] = lay_out([values["cos"], values["sin"]], self.layout)
+        return inputs
+
+    def _finished(self, values: Tensors, table_rows: Sequence[int], dtype: torch.dtype, device: Device) -> Tensors:
+        """`values` in `dtype` on `device`, followed by the tables if the case has any."""
+        values = {name: x.to(device, dtype) for name, x in values.items()}
+        if self.layout == "expanded":
+            values = {name: x.contiguous() for name, x in self._laid_out(values).items()}
+        if self.pairs is not None:
+            angles = 3 * normal(self._generator("tables"), (*table_rows, self.pairs))
+            table_dtype = self.table_dtype or torch.promote_types(dtype, torch.float32)
+            values |= {"cos": angles.cos().to(device, table_dtype), "sin": angles.sin().to(device, table_dtype)}
+        return values
+
+    def _generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(f"{self.name} {purpose}".encode()))
+
+
+def normal(generator: torch.Generator, shape: Sequence[int]) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+
+
+def _in_float64(tensors: Tensors) -> Tensors:
+    return {name: x.cpu().double() for name, x in tensors.items()}
+
+
+def _evaluate(function: Callable[[Tensors], Tensors], inputs: Tensors, upstream: Tensors | None) -> Tensors:
+    """The outputs of `function`, or the gradients of its inputs if the outputs' gradients are given."""
+    if upstream is None:
+        return function(inputs)
+    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+    with torch.enable_grad():
+        outputs = function(leaves)
+    names = [name for name in upstream if outputs[name].requires_grad]
+    grads = torch.autograd.grad(
+        [outputs[name] for name in names], list(leaves.values()), [upstream[name] for name in names],
+        materialize_grads=True,
+    ) if names else [x.new_zeros(x.shape) for x in leaves.values()]  # fmt: skip
+    return {f"grad_{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+
+
+@contextmanager
+def _uninitialised_memory_as_nan() -> Iterator[None]:
+    """In deterministic mode `torch.empty` fills with NaN, so an output that a kernel skips shows."""
+    enabled, warn_only = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
