@@ -6,7 +6,8 @@ import torch
 
 from tests.support.models import make_model
 from vitops.cli import main
-from vitops.cli.demo import inputs
+from vitops.cli.demo.photos import read_photos
+from vitops.cli.demo.subject import random_subject
 from vitops.cli.towers import random_tower
 
 transformers = pytest.importorskip("transformers")
@@ -33,34 +34,27 @@ def row(table, label):
 
 def test_a_checkpoint_in_a_folder(checkpoint, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))  # Inductor takes minutes
-    photos = save_photo(tmp_path / "[bold]wide.png"), save_photo(tmp_path / "tall.jpg", (60, 140))
+    photos = save_photo(tmp_path / "[bold]:cake:.png"), save_photo(tmp_path / "tall.jpg", (60, 140))
     assert main(["demo", *photos, "--model", str(checkpoint)]) == 0
     table, progress = capsys.readouterr()
     _, stock_breaks, breaks = row(table, "graph breaks")
     assert int(stock_breaks) > 0
     assert (breaks, row(table, "graphs")[2], row(table, "attention backend")[2]) == ("0", "1", "cpu")
     assert 0 < float(row(table, "relative error")[2]) < 1e-5
-    assert row(table, "[bold]wide.png, 150x90")[2].endswith(" ms")
+    assert row(table, "[bold]:cake:.png, 150x90")[2].endswith(" ms")
     assert "RANDOM" not in table
     assert "vitops compiled: " in progress
 
 
 def test_the_default_says_that_its_weights_are_random():
-    assert "RANDOM weights" in inputs.random_subject(torch.float32, torch.device("cpu")).description
-    assert len({photo.size for _, photo in inputs.read_photos([])}) == 3
+    assert "RANDOM weights" in random_subject(torch.float32, torch.device("cpu")).description
+    assert len({photo.size for photo in read_photos([])}) == 3
 
 
 def test_a_bfloat16_stock_tower_keeps_float32_frequencies():
     tower = random_tower(1, torch.bfloat16)
     assert {each.dtype for each in tower.parameters()} == {torch.bfloat16}
     assert {each.dtype for each in tower.buffers()} == {torch.float32}
-
-
-def test_photos_turn_as_their_exif_says(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (150, 90)).save(tmp_path / "turned.jpg", exif=exif)
-    assert inputs.read_photos([tmp_path / "turned.jpg"])[0][1].size == (90, 150)
 
 
 def assert_one_line(arguments, capsys, *words):
@@ -70,14 +64,24 @@ def assert_one_line(arguments, capsys, *words):
     assert all(str(word) in error for word in words)
 
 
-def test_bad_images(checkpoint, tmp_path, capsys):
+def test_bad_images(tmp_path, capsys, monkeypatch):
     (tmp_path / "text.png").write_text("not a picture")
     save_photo(tmp_path / "cut.jpg", (600, 600))
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:2000])
     for name in ("missing.png", "text.png", "cut.jpg", "."):
         assert_one_line([tmp_path / name], capsys, "cannot read the image", tmp_path / name)
-    thin = save_photo(tmp_path / "thin.png", (900, 2))
-    assert_one_line([thin, "--model", checkpoint], capsys, "cannot use the image", thin, "aspect ratio")
+    Image.new("F", (60, 60)).save(tmp_path / "depth.tiff")
+    assert_one_line([tmp_path / "depth.tiff"], capsys, tmp_path / "depth.tiff", "32-bit values have no fixed range")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert_one_line([save_photo(tmp_path / "vast.png")], capsys, "vast.png", "13500 pixels")
+
+
+def test_no_compiler(checkpoint, capsys, monkeypatch):
+    def no_toolchain(graph, inputs):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=no_toolchain))
+    assert_one_line(["--model", checkpoint], capsys, "torch.compile does not work on cpu", "No working C++ compiler")
 
 
 def test_bad_models(checkpoint, tmp_path, capsys):

@@ -13,8 +13,9 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 import vitops
-from vitops.cli.demo.inputs import Patches, cut_into_patches, load_subject, random_subject, read_photos
 from vitops.cli.demo.measure import Run, measure, relative_error, start_compiler
+from vitops.cli.demo.photos import read_photos
+from vitops.cli.demo.subject import Patches, cut_into_patches, load_subject, random_subject
 from vitops.cli.errors import UsageError
 from vitops.cli.options import DTYPES, usable_device
 
@@ -34,15 +35,16 @@ def run(arguments: argparse.Namespace) -> int:
     _quieten()
     setting = DTYPES[arguments.dtype], arguments.device
     subject = load_subject(arguments.model, *setting) if arguments.model else random_subject(*setting)
-    photos = [cut_into_patches(name, image, subject) for name, image in images]
+    photos = [cut_into_patches(image, subject) for image in images]
     try:
         shared_weights = {id(each): each for each in subject.tower.parameters()}
         patched = vitops.patch(copy.deepcopy(subject.tower, shared_weights))
     except ValueError as error:
         raise UsageError(f"cannot patch the model {arguments.model}: {error}") from error
     backend = vitops.explain(patched, photos[0].pixels, grid_thw=photos[0].grid_thw).backend
+    start_compiler(arguments.device)
 
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False)
     console.print(f"{subject.description}\n{arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads.")
     runs = _run_each_way(subject.tower, patched, photos)
     stock_attention = subject.tower.config._attn_implementation
@@ -66,15 +68,13 @@ def _run_each_way(stock: Any, patched: Any, photos: list[Patches]) -> dict[str, 
         "vitops compiled": torch.compile(patched, fullgraph=True, dynamic=True),
     }
     with Progress(BarColumn(), TimeElapsedColumn(), console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("", total=len(ways) * len(photos) + 1)
+        task = progress.add_task("", total=len(ways) * len(photos))
 
         def on_step(step: str) -> None:
             # A line as well as the bar, which a pipe or a log does not show.
-            progress.console.print(step, markup=False, highlight=False, style="dim")
+            progress.console.print(step, markup=False, emoji=False, highlight=False, style="dim")
             progress.advance(task)
 
-        on_step("starting the compiler")
-        start_compiler(photos[0].pixels.device)
         return measure(ways, photos, on_step)
 
 

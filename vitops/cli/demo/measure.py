@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.cli.demo.inputs import Patches
+from vitops.cli.demo.subject import Patches
+from vitops.cli.errors import UsageError, first_line
 
 _TIMED_ROUNDS = 2
 
@@ -24,7 +25,14 @@ class Run:
 
 def start_compiler(device: torch.device) -> None:
     """The first compile of a process also probes the toolchain. Neither side should be charged for that."""
-    torch.compile(lambda x: x.sin())(torch.ones(64, device=device))
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    try:
+        torch.compile(lambda x: x.sin())(torch.ones(64, device=device))
+    except BackendCompilerFailed as error:
+        raise UsageError(
+            f"torch.compile does not work on {device} here: {first_line(error.inner_exception)}"
+        ) from error
 
 
 def measure(

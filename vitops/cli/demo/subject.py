@@ -1,18 +1,16 @@
-"""The demo's photos, tower and image processor."""
+"""The demo's tower, and its image processor."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vitops.cli.demo.photos import Photo
 from vitops.cli.errors import UsageError, first_line
 from vitops.cli.towers import FULL_DEPTH, random_tower
 from vitops.integrations.transformers.families import find_towers
 
-# They ship inside scikit-image, whose documentation credits each. Small, since stock compiles a call per window.
-_BUNDLED_PHOTOS = ("chelsea", "coins", "page")
 _RANDOM_DEPTH = 2
 
 
@@ -29,25 +27,6 @@ class Patches:
     size: tuple[int, int]  # width and height of the photo
     pixels: Tensor
     grid_thw: Tensor
-
-
-def read_photos(paths: list[Path]) -> list[tuple[str, Any]]:
-    from PIL import Image, ImageOps
-
-    if not paths:
-        import skimage.data
-
-        return [(name, Image.fromarray(getattr(skimage.data, name)())) for name in _BUNDLED_PHOTOS]
-    photos: list[tuple[str, Any]] = []
-    for path in paths:
-        try:
-            with Image.open(path) as image:
-                photos.append((str(path), ImageOps.exif_transpose(image)))
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise UsageError(
-                f"cannot read the image {path}: {getattr(error, 'strerror', None) or first_line(error)}"
-            ) from error
-    return photos
 
 
 def random_subject(dtype: torch.dtype, device: torch.device) -> Subject:
@@ -84,12 +63,12 @@ def load_subject(name: str, dtype: torch.dtype, device: torch.device) -> Subject
     return Subject(tower.to(device), processor, f"{type(tower).__name__} from {name}")
 
 
-def cut_into_patches(name: str, photo: Any, subject: Subject) -> Patches:
+def cut_into_patches(photo: Photo, subject: Subject) -> Patches:
     try:
-        features = subject.processor(images=photo, return_tensors="pt")
+        features = subject.processor(images=photo.image, return_tensors="pt")
     except ValueError as error:
-        raise UsageError(f"cannot use the image {name}: {first_line(error)}") from error
+        raise UsageError(f"cannot use the image {photo.name}: {first_line(error)}") from error
     pixels = features["pixel_values"].to(next(subject.tower.parameters()))
     if find_towers(subject.tower)[0].family.patch_dim:
         pixels = pixels.unsqueeze(0)
-    return Patches(name, photo.size, pixels, features["image_grid_thw"].to(pixels.device))
+    return Patches(photo.name, photo.size, pixels, features["image_grid_thw"].to(pixels.device))

@@ -1,0 +1,54 @@
+"""The demo's photos, read as a viewer would show them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vitops.cli.errors import UsageError, first_line
+
+# They ship inside scikit-image, whose documentation credits each. Small, since stock compiles a call per window.
+_BUNDLED = ("chelsea", "coins", "page")
+_MAX_ASPECT_RATIO = 200  # that the towers' image processors take
+_MAX_SIDE = 2**14  # so that the margins of a long strip stay small
+
+
+@dataclass(frozen=True)
+class Photo:
+    name: str
+    size: tuple[int, int]  # width and height, upright
+    image: Any  # RGB
+
+
+def read_photos(paths: list[Path]) -> list[Photo]:
+    from PIL import Image, ImageOps
+
+    if not paths:
+        import skimage.data
+
+        return [_as_shown(name, Image.fromarray(getattr(skimage.data, name)())) for name in _BUNDLED]
+    photos = []
+    for path in paths:
+        try:
+            with Image.open(path) as image:
+                photos.append(_as_shown(str(path), ImageOps.exif_transpose(image)))
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            cause = getattr(error, "strerror", None) or first_line(error)
+            raise UsageError(f"cannot read the image {path}: {cause}") from error
+    return photos
+
+
+def _as_shown(name: str, image: Any) -> Photo:
+    """On white, which shows through where it is transparent and beside it where it is very thin."""
+    from PIL import Image
+
+    size = image.size
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit values have no fixed range: save it with 8 or 16 bits a channel")
+    if image.mode.startswith("I;16"):  # `convert` alone would clip, and leave it nearly all white
+        image = image.convert("I").point(lambda value: value / 257 + 0.5)
+    image = image.convert("RGBA")
+    image.thumbnail((_MAX_SIDE, _MAX_SIDE))
+    shortest = -(-max(image.size) // _MAX_ASPECT_RATIO)
+    canvas = Image.new("RGB", (max(image.width, shortest), max(image.height, shortest)), "white")
+    canvas.paste(image, mask=image)
+    return Photo(name, size, canvas)
