@@ -1,6 +1,6 @@
 """Repairs to Triton's interpreter, so that a kernel that passes under it has been tested.
 
-As shipped (3.5 to 3.8) it computes on the bit patterns of bfloat16 as if they were integers, reads and
+As shipped (3.5 to 3.9) it computes on the bit patterns of bfloat16 as if they were integers, reads and
 writes any address, and lets integers wrap. Before 3.7 it cannot run a loop with numpy 2.4.
 """
 

@@ -24,6 +24,7 @@ from vitops.kernels.triton.pieces import (
     add_weighted,
     inner_products,
     load,
+    only_if,
     rows_at,
     scaled,
     spans_of,
@@ -79,7 +80,7 @@ def short_kernel(
                 key_rows, key_inside = rows, inside
             queries = load(rows_at(q, (rows, head), inside), SPANS)
             keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
-            values = load(rows_at(v, (key_rows, head // group), key_inside & is_short), V_SPANS)
+            values = load(rows_at(v, (key_rows, head // group), only_if(is_short, key_inside)), V_SPANS)
             if cos is not None:
                 cos_pieces = load(rows_at(cos, (rows,), inside), TABLE_SPANS)
                 sin_pieces = load(rows_at(sin, (rows,), inside), TABLE_SPANS)
@@ -95,7 +96,7 @@ def short_kernel(
                 _store_results(out, lse, weighted, peak, tl.sum(terms, 1), chunk, head, tokens, scale, V_SPANS)
             elif cos is not None:
                 store(rows_at(rotated_q, (rows, head), inside), SPANS, queries)
-                store(rows_at(rotated_k, (rows, head // group), inside & (head % group == 0)), SPANS, keys_)
+                store(rows_at(rotated_k, (rows, head // group), only_if(head % group == 0, inside)), SPANS, keys_)
         row, segment = chunk.segment_end, chunk.segment + 1
 
 

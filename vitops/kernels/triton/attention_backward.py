@@ -18,6 +18,7 @@ from vitops.kernels.triton.pieces import (
     add_weighted,
     inner_products,
     load,
+    only_if,
     rows_at,
     scaled,
     spans_of,
@@ -68,7 +69,7 @@ def grad_q_kernel(
             # With every key in one block the row term comes from the weights themselves, more exactly than
             # from the rounded `out`, which is then not read.
             one_step = chunk.visit_end - chunk.visit_first <= KEY_BLOCK
-            outputs = load(rows_at(out, (rows, head), seeing & ~one_step), V_SPANS)
+            outputs = load(rows_at(out, (rows, head), only_if(~one_step, seeing)), V_SPANS)
             row_lse = tl.load(lse + head_start + rows, seeing, other=float("inf"))
             row_term = tl.full((BLOCK,), 0.0, tl.float32)
             for i in tl.static_range(len(V_SPANS)):

@@ -55,6 +55,12 @@ def rows_at(view, indices, mask):
 
 
 @triton.jit
+def only_if(condition, mask):
+    """`mask & condition`, for a scalar condition. The interpreter of triton 3.9 makes integers of that."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def _piece_at(rows, START: tl.constexpr, WIDTH: tl.constexpr, END: tl.constexpr):
     pointers, channel_stride, mask = rows
     channels = START + tl.arange(0, WIDTH)[None, :]
