@@ -23,7 +23,7 @@ SMALL = "--device cpu --patches 100 --runs 2"
 @pytest.fixture(autouse=True)
 def quick_and_isolated(monkeypatch):
     monkeypatch.setattr(machine, "_COPY_BYTES", 1 << 20)
-    monkeypatch.setattr(machine.cpu, "peak_flops", lambda dtype: 1e11)
+    monkeypatch.setattr(machine.peak, "peak_flops", lambda dtype: 1e11)
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
     monkeypatch.setenv("COLUMNS", "200")
     threads = torch.get_num_threads()
@@ -208,6 +208,12 @@ def test_bad_options_fail_before_any_timing(capsys, monkeypatch, options, messag
     captured = capsys.readouterr()
     assert message in captured.err
     assert captured.out == ""
+
+
+def test_a_size_past_the_limit_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--patches", str(10**12)])
+    assert "--patches: must be a whole number from 1 to 1,000,000" in capsys.readouterr().err
 
 
 def test_other_format_is_refused(tmp_path):

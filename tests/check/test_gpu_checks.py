@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import vitops
-from vitops.cli.check import gpu, integration, plan, tasks
+from vitops.cli.check import gpu, plan, tasks, tower
 from vitops.kernels import reference, registry
 
 CPU = torch.device("cpu")
@@ -132,22 +132,14 @@ def test_plan_for_a_gpu(monkeypatch):
     assert {"compiled tower", "opcheck of rotary_attention_backward"} < {task.name for task in default}
 
 
-def test_registration_check_sees_a_wrong_layout():
-    integration.registration("rotary", torch.bfloat16, CPU)
-    kernel = lambda call: tuple(x.transpose(1, 2).contiguous().transpose(1, 2) for x in reference.rotary(call))  # noqa: E731
-    registry.add(registry.Backend("strided", 100, rotary=kernel))
-    with pytest.raises(AssertionError, match="strides"):
-        integration.registration("rotary", torch.bfloat16, CPU)
-
-
 def test_tower_check_sees_wrong_attention(monkeypatch):
     pytest.importorskip("transformers")
     real_compile = vitops.compile
     monkeypatch.setattr(vitops, "compile", lambda tower: real_compile(tower, backend="eager"))  # Inductor is slow
-    integration.compiled_tower(torch.bfloat16, CPU)
+    tower.compiled_tower(torch.bfloat16, CPU)
     register(lambda call: [x * 1.1 for x in reference.attention(call)])
     with pytest.raises(AssertionError, match="last_hidden_state"):
-        integration.compiled_tower(torch.bfloat16, CPU)
+        tower.compiled_tower(torch.bfloat16, CPU)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -156,6 +148,6 @@ def test_on_the_real_gpu():
     available = [backend for backend in registry.backends() if not registry.why_unavailable(backend)]
     planned = [task for backend in available for task in plan.for_backend(backend, [device], [torch.bfloat16])]
     planned += plan.for_default_choice(device, torch.bfloat16)
-    outcomes = list(tasks.run_all([task for task in planned if task.group == "on a GPU"], jobs=1))
+    outcomes = list(tasks.run_all([task for task in planned if task.group in ("on a GPU", "opcheck")], jobs=1))
     assert [(each.task.backend, each.task.name, each.reason) for each in outcomes if each.status == "failed"] == []
     assert any(each.status == "passed" for each in outcomes)

@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from vitops.kernels import cpu
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
-from vitops.kernels.cpu import abi
+from vitops.kernels.cpu import abi, peak
 
 X = torch.ones(8, 2, 4)
 GOOD = torch.tensor([0, 3, 8])
@@ -65,7 +64,7 @@ def test_too_many_segments_to_allocate():
 
 def test_peak_refuses_float64():
     with pytest.raises(TypeError, match="float64"):
-        cpu.peak_flops(torch.float64)
+        peak.peak_flops(torch.float64)
 
 
 def test_the_peak_counts_every_operation(loaded, dtype, isa):

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from vitops.cli import bench, check, demo, info
+from vitops.cli import bench, check, demo, info, opcheck
 from vitops.cli.errors import UsageError
 
 _COMMANDS: dict[str, ModuleType] = {
     "demo": demo,
     "info": info,
     "check": check,
+    "opcheck": opcheck,
     "bench": bench,
 }
 

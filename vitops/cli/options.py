@@ -1,6 +1,7 @@
 """Types for command-line options that several commands share."""
 
 from argparse import ArgumentTypeError
+from collections.abc import Callable
 
 import torch
 
@@ -11,10 +12,17 @@ from vitops.kernels.backend import Backend
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise ArgumentTypeError(f"must be a positive whole number, got {text!r}")
-    return int(text)
+def chosen_dtypes(names: list[str] | None) -> list[torch.dtype]:
+    return [DTYPES[name] for name in dict.fromkeys(names or DTYPES)]
+
+
+def count_up_to(limit: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or not 0 < int(text) <= limit:
+            raise ArgumentTypeError(f"must be a whole number from 1 to {limit:,}, got {text!r}")
+        return int(text)
+
+    return count
 
 
 def usable_device(text: str) -> torch.device:

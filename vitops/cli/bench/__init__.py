@@ -8,7 +8,7 @@ from rich.console import Console
 
 from vitops.cli.bench import attention, jobs, machine, peers, report, results, tower, workloads
 from vitops.cli.errors import UsageError
-from vitops.cli.options import DTYPES, available_backend, default_device, positive_int, usable_device
+from vitops.cli.options import DTYPES, available_backend, count_up_to, default_device, usable_device
 from vitops.cli.towers import FULL_DEPTH
 from vitops.kernels import registry
 
@@ -22,15 +22,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     what.add_argument("--work", action="append", choices=jobs.WORKS, help="default: forward")
     what.add_argument("--workload", action="append", choices=workloads.NAMES, help="default: all")
     what.add_argument("--dtype", action="append", choices=DTYPES, help="default: bfloat16")
-    what.add_argument("--head-size", action="append", type=positive_int, metavar="N", help="default: 80")
+    what.add_argument("--head-size", action="append", type=count_up_to(1024), metavar="N", help="default: 80")
     parser.add_argument("--peer", action="append", choices=peers.PEERS, help="default: all that suit the device")
     parser.add_argument("--backend", action="append", metavar="NAME", help="time it too; default: the GPU backends")
     parser.add_argument("--device", type=usable_device, help="default: the GPU if there is one")
-    parser.add_argument("--threads", type=positive_int, default=1, metavar="N", help="on a CPU; default: 1")
-    parser.add_argument("--depth", type=positive_int, default=FULL_DEPTH, metavar="N", help="layers of the tower")
-    parser.add_argument("--patches", type=positive_int, metavar="N", help="scale each workload's images to about N")
+    parser.add_argument("--threads", type=count_up_to(1024), default=1, metavar="N", help="on a CPU; default: 1")
+    parser.add_argument("--depth", type=count_up_to(1024), default=FULL_DEPTH, metavar="N", help="layers of the tower")
     parser.add_argument(
-        "--runs", type=positive_int, default=50, metavar="N", help="timings to take the median of, at most"
+        "--patches", type=count_up_to(10**6), metavar="N", help="scale each workload's images to about N"
+    )
+    parser.add_argument(
+        "--runs", type=count_up_to(10**6), default=50, metavar="N", help="timings to take the median of, at most"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     parser.add_argument("--rankings", action="store_true", help="print rows for the table of the default choice")

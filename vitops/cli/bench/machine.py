@@ -11,7 +11,8 @@ import torch
 import vitops
 from vitops.cli.bench import meters
 from vitops.cli.bench.results import Machine
-from vitops.kernels import cpu, devices, registry
+from vitops.kernels import devices, registry
+from vitops.kernels.cpu import peak
 
 _PACKAGES = (
     "triton",
@@ -62,4 +63,4 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> float | None:
         return 2 * _MATRIX_SIDE**3 / min(meters.gpu_seconds(lambda: x @ x.T, device) for _ in range(_TRIES))
     if registry.why_unavailable(registry.find("cpu")):
         return None
-    return cpu.peak_flops(dtype) * torch.get_num_threads()
+    return peak.peak_flops(dtype) * torch.get_num_threads()

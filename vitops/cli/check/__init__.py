@@ -1,15 +1,14 @@
 """Check every backend of this machine against float64."""
 
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from vitops.cli.check import plan, report, tasks
 from vitops.cli.errors import UsageError
-from vitops.cli.options import DTYPES, available_backend, default_device, positive_int, usable_device
+from vitops.cli.options import DTYPES, available_backend, chosen_dtypes, count_up_to, default_device, usable_device
 from vitops.kernels import registry
 from vitops.testing import CASES
 
@@ -25,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--device", type=usable_device, help="default: the accelerator, or the CPU for a backend that serves only that"
     )
     parser.add_argument(
-        "--jobs", type=positive_int, help=f"processes; default: up to {_MAX_DEFAULT_JOBS} with a GPU, otherwise 1"
+        "--jobs", type=count_up_to(1024), help=f"processes; default: up to {_MAX_DEFAULT_JOBS} with a GPU, otherwise 1"
     )
 
 
@@ -36,7 +35,7 @@ def run(arguments: Namespace) -> int:
     else:
         unavailable = {each.name: why for each in registry.backends() if (why := registry.why_unavailable(each))}
         backends = [each for each in registry.backends() if each.name not in unavailable]
-    dtypes = [DTYPES[name] for name in dict.fromkeys(arguments.dtype or DTYPES)]
+    dtypes = chosen_dtypes(arguments.dtype)
     devices = [arguments.device] if arguments.device else list(dict.fromkeys([default_device(), torch.device("cpu")]))
 
     planned = [task for backend in backends for task in plan.for_backend(backend, devices, dtypes)]
@@ -47,12 +46,11 @@ def run(arguments: Namespace) -> int:
         raise UsageError(f"no check has {arguments.case!r} in its name; one of them is {CASES[0].name!r}")
 
     jobs = arguments.jobs or (min(_MAX_DEFAULT_JOBS, os.cpu_count() or 1) if devices[0].type == "cuda" else 1)
-    progress = Console(stderr=True)
-    outcomes = list(track(tasks.run_all(planned, jobs), "checking", len(planned), console=progress, transient=True))
+    outcomes = list(report.with_progress(tasks.run_all(planned, jobs), len(planned)))
     report.show(outcomes, unavailable)
 
     passed = {outcome.task.backend for outcome in outcomes if outcome.status == "passed"}
     nothing_shown = not passed or not passed.issuperset(arguments.backend or ())
     if nothing_shown:
-        progress.print("vitops check: a backend that was asked for passed no check")
+        print("vitops check: a backend that was asked for passed no check", file=sys.stderr)
     return int(nothing_shown or any(outcome.status == "failed" for outcome in outcomes))

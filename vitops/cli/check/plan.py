@@ -6,7 +6,7 @@ from itertools import product
 
 import torch
 
-from vitops.cli.check import gpu, integration
+from vitops.cli.check import gpu, registration, tower
 from vitops.cli.check.tasks import NotApplicableError, Task
 from vitops.kernels import registry, triton
 from vitops.kernels.backend import Backend
@@ -35,10 +35,8 @@ def for_backend(backend: Backend, devices: Sequence[torch.device], dtypes: Seque
 def for_default_choice(device: torch.device, dtype: torch.dtype) -> Iterator[Task]:
     if device.type != "cuda":
         return
-    task = partial(Task, "default", device, dtype, "on a GPU")
-    yield task("compiled tower", partial(integration.compiled_tower, dtype, device))
-    for name in op_names():
-        yield task(f"opcheck of {name}", partial(integration.registration, name, dtype, device))
+    yield Task("default", device, dtype, "on a GPU", "compiled tower", partial(tower.compiled_tower, dtype, device))
+    yield from registration.plan(op_names(), [dtype], device)
 
 
 def _takes_a_case(backend: Backend, device: torch.device, dtypes: Sequence[torch.dtype]) -> bool:

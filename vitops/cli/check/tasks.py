@@ -25,7 +25,7 @@ class Task:
     backend: str
     device: torch.device
     dtype: torch.dtype
-    group: str  # "forward", "backward" or "on a GPU"
+    group: str  # "forward", "backward", "opcheck" or "on a GPU"
     name: str
     check: Callable[[], None]  # raises unless all is well; can be pickled
 

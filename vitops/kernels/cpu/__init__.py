@@ -5,9 +5,6 @@ from vitops.kernels.backend import Backend
 from vitops.kernels.calls import Call, RotaryCall
 from vitops.kernels.cpu import abi, library
 from vitops.kernels.cpu.defers import why_sdpa_is_faster
-from vitops.kernels.cpu.peak import peak_flops
-
-__all__ = ["peak_flops"]
 
 
 def _unavailable() -> str | None:
@@ -26,8 +23,6 @@ def _declines(call: Call) -> str | None:
         return f"takes float32, bfloat16 or float16, got {first.dtype}"
     if (head_size := max(first.shape[-1], last.shape[-1])) > abi.LARGEST_HEAD:
         return f"takes head sizes up to {abi.LARGEST_HEAD}, got {head_size}"
-    if not isinstance(call, RotaryCall) and abs(call.scale) > abi.LARGEST_SCALE:
-        return f"takes scales up to {abi.LARGEST_SCALE}, got {call.scale}"
     return None
 
 

@@ -11,7 +11,6 @@ from vitops.meta.attention import attention_gradients, attention_outputs
 from vitops.meta.rotary import rotary_outputs
 
 LARGEST_HEAD = 1 << 24
-LARGEST_SCALE = 1e30
 
 # One `pack` is quicker than filling a ctypes.Structure, which shows on a call of a few tokens.
 _LAUNCH, _TENSOR, _ROW_VALUES, _OFFSETS, _TABLES = "3qP", "P3q", "P2q", "P2q", "2P4q"

@@ -1,4 +1,4 @@
-"""The ops as the compiler meets them, on whichever backends the default choice picks."""
+"""A compiled tower, on whichever backends the default choice picks."""
 
 import copy
 from importlib.util import find_spec
@@ -8,16 +8,9 @@ import torch
 import vitops
 from vitops.cli.check.tasks import NotApplicableError
 from vitops.cli.towers import random_pixels, tiny_tower
-from vitops.testing import opcheck
 from vitops.testing._accuracy import assert_accurate
-from vitops.testing._samples import samples
 
 _GRIDS = ([[1, 18, 12], [2, 6, 10]], [[1, 22, 26]])
-
-
-def registration(op_name: str, dtype: torch.dtype, device: torch.device) -> None:
-    for arguments in samples(op_name, dtype, device):
-        opcheck(getattr(torch.ops.vitops, op_name), arguments)
 
 
 @torch.no_grad()
