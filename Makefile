@@ -7,8 +7,10 @@ PYTHON := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
 KERNEL_SOURCES := $(shell find vitops -name '*.cpp' -o -name '*.h')
 WORKERS ?= 2
+# For each property-based test, in its long form.
+EXAMPLES ?= 500
 
-.PHONY: demo test lint test-families
+.PHONY: demo test lint test-families test-properties
 
 demo: $(INSTALLED)
 	$(PYTHON) -m vitops demo
@@ -24,6 +26,10 @@ lint: $(INSTALLED)
 # Every family under Inductor, `vitops.compile`, `vitops.export` and AOTInductor, and training under Inductor.
 test-families: $(INSTALLED)
 	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests
+
+test-properties: $(INSTALLED) flash-layers
+	VITOPS_TEST_EXAMPLES=$(EXAMPLES) $(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal \
+		tests/test_properties.py tests/cpu/test_cpu_properties.py
 
 $(INSTALLED): pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(BASE_PYTHON) -m venv $(VENV)

@@ -59,7 +59,7 @@ def test_bad_grids():
     tower = make_tower()
     program = vitops.export(vitops.compile(tower)).module()
     pixels, _ = make_inputs(tower)
-    for grid, patches in (([[1, 4, 4]], 20), ([[1, 0, 4]], 20), ([[1, 3, 3]], 9)):
+    for grid, patches in (([[1, 4, 4]], 20), ([[1, 0, 4]], 20), ([[1, 3, 3]], 9), ([[10**4] * 3], 16)):
         with pytest.raises(ValueError, match="grid_thw"):
             program(pixels[:patches], torch.tensor(grid))
 

@@ -5,7 +5,7 @@ CPU_INPUTS := setup.py make/cpu.mk $(wildcard $(CPU_SOURCES)/*)
 CPU_BUILD = $(PYTHON) setup.py --quiet build_ext --build-lib $(@:/$(CPU_LIBRARY)=) --build-temp $(@D)/objects && test -f $@
 # Options for pytest, such as -k.
 CPU_TEST_OPTIONS ?=
-CPU_TESTS = $(PYTHON) -m pytest -q $(CPU_TEST_OPTIONS) tests/cpu/test_cpu_conformance.py tests/cpu/test_cpu_guards.py
+CPU_TESTS = $(PYTHON) -m pytest -q $(CPU_TEST_OPTIONS) $(patsubst %,tests/cpu/test_cpu_%.py,conformance guards properties)
 SANITIZE := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 ARM_CXX ?= aarch64-linux-gnu-g++
 
@@ -28,7 +28,7 @@ build/arm/server: tests/cpu/emulation/server.cpp build/arm/$(CPU_LIBRARY)
 test-cpu-sanitizers: build/sanitizers/$(CPU_LIBRARY) ## Run the C++ kernel's tests under ASan and UBSan
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_fill_byte=255:max_malloc_fill_size=16777216 \
-	VITOPS_TEST_LIBRARY=$< VITOPS_TEST_EXAMPLES=$${VITOPS_TEST_EXAMPLES:-200} \
+	VITOPS_TEST_LIBRARY=$< VITOPS_TEST_EXAMPLES=$(EXAMPLES) \
 	$(CPU_TESTS) tests/cpu/test_cpu_bitwise.py --capture=sys
 
 test-cpu-avx512: build/avx512/$(CPU_LIBRARY) ## Run the AVX-512 builds on AVX2, with their intrinsics emulated

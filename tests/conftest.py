@@ -1,6 +1,17 @@
-import pytest
+from contextlib import nullcontext
+from dataclasses import dataclass
 
+import pytest
+import torch
+
+import vitops
+from tests.flash.pretend_gpu import PretendGpu
+from tests.support.packs import DEVICE
 from vitops.kernels import registry
+from vitops.kernels.flash import segments, versions
+from vitops.testing._triton_interpreter import repaired
+
+HALF = (torch.bfloat16, torch.float16)
 
 
 @pytest.fixture
@@ -9,3 +20,48 @@ def own_registry(monkeypatch):
     registry.backends()  # loads the plugins, which must outlast the test
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
     monkeypatch.setattr(registry, "_unavailable", {})
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the real kernels are tested instead")
+    versions.load.cache_clear()
+    with torch.library._scoped_library("aten", "IMPL") as aten:
+        yield PretendGpu(monkeypatch, aten)
+    versions.load.cache_clear()
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    device: str = DEVICE
+    dtypes: tuple = (*HALF, torch.float32)
+    library: object = None  # which stand-in serves where there is no GPU
+    host_offsets: bool = False  # the stand-in takes offsets to be on the host, away from q
+
+
+SUBJECTS = {
+    "reference": Subject("reference", dtypes=(*HALF, torch.float32, torch.float64)),
+    "sdpa": Subject("sdpa", dtypes=(*HALF, torch.float32, torch.float64)),
+    "cpu": Subject("cpu", "cpu"),
+    "triton": Subject("triton"),
+    "torch_flash": Subject("torch_flash", dtypes=HALF, library="aten"),
+    "torch_flash, host offsets": Subject("torch_flash", dtypes=HALF, library="aten", host_offsets=True),
+    "flash_attn 2": Subject("flash_attn", dtypes=HALF, library=2),
+    "flash_attn 3": Subject("flash_attn", dtypes=HALF, library=3, host_offsets=True),
+    "flash_attn 4": Subject("flash_attn", dtypes=HALF, library=4),
+}
+
+
+@pytest.fixture(params=SUBJECTS)
+def each_backend(request, monkeypatch):
+    """Forces each backend in turn. With no GPU, Triton is interpreted and the flash kernels are stand-ins."""
+    subject = SUBJECTS[request.param]
+    if subject.library and DEVICE == "cpu":
+        request.getfixturevalue("gpu").install(subject.library)
+        monkeypatch.setattr(segments, "on_host", lambda offsets, call: subject.host_offsets)
+    if subject.name in ("triton", "flash_attn") and (reason := registry.why_unavailable(registry.find(subject.name))):
+        pytest.skip(reason)
+    with repaired() if subject.name == "triton" else nullcontext(), vitops.use_backend(subject.name):
+        yield subject

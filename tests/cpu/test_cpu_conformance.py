@@ -1,12 +1,9 @@
 """The contract, against float64, on each instruction set."""
 
-import os
 from math import inf, nan
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import vitops
 from vitops.testing import CASES
@@ -36,63 +33,6 @@ def test_case(case, dtype):
 def test_large_case(case, each, loaded):
     case.check("cpu", each)
     case.check("cpu", each, backward=True)
-
-
-@st.composite
-def attention_cases(draw):
-    lengths = st.one_of(st.integers(0, 9), st.integers(0, 140))
-    pairs_of_lengths = draw(st.lists(st.tuples(lengths, lengths), min_size=1, max_size=3))
-    queries, keys = zip(*pairs_of_lengths, strict=True)
-    head_size, k_heads = draw(st.integers(1, 70)), draw(st.integers(1, 2))
-    pairs = draw(st.none() | st.integers(1, head_size // 2)) if head_size > 1 else None
-    layouts = st.sampled_from(["contiguous", "every other", "odd offset", "heads first", "channels first"])
-    sides = st.integers(-1, 80)
-    return AttentionCase(
-        "drawn",
-        queries,
-        keys if pairs is None else None,
-        tail=draw(st.integers(0, 2)),
-        heads=k_heads * draw(st.integers(1, 2)),
-        k_heads=k_heads,
-        head_size=head_size,
-        v_size=draw(st.integers(1, 70)),
-        layout=draw(layouts),
-        pairs=pairs,
-        interleaved=draw(st.booleans()),
-        scale=draw(st.sampled_from([None, -0.1, 0.0])),
-        window=draw(st.none() | st.tuples(sides, sides)),
-    )
-
-
-@settings(
-    max_examples=int(os.environ.get("VITOPS_TEST_EXAMPLES", 25)),
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(case=attention_cases())
-def test_drawn_shapes(case, dtype):
-    """Looks for a wrong index. On a few numbers the ratio of two errors is chance, so the bound is in roundings."""
-
-    def results(function, arguments):
-        leaves = [x.detach().requires_grad_() for x in arguments[:3]]
-        out, lse = function(*leaves, *arguments[3:])
-        upstream = torch.linspace(-1, 1, out.numel()).bfloat16().view(out.shape).to(out.dtype)
-        if not out.requires_grad:
-            return out, lse, *map(torch.zeros_like, leaves)
-        return out, lse, *torch.autograd.grad(out, leaves, upstream, materialize_grads=True)
-
-    def exact(q, k, v, cos, sin=None, *_):
-        if case.pairs:
-            q, k = (oracle.rotary(x, cos, sin, case.interleaved) for x in (q, k))
-        return oracle.attention(q, k, v, case.lengths, case.k_lengths or case.lengths, case.scale, window=case.window)
-
-    arguments = case.arguments(dtype)
-    expected = results(exact, [*(x.double() for x in arguments[:3]), *arguments[3:]])
-    for result, wanted in zip(results(getattr(torch.ops.vitops, case.op), arguments), expected, strict=True):
-        largest = max([1.0, *wanted[wanted.isfinite()].abs().tolist()])
-        roundings = 32 if dtype == torch.float32 else 6
-        torch.testing.assert_close(result.double(), wanted, rtol=0, atol=roundings * torch.finfo(dtype).eps * largest)
 
 
 def test_lse_is_accurate_in_every_dtype(dtype):

@@ -3,6 +3,7 @@
 It asserts what they require or would misread, leaves NaN wherever they write nothing, and has their faults.
 """
 
+from collections import deque
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf, nan
@@ -16,11 +17,11 @@ TILE = 128
 class StrictKernel:
     empty_lse: float  # of a row that sees no key, and of a row of NaN
     reads_past_segments: bool
-    calls: list = field(default_factory=list)
+    calls: deque = field(default_factory=lambda: deque(maxlen=10))
 
     def forward(self, q, k, v, offsets, k_offsets, max_q, max_k, scale, causal, left, right):
         self._check((q, k, v), offsets, k_offsets, max_q, max_k)
-        out, lse = torch.empty_like(q).fill_(nan), torch.full((q.shape[1], len(q)), nan)
+        out, lse = torch.empty_like(q).fill_(nan), torch.full((q.shape[1], len(q)), nan, dtype=torch.float32)
         for rows, keys, visible in self._segments(q, k, offsets, k_offsets, max_q, max_k, causal, left, right):
             count = rows.stop - rows.start
             if keys.start == keys.stop:
@@ -46,7 +47,7 @@ class StrictKernel:
         for rows, keys, visible in self._segments(q, k, offsets, k_offsets, max_q, max_k, causal, left, right):
             qs, gs, ks, vs = (self._tiles(x, at, q) for x, at in ((q, rows), (grad, rows), (k, keys), (v, keys)))
             count, key_count = rows.stop - rows.start, keys.stop - keys.start
-            row_lse, row_dot = torch.full((*qs.shape[:2], 1), inf), torch.zeros(*qs.shape[:2], 1)
+            row_lse, row_dot = qs.new_full((*qs.shape[:2], 1), inf), qs.new_zeros(*qs.shape[:2], 1)
             row_lse[:, :count, 0] = lse[:, rows]
             row_dot[:, :count, 0] = (grad[rows].float() * out[rows].float()).sum(2).T
             if self.empty_lse == -inf:
@@ -97,7 +98,7 @@ class StrictKernel:
 
     def _tiles(self, x, rows, q):
         """`[q's heads, whole tiles, D]`, in float32."""
-        tiles = torch.zeros(_whole_tiles(rows.stop - rows.start), *x.shape[1:])
+        tiles = x.new_zeros(_whole_tiles(rows.stop - rows.start), *x.shape[1:], dtype=torch.float32)
         loaded = x[rows.start : rows.start + len(tiles)] if self.reads_past_segments else x[rows]
         tiles[: len(loaded)] = loaded
         return tiles.repeat_interleave(q.shape[1] // x.shape[1], dim=1).transpose(0, 1)

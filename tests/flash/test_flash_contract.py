@@ -5,8 +5,6 @@ from math import inf, nan
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import vitops
 from vitops.kernels import registry
@@ -51,40 +49,6 @@ def test_conformance(gpu, library, dtype, case):
                 case.check(backend_of(library), dtype, backward=backward)
         else:
             case.check(backend_of(library), dtype, backward=backward)
-
-
-@st.composite
-def random_cases(draw):
-    lengths = draw(st.lists(st.sampled_from([0, 1, 2, 9, 40, 140]), min_size=1, max_size=4))
-    k_lengths = st.lists(st.sampled_from([0, 1, 3, 30, 130]), min_size=len(lengths), max_size=len(lengths))
-    side = st.sampled_from([-1, 0, 2, 35])
-    return AttentionCase(
-        "random",
-        tuple(lengths),
-        draw(st.none() | k_lengths.map(tuple)),
-        tail=draw(st.sampled_from([0, 3])),
-        k_heads=draw(st.sampled_from([1, 2])),
-        head_size=draw(st.sampled_from([12, 16])),
-        v_size=draw(st.sampled_from([None, 21])),
-        window=draw(st.none() | st.tuples(side, side)),
-        causal=draw(st.booleans()),
-        max_seqlen=draw(st.sampled_from([None, 0, 1, 140])),
-        scale=draw(st.sampled_from([None, -0.3])),
-    )
-
-
-@pytest.mark.parametrize("on_host", [False, True], ids=["offsets on the device", "offsets on the host"])
-@pytest.mark.parametrize("library", ["aten", 3])
-def test_random_cases(gpu, monkeypatch, library, on_host):
-    gpu.install(library)
-    monkeypatch.setattr(segments, "on_host", lambda offsets, call: on_host)
-
-    @settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-    @given(random_cases())
-    def check(case):
-        check_both_ways(case, library)
-
-    check()
 
 
 @pytest.mark.parametrize(

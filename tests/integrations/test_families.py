@@ -56,6 +56,13 @@ def test_bad_grid(name, grid, patches, cause):
         tower(pixels[:patches], torch.tensor(grid))
 
 
+def test_a_grid_that_is_not_a_tensor():
+    tower = vitops.patch(stock_and_copy()[1])
+    pixels, grid_thw = make_inputs(tower)
+    with pytest.raises(TypeError, match=r"grid_thw must be a tensor of shape \[images, 3\], got list"):
+        tower(pixels, grid_thw.tolist())
+
+
 def family_row(family):
     kind = "windowed" if family.windows else "plain"
     if not family.windows and (family.resampler or family.position_table is not None):

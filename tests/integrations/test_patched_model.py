@@ -10,7 +10,7 @@ import torch
 import vitops
 from tests.support.models import generate, make_model, make_prompt
 from tests.support.packs import DEVICE
-from tests.support.towers import GRIDS, assert_near, make_inputs, make_tower, run, stock_and_copy
+from tests.support.towers import FAMILY_NAMES, GRIDS, assert_near, make_inputs, make_tower, run, stock_and_copy
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -134,23 +134,29 @@ def test_state_dict_and_save_pretrained(tmp_path):
     assert generate(loaded, prompt) == generate(vitops.unpatch(model), prompt)
 
 
-def test_a_cast_leaves_the_rotary_frequencies_exact(pair):
-    stock, patched = pair
+@pytest.mark.parametrize("name", FAMILY_NAMES)
+def test_a_cast_leaves_the_rotary_frequencies_exact(name):
+    stock, patched = stock_and_copy(name)
     for parameter in stock.parameters():
         parameter.copy_(parameter.bfloat16())
     inputs = make_inputs(stock, GRIDS[8])
-    assert run(patched.bfloat16(), inputs).pooler_output.dtype == torch.bfloat16
+    assert run(vitops.patch(patched).bfloat16(), inputs).last_hidden_state.dtype == torch.bfloat16
     assert_near(run(patched.float(), inputs), run(stock, inputs))
 
 
-def test_loading_through_the_meta_device():
-    stock = make_tower()
+@pytest.mark.parametrize("name", FAMILY_NAMES)
+def test_loading_through_the_meta_device(name):
+    stock = make_tower(name)
     with torch.device("meta"):
-        tower = vitops.patch(type(stock)(stock.config))
-    inputs = make_inputs(stock)
-    assert run(tower, (inputs[0].to("meta"), inputs[1])).pooler_output.shape == run(stock, inputs).pooler_output.shape
+        tower = vitops.patch(type(stock)(stock.config).eval())
     tower.to_empty(device=DEVICE).load_state_dict(stock.state_dict())
-    assert_near(run(tower, inputs), run(stock, inputs))
+    assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))
+
+
+def test_shapes_on_the_meta_device(pair):
+    stock, patched = pair
+    pixels, grid_thw = make_inputs(stock)
+    assert patched.to("meta")(pixels.to("meta"), grid_thw).pooler_output.shape == stock(pixels, grid_thw)[1].shape
 
 
 @pytest.mark.parametrize("spoil", [torch.Tensor.bfloat16, torch.Tensor.half, torch.zeros_like, lambda x: x * torch.nan])

@@ -24,7 +24,8 @@ BAD_TENSORS = [
     ({"cu_seqlens": OFFSETS[None]}, ValueError, r"cu_seqlens must be \[segments \+ 1\], got shape \[1, 3\]"),
     ({"cu_seqlens": OFFSETS[:0]}, ValueError, r"cu_seqlens must be \[segments \+ 1\], got shape \[0\]"),
     ({"cu_seqlens_k": OFFSETS[:2]}, ValueError, r"cu_seqlens_k must have shape \[3\], got \[2\]"),
-    ({"scale": float("nan")}, ValueError, "scale must be finite, got nan"),
+    ({"scale": float("nan")}, ValueError, "scale must be finite.*got nan"),
+    ({"scale": -1e31}, ValueError, r"scale must be finite and at most 1e\+30 in size, got -1e\+31"),
     ({"window": (-2, 3)}, ValueError, r"window must be \(left, right\).*got \(-2, 3\)"),
     ({"window": (1, 2, 3)}, ValueError, r"window must be \(left, right\).*got \(1, 2, 3\)"),
 ]
@@ -39,25 +40,6 @@ def test_attention_arguments(changes, error, message, device):
         torch.ops.vitops.varlen_attention(**arguments)
 
 
-@pytest.mark.parametrize(
-    ("offsets", "cause"),
-    [
-        ([0, 8, 16], "must end at or before the 8 tokens given, got 16"),
-        ([0, 6, 3, 8], "must never fall, got 3 after 6 at index 2"),
-        ([0, -1, 8], "must never fall, got -1 after 0"),
-        ([3, 5], "must start at 0, got 3: pass cumulative offsets, not lengths"),
-    ],
-)
-def test_offset_values(offsets, cause):
-    bad = torch.tensor(offsets)
-    with pytest.raises(ValueError, match=f"cu_seqlens {cause}"):
-        vitops.varlen_attention(Q, K, V, bad)
-    with pytest.raises(ValueError, match=f"cu_seqlens {cause}"):
-        vitops.rotary_attention(Q, K, V, COS, SIN, bad)
-    with pytest.raises(ValueError, match=f"cu_seqlens_k {cause}"):
-        vitops.varlen_attention(Q, K, V, torch.zeros_like(bad), bad)
-
-
 def test_host_offsets_during_graph_capture(monkeypatch):
     """A replay would not see their new values, whichever backend ran."""
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
@@ -67,6 +49,14 @@ def test_host_offsets_during_graph_capture(monkeypatch):
     for offsets in ((OFFSETS, None), (on_gpu, OFFSETS)):
         with pytest.raises(ValueError, match="a CUDA graph cannot follow cu_seqlens on the CPU"):
             checked_fields(q, q, q, *offsets)
+
+
+def test_a_trained_scale_is_refused():
+    scale = torch.tensor(0.3, requires_grad=True)
+    with pytest.raises(TypeError, match="scale must be a number, got a tensor that requires grad"):
+        vitops.varlen_attention(Q, K, V, OFFSETS, scale=scale)
+    with pytest.raises(TypeError, match="scale must be a number"):
+        vitops.rotary_attention(Q, K, V, COS, SIN, OFFSETS, scale=scale)
 
 
 def test_mixed_devices():

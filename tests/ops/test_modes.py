@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 import vitops
-from tests.support.packs import DEVICE, assert_right, pack, tables
+from tests.support.packs import DEVICE, pack, tables
 
 OFFSETS = torch.tensor([0, 5, 7])  # one row of tail
 
@@ -110,12 +110,6 @@ def test_rotary_keeps_no_input_for_backward():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
         vitops.rotary_qk(q.requires_grad_(), k, cos, sin)
     assert saved == [cos.shape, sin.shape]
-
-
-@pytest.mark.parametrize("hint", [None, 0, 2, 5, torch.tensor(1)])
-def test_wrapper_takes_any_hint(hint):
-    q, k, v, offsets = pack()
-    assert_right(vitops.varlen_attention(q, k, v, offsets.cpu(), max_seqlen=hint), q, k, v)
 
 
 def test_import_needs_torch_and_einops_alone():

@@ -1,4 +1,4 @@
-import math
+import cmath
 
 import pytest
 import torch
@@ -20,19 +20,32 @@ def test_axial(axes, head_size, pairs):
         assert_angles(vitops.axial_tables(positions, head_size, theta=500), angles)
 
 
-@pytest.mark.parametrize(("interleaved", "owners"), [(False, "00001122"), (True, "01201200")])
+@pytest.mark.parametrize(
+    ("sections", "dealt_out", "owners"),
+    [
+        ((4, 2, 2), False, "00001122"),
+        ((4, 2, 2), True, "01201200"),
+        ((16, 24, 24), False, "0" * 16 + "1" * 24 + "2" * 24),  # Qwen2.5-VL
+        ((24, 20, 20), True, "012" * 20 + "0000"),  # Qwen3-VL
+        ((11, 11, 10), True, "012" * 10 + "01"),
+        ((3, 0, 2), False, "00022"),
+    ],
+)
 @pytest.mark.parametrize("neighbours", [False, True])
-def test_mrope(interleaved, owners, neighbours):
-    positions = torch.tensor([[0, 1, 1, 1, 9], [0, 1, 2, 5, 9], [0, 4, 3, 7, 9]])
-    angles = [[token[int(axis)] * 1e4 ** (-i / 8) for i, axis in enumerate(owners)] for token in positions.T.tolist()]
-    cos, sin = vitops.mrope_tables(positions, 16, (4, 2, 2), interleaved_sections=interleaved)
-    assert_angles((cos, sin), angles)
-    # A pair that starts as (1, 0) ends as (cos, sin) of its angle.
-    x = torch.zeros(5, 1, 16)
-    first, second = (6, 7) if neighbours else (3, 11)
-    x[..., first] = 1
-    turned = vitops.rotary(x, cos, sin, interleaved=neighbours)[3, 0]
-    assert [turned[first], turned[second]] == pytest.approx([math.cos(angles[3][3]), math.sin(angles[3][3])], abs=1e-6)
+def test_mrope(sections, dealt_out, owners, neighbours):
+    pairs, positions = len(owners), torch.tensor([[0, 1, 1, 1, 9], [0, 1, 2, 5, 9], [0, 4, 3, 7, 9]])
+    angles = [[at[int(axis)] * 1e4 ** (-i / pairs) for i, axis in enumerate(owners)] for at in positions.T.tolist()]
+    tables = vitops.mrope_tables(positions, 2 * pairs, sections, interleaved_sections=dealt_out)
+    assert_angles(tables, angles)
+
+    x = torch.randn(5, 1, 2 * pairs + 3, generator=torch.Generator().manual_seed(0))
+    expected = x[:, 0].tolist()
+    for row, row_angles in zip(expected, angles, strict=True):
+        for pair, angle in enumerate(row_angles):
+            a, b = (2 * pair, 2 * pair + 1) if neighbours else (pair, pair + pairs)
+            turned = complex(row[a], row[b]) * cmath.exp(1j * angle)
+            row[a], row[b] = turned.real, turned.imag
+    torch.testing.assert_close(vitops.rotary(x, *tables, interleaved=neighbours)[:, 0], torch.tensor(expected))
 
 
 @pytest.mark.parametrize(
@@ -40,6 +53,7 @@ def test_mrope(interleaved, owners, neighbours):
     [
         (lambda p: vitops.mrope_tables(p, 16, (4, 2, 1)), r"sum to half of rotary_size, 16, got \[4, 2, 1\]"),
         (lambda p: vitops.mrope_tables(p, 16, (9, 2, -3)), "sections must be counts"),
+        (lambda p: vitops.mrope_tables(p[:0], 0, ()), r"sections must be counts.*got \[\]"),
         (lambda p: vitops.mrope_tables(p.T, 16, (4, 2, 2)), r"positions must be \[3 axes.*got shape \[5, 3\]"),
         (lambda p: vitops.axial_tables(p[0], 16), r"positions must be \[..., tokens, axes\]"),
         (lambda p: vitops.axial_tables(p.T, 16, theta=0), "theta must be positive, got 0"),

@@ -21,4 +21,6 @@ def tables(tokens=8, pairs=4, dtype=torch.float32, device=DEVICE):
 
 def assert_right(out, q, k, v, lengths=(5, 3), **options):
     exact, _ = oracle.attention(q.double(), k.double(), v.double(), lengths, lengths, **options)
-    torch.testing.assert_close(out, exact.to(q.dtype))
+    # In half precision, kernels round the weights before they multiply them by v.
+    tolerance = {"rtol": 0, "atol": torch.finfo(q.dtype).eps * v.abs().max().item()} if q.element_size() == 2 else {}
+    torch.testing.assert_close(out, exact.to(q.dtype), **tolerance)

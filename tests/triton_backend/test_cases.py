@@ -1,9 +1,7 @@
-"""The conformance cases, and random ones, on a GPU or else under the repaired interpreter."""
+"""The conformance cases, on a GPU or else under the repaired interpreter."""
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from vitops.kernels.triton import MAX_HEAD_SIZE, is_interpreted
 from vitops.testing import CASES
@@ -46,36 +44,9 @@ def test_conformance(case, dtype, backward):
         AttentionCase("fused, float64 tables", (70, 9), heads=1, pairs=8, table_dtype=torch.float64),
         AttentionCase("fused, negative scale", (70, 9), heads=1, pairs=8, scale=-0.3),
         AttentionCase("NaN between long segments", (70, 90, 80), heads=1, nan_segment=1),
-        AttentionCase("a scale that float32 cannot hold", (9, 70), heads=1, scale=1e-60, causal=True),
         AttentionCase("a search of three rounds", (*[0] * 700, 5, *[0] * 1500, 70, 0, 3, *[0] * 99), heads=1, tail=4),
     ],
     ids=lambda case: case.name,
 )
 def test_cases_aimed_at_these_kernels(case, backward):
     case.check("triton", torch.bfloat16, DEVICE, backward=backward)
-
-
-@st.composite
-def random_cases(draw):
-    length = st.sampled_from([0, 0, 1, 5, 31, 63, 64, 65, 127, 129, 150])
-    lengths = (20, *draw(st.lists(length, max_size=3)))
-    head_size = draw(st.sampled_from([8, 24, 72]))
-    pairs = draw(st.none() | st.integers(1, head_size // 2))
-    k_lengths = None if pairs else draw(st.none() | st.tuples(st.just(30), *[length] * (len(lengths) - 1)))
-    side = st.sampled_from([-1, 0, 1, 62, 63, 64, 65, 128])
-    return AttentionCase(
-        "random", lengths, k_lengths, tail=draw(st.sampled_from([0, 1, 70])), head_size=head_size, pairs=pairs,
-        heads=draw(st.integers(1, 2)), k_heads=1, interleaved=draw(st.booleans()), window=(draw(side), draw(side)),
-        lse_grad=draw(st.booleans()),
-    )  # fmt: skip
-
-
-@pytest.mark.parametrize("examples", [8, pytest.param(200, marks=pytest.mark.slow)])
-def test_random_packs_and_masks(examples):
-    @settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
-    @given(random_cases())
-    def check(case):
-        case.check("triton", torch.float16, DEVICE)
-        case.check("triton", torch.float16, DEVICE, backward=True)
-
-    check()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from vitops.meta.grid import padded_offsets, taps_per_axis
+from vitops.meta.grid import TAPS_PER_AXIS, padded_offsets
 
 _CUBIC_SHARPNESS = -0.75  # as in F.interpolate
 
@@ -82,7 +82,7 @@ def interpolation(
         source = place * (table_size - 1) / (size - 1).clamp(min=1)
     else:
         source = (place + 0.5) * table_size / size - 0.5
-    count = taps_per_axis(mode)
+    count = TAPS_PER_AXIS[mode]
     taps = source.floor().unsqueeze(2) + torch.arange(1 - count // 2, 1 + count // 2, device=grid.device)
     distance = (source.unsqueeze(2) - taps).abs()
     row_weights, column_weights = 1 - distance if mode == "bilinear" else _cubic(distance)

@@ -36,9 +36,11 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
 
 
-def check_positive(name: str, value: int) -> None:
+def check_positive(name: str, value: int, limit: int | None = None) -> None:
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value}")
+    if limit is not None and value > limit:
+        raise ValueError(f"{name} must be at most {limit}, got {value}")
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

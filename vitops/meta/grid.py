@@ -9,22 +9,24 @@ from torch import Tensor
 
 from vitops.meta.checks import check_index, check_positive
 
-_TAPS_PER_AXIS = {"bilinear": 2, "bicubic": 4}
+TAPS_PER_AXIS = {"bilinear": 2, "bicubic": 4}
 _MAX_PATCHES = 2**31 - 1  # offsets are int32
+_MAX_SIDE = 2**15  # of a merged token or a position table, so that its square is below that
 
 
-def check_grid(grid_thw: Tensor, merge_size: int) -> None:
+def check_grid(grid_thw: Tensor, num_patches: int, merge_size: int) -> None:
     check_index("grid_thw", grid_thw)
     if grid_thw.dim() != 2 or grid_thw.shape[1] != 3:
         raise ValueError(f"grid_thw must be [images, 3], got shape {list(grid_thw.shape)}")
-    check_positive("merge_size", merge_size)
+    check_positive("merge_size", merge_size, _MAX_SIDE)
+    # A symbolic count is checked when the op runs. A guard on it would narrow an export's range.
+    if isinstance(num_patches, int) and not 0 <= num_patches <= _MAX_PATCHES:
+        raise ValueError(f"num_patches, the total of grid_thw, must be from 0 to {_MAX_PATCHES}, got {num_patches}")
 
 
 def check_grid_values(grid_thw: Tensor, num_patches: int, merge_size: int) -> None:
     """For real tensors. On a GPU the grid is not read back: a bad one fails a device-side assertion."""
-    check_grid(grid_thw, merge_size)
-    if not 0 <= num_patches <= _MAX_PATCHES:
-        raise ValueError(f"num_patches, the total of grid_thw, must be from 0 to {_MAX_PATCHES}, got {num_patches}")
+    check_grid(grid_thw, num_patches, merge_size)
     if grid_thw.is_cuda:
         assert_grid_on_device(grid_thw, num_patches, merge_size)
         return
@@ -51,10 +53,10 @@ def assert_grid_on_device(grid_thw: Tensor, num_patches: int, merge_size: int) -
     )
 
 
-def taps_per_axis(mode: str) -> int:
-    if mode not in _TAPS_PER_AXIS:
-        raise ValueError(f"mode must be one of {', '.join(_TAPS_PER_AXIS)}, got {mode!r}")
-    return _TAPS_PER_AXIS[mode]
+def check_interpolation(table_size: int, mode: str) -> None:
+    check_positive("table_size", table_size, _MAX_SIDE)
+    if mode not in TAPS_PER_AXIS:
+        raise ValueError(f"mode must be one of {', '.join(TAPS_PER_AXIS)}, got {mode!r}")
 
 
 def padded_offsets(grid_thw: Tensor, num_patches: int, merge_size: int) -> Tensor:

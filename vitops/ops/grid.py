@@ -17,7 +17,7 @@ def _checked(grid_thw: Tensor, num_patches: int, merge_size: int) -> Tensor:
 
 
 def _fake_checked(grid_thw: Tensor, num_patches: int, merge_size: int) -> Tensor:
-    meta.check_grid(grid_thw, merge_size)
+    meta.check_grid(grid_thw, num_patches, merge_size)
     return grid_thw.new_empty(grid_thw.shape, dtype=torch.int64)
 
 
@@ -41,7 +41,7 @@ def _cu_seqlens(grid_thw: Tensor, num_patches: int, merge_size: int, per_frame: 
 
 
 def _fake_cu_seqlens(grid_thw: Tensor, num_patches: int, merge_size: int, per_frame: bool = True) -> Tensor:
-    meta.check_grid(grid_thw, merge_size)
+    meta.check_grid(grid_thw, num_patches, merge_size)
     if per_frame:
         return meta.padded_offsets(grid_thw, num_patches, merge_size)
     return grid_thw.new_empty(grid_thw.shape[0] + 1, dtype=torch.int32)
@@ -67,7 +67,7 @@ define(f"grid_windows({_GRID}, int window_size) -> (Tensor order, Tensor cu_seql
 def _interpolation(
     grid_thw: Tensor, num_patches: int, merge_size: int, table_size: int, mode: str, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
-    check_positive("table_size", table_size)
+    meta.check_interpolation(table_size, mode)
     grid = _checked(grid_thw, num_patches, merge_size)
     return kernels.interpolation(grid, num_patches, merge_size, table_size, mode, align_corners)
 
@@ -75,8 +75,8 @@ def _interpolation(
 def _fake_interpolation(
     grid_thw: Tensor, num_patches: int, merge_size: int, table_size: int, mode: str, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
-    check_positive("table_size", table_size)
-    indices = _fake_checked(grid_thw, num_patches, merge_size).new_empty((num_patches, meta.taps_per_axis(mode) ** 2))
+    meta.check_interpolation(table_size, mode)
+    indices = _fake_checked(grid_thw, num_patches, merge_size).new_empty((num_patches, meta.TAPS_PER_AXIS[mode] ** 2))
     return indices, indices.new_empty(indices.shape, dtype=torch.float32)
 
 

@@ -10,7 +10,14 @@ from vitops.kernels import dispatch
 from vitops.kernels.calls import AttentionBackwardCall, RotaryAttentionCall
 from vitops.meta.attention import attention_gradients, attention_outputs, check_attention, check_attention_gradients
 from vitops.meta.rotary import check_rotary, table_gradients
-from vitops.ops.attention import BACKWARD_ARGUMENTS, OPTIONS, checked_fields, derivative_through, usable_hint
+from vitops.ops.attention import (
+    BACKWARD_ARGUMENTS,
+    OPTIONS,
+    check_scale_is_constant,
+    checked_fields,
+    derivative_through,
+    usable_hint,
+)
 from vitops.ops.library import define
 
 
@@ -48,6 +55,7 @@ def rotary_attention(  # type: ignore[misc]
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`rotary_qk` and then `varlen_attention`, without the trip through memory. The tables are `[T, R/2]`."""
+    check_scale_is_constant(scale)
     hint = None if torch.compiler.is_compiling() else usable_hint(max_seqlen)
     results: tuple[Tensor, Tensor] = torch.ops.vitops.rotary_attention.default(
         q, k, v, cos, sin, cu_seqlens, interleaved, hint, scale, causal, window

@@ -53,7 +53,7 @@ def mrope_tables(
         `(cos, sin)`, each `[..., T, R/2]`.
     """
     axes, pairs = len(sections), sum(sections)
-    if 2 * pairs != rotary_size or min(sections) < 0:
+    if not sections or 2 * pairs != rotary_size or min(sections) < 0:
         raise ValueError(
             f"sections must be counts that sum to half of rotary_size, {rotary_size}, got {list(sections)}"
         )

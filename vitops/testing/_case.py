@@ -3,7 +3,7 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Case(ABC):
+    """Only `name` and `check` are public."""
+
     name: str
     _: KW_ONLY
     heads: int = 2
@@ -30,6 +32,8 @@ class Case(ABC):
     pairs: int | None = None  # columns of the rotary tables
     interleaved: bool = False
     table_dtype: torch.dtype | None = None  # float32 by default; float64 beside float64
+    default_dtype: torch.dtype | None = None  # while the op runs
+    inference_mode: bool = False  # for the call; with `backward`, for one before it
     large: bool = False  # too slow for an interpreter or an emulator
 
     @property
@@ -47,13 +51,14 @@ class Case(ABC):
         inputs = self._given(values)
         before = {name: x.clone() for name, x in inputs.items()}
         upstream = self._upstream(values) if backward else None
-        with use_backend(backend) if backend else nullcontext(), _uninitialised_memory_as_nan():
-            results = _evaluate(self._run, inputs, upstream and self._given_upstream(upstream))
+        given_upstream = upstream and self._given_upstream(upstream)
+        with forcing(backend), _uninitialised_memory_as_nan(), _default_dtype(self.default_dtype):
+            results = self._results(inputs, given_upstream)
         for name, x in inputs.items():
             if not torch.allclose(x, before[name], rtol=0, atol=0, equal_nan=True):
                 raise AssertionError(f"{name} was written to")
-        pytorch = _evaluate(self._oracle, values, upstream)
-        exact = _evaluate(self._oracle, _in_float64(values), upstream and _in_float64(upstream))
+        pytorch = evaluate(self._oracle, values, upstream)
+        exact = evaluate(self._oracle, _in_float64(values), upstream and _in_float64(upstream))
         storages = {x.untyped_storage().data_ptr() for x in inputs.values()}
         for name, result in results.items():
             if not result.is_contiguous() or (result.numel() and result.untyped_storage().data_ptr() in storages):
@@ -77,8 +82,19 @@ class Case(ABC):
     @abstractmethod
     def _output_names(self) -> Sequence[str]: ...
 
+    def _results(self, inputs: Tensors, upstream: Tensors | None) -> Tensors:
+        if self.inference_mode:
+            with torch.inference_mode():
+                results = self._run({name: x.clone() for name, x in inputs.items()})
+            if upstream is None:
+                return results
+        return evaluate(self._run, inputs, upstream)
+
     def _run(self, inputs: Tensors) -> Tensors:
-        outputs = getattr(torch.ops.vitops, self.op)(*self._arguments(inputs))
+        return self._call(self._arguments(inputs))
+
+    def _call(self, arguments: Sequence[Any]) -> Tensors:
+        outputs = getattr(torch.ops.vitops, self.op)(*arguments)
         return dict(zip(self._output_names(), outputs if isinstance(outputs, tuple) else [outputs], strict=True))
 
     def _upstream(self, values: Tensors) -> Tensors:
@@ -128,7 +144,7 @@ def _in_float64(tensors: Tensors) -> Tensors:
     return {name: x.cpu().double() for name, x in tensors.items()}
 
 
-def _evaluate(function: Callable[[Tensors], Tensors], inputs: Tensors, upstream: Tensors | None) -> Tensors:
+def evaluate(function: Callable[[Tensors], Tensors], inputs: Tensors, upstream: Tensors | None) -> Tensors:
     """The outputs of `function`, or the gradients of its inputs if the outputs' gradients are given."""
     if upstream is None:
         return function(inputs)
@@ -141,6 +157,20 @@ def _evaluate(function: Callable[[Tensors], Tensors], inputs: Tensors, upstream:
         materialize_grads=True,
     ) if names else [x.new_zeros(x.shape) for x in leaves.values()]  # fmt: skip
     return {f"grad_{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+
+
+def forcing(backend: str | None) -> AbstractContextManager[None]:
+    return use_backend(backend) if backend else nullcontext()
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype or before)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 @contextmanager

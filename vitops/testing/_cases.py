@@ -4,6 +4,8 @@ import torch
 
 from vitops.testing._attention_case import AttentionCase as Attention
 from vitops.testing._case import Case
+from vitops.testing._history_cases import ReplayCase as Replay
+from vitops.testing._history_cases import RetentionCase as Retention
 from vitops.testing._rotary_case import RotaryCase as Rotary
 
 _RAGGED = (37, 5, 70, 1, 19)
@@ -64,10 +66,18 @@ CASES: tuple[Case, ...] = (
     Attention("scale", _RAGGED, scale=0.7),
     Attention("negative scale", _RAGGED, scale=-0.4, causal=True),
     Attention("zero scale", _RAGGED, scale=0.0, window=(5, 5)),
+    Attention("a scale that float32 cannot hold", (9, 70), heads=1, scale=1e-60, causal=True),
     Attention("outliers", (260, 64), head_size=80, values="outliers"),
     Attention("scores past float16", (70, 3), head_size=80, values="forty"),
     Attention("rising scores", (300,), values="rising"),
     Attention("gradient of lse", _QUERIES, _KEYS, causal=True, tail=2, lse_grad=True),
+    # What came before, and global settings
+    Replay("new offsets in the same tensor", (9, 0, 70, 4), earlier_lengths=(40, 20, 20, 6), tail=3),
+    Replay("new offsets in the same tensor, host", (9, 74), earlier_lengths=(50, 33), offsets="host", causal=True),
+    Retention("1,000 layouts", (60, 60), heads=1, large=True),
+    Attention("inference mode", (70, 9), inference_mode=True, window=(9, 2), tail=2),
+    Attention("float16 as the default dtype", (70, 9), default_dtype=torch.float16, causal=True, tail=2),
+    Attention("float64 as the default dtype", (70, 9), default_dtype=torch.float64, pairs=8, lse_grad=True),
     # Fused rotary
     Attention("fused", (64, 64, 16, 32, 90, 4), head_size=80, pairs=40, layout="packed"),
     Attention("fused, head size 72", (70, 30), head_size=72, pairs=36, layout="packed"),
@@ -78,6 +88,8 @@ CASES: tuple[Case, ...] = (
     Attention("fused, tail", (5, 0, 6), pairs=8, tail=5, lse_grad=True),
     Attention("fused, NaN in a neighbour", (21, 9, 30), pairs=8, nan_segment=1),
     Attention("fused, strided", _RAGGED, pairs=8, layout="every other"),
+    Attention("fused, odd storage offset", (70, 9), pairs=8, layout="odd offset", grad_layout="expanded"),
+    Attention("fused, expanded", (70, 9), pairs=8, layout="expanded", grad_layout="every other"),
     Attention("fused, bfloat16 tables", _RAGGED, pairs=8, table_dtype=torch.bfloat16),
     Attention("fused, no tokens", (), pairs=8),
     # Rotary
@@ -95,6 +107,9 @@ CASES: tuple[Case, ...] = (
     Rotary("rotary, bfloat16 tables", pairs=8, table_dtype=torch.bfloat16),
     Rotary("rotary, float16 tables", pairs=8, table_dtype=torch.float16),
     Rotary("rotary, float64 tables", pairs=8, table_dtype=torch.float64),
+    Rotary("rotary, expanded", pairs=8, layout="expanded"),
+    Rotary("rotary, inference mode", pairs=8, inference_mode=True),
+    Rotary("rotary, float16 as the default dtype", pairs=8, default_dtype=torch.float16),
     Rotary("q and k", head_size=80, pairs=40, heads=16, k_heads=16, layout="packed"),
     Rotary("q and k, grouped", pairs=5, heads=6, k_heads=2, interleaved=True, layout="odd offset"),
     Rotary("q and k, batched", pairs=8, k_heads=1, batch=(2,), table_batch=(2,), layout="heads first"),

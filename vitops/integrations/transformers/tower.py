@@ -42,6 +42,8 @@ def forward(
         hooks.install()
 
     pixels, grid_thw = arguments.pop(parameters[0]), arguments.pop("grid_thw")
+    if not isinstance(grid_thw, Tensor):
+        raise TypeError(f"grid_thw must be a tensor of shape [images, 3], got {type(grid_thw).__name__}")
     patches, merge_size = pixels.shape[family.patch_dim], tower.config.spatial_merge_size
     # Stock code cannot reshape zero patches, and a compiled block would compile again for one. A count
     # that is not whole merged tokens is an error, which a trace must live through for the grid op to report.

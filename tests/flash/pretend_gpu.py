@@ -1,9 +1,8 @@
+"""The CPU in the place of a GPU, with stand-ins for the flash libraries."""
+
 import sys
 from dataclasses import replace
 from math import inf
-
-import pytest
-import torch
 
 from tests.flash import libraries
 from tests.flash.strict_kernel import StrictKernel
@@ -42,13 +41,3 @@ class PretendGpu:
     def add_triton(self):
         """A backend that takes every call, at the rank of `triton`."""
         registry.add(replace(registry.find("reference"), name="triton", priority=20))
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("the real kernels are tested instead")
-    versions.load.cache_clear()
-    with torch.library._scoped_library("aten", "IMPL") as aten:
-        yield PretendGpu(monkeypatch, aten)
-    versions.load.cache_clear()

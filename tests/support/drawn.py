@@ -1,0 +1,85 @@
+"""Conformance cases drawn at random. VITOPS_TEST_EXAMPLES says how many a test gets."""
+
+import os
+
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from vitops.testing._attention_case import AttentionCase
+from vitops.testing._rotary_case import RotaryCase
+
+EXAMPLES = int(os.environ.get("VITOPS_TEST_EXAMPLES", 30))
+
+# Kernels change course at their tiles' edges.
+lengths = st.integers(0, 9) | st.sampled_from([15, 16, 17, 31, 63, 64, 65, 127, 128, 129]) | st.integers(0, 150)
+head_sizes = st.sampled_from([8, 16, 64, 72, 80]) | st.integers(1, 100)
+sides = st.sampled_from([-1, 0, 1, 62, 63, 64, 65, 128]) | st.integers(-1, 80)
+grad_layouts = st.sampled_from(["contiguous", "every other", "odd offset", "heads first", "channels first", "expanded"])
+layouts = grad_layouts | st.just("packed")
+table_dtypes = st.sampled_from([None, torch.bfloat16, torch.float16])
+names = st.integers(0, 2**32).map("seed {}".format)  # a case's values follow from its name
+
+
+@st.composite
+def attention_cases(draw, lse_grad=True, one_at_least=0):
+    """One of the segments has `one_at_least` queries and keys."""
+
+    def with_that_segment(others):
+        return (*others[:place], one_at_least + draw(lengths), *others[place:])
+
+    others = draw(st.lists(lengths, max_size=3))
+    place = draw(st.integers(0, len(others)))
+    queries = with_that_segment(others)
+    head_size, k_heads, layout = draw(head_sizes), draw(st.integers(1, 2)), draw(layouts)
+    pairs = draw(st.none() | st.integers(0, head_size // 2))
+    own_keys = pairs is None and layout != "packed" and draw(st.booleans())
+    return AttentionCase(
+        draw(names),
+        queries,
+        with_that_segment([draw(lengths) for _ in others]) if own_keys else None,
+        tail=draw(st.sampled_from([0, 1, 3, 70])),
+        heads=k_heads * draw(st.integers(1, 3)),
+        k_heads=k_heads,
+        head_size=head_size,
+        v_size=draw(st.none() | head_sizes),
+        layout=layout,
+        grad_layout=draw(grad_layouts),
+        pairs=pairs,
+        interleaved=draw(st.booleans()),
+        table_dtype=draw(table_dtypes),
+        scale=draw(st.sampled_from([None, None, 0.2, -0.1, 0.0])),
+        causal=draw(st.booleans()),
+        window=draw(st.none() | st.tuples(sides, sides)),
+        max_seqlen=draw(st.sampled_from([None, 0, 1, 150])),
+        offsets=draw(st.sampled_from(["int32", "int64", "strided", "host"])),
+        nan_segment=draw(st.sampled_from([None, *range(place), *range(place + 1, len(queries))])),
+        lse_grad=lse_grad and draw(st.booleans()),
+    )
+
+
+@st.composite
+def rotary_cases(draw):
+    head_size, batch = draw(head_sizes), tuple(draw(st.lists(st.integers(0, 3), max_size=2)))
+    return RotaryCase(
+        draw(names),
+        tokens=draw(lengths),
+        batch=batch,
+        table_batch=tuple(draw(st.sampled_from([size, 1])) for size in batch[draw(st.integers(0, len(batch))) :]),
+        heads=draw(st.integers(1, 5)),
+        k_heads=draw(st.none() | st.integers(1, 3)),
+        head_size=head_size,
+        pairs=draw(st.integers(0, head_size // 2)),
+        interleaved=draw(st.booleans()),
+        table_dtype=draw(table_dtypes),
+        layout=draw(layouts),
+        grad_layout=draw(grad_layouts),
+    )
+
+
+def for_all(*strategies, examples=EXAMPLES):
+    """Run the decorated function at once, on the same examples every time."""
+    seeded = settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+    )
+    return lambda function: seeded(given(*strategies)(function))()
