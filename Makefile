@@ -10,7 +10,7 @@ WORKERS ?= 2
 # For each property-based test, in its long form.
 EXAMPLES ?= 500
 
-.PHONY: demo test lint test-families test-properties
+.PHONY: demo test lint test-families test-properties test-package
 
 demo: $(INSTALLED)
 	$(PYTHON) -m vitops demo
@@ -22,6 +22,7 @@ lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 
 # Every family under Inductor, `vitops.compile`, `vitops.export` and AOTInductor, and training under Inductor.
 test-families: $(INSTALLED)
@@ -30,6 +31,10 @@ test-families: $(INSTALLED)
 test-properties: $(INSTALLED) flash-layers
 	VITOPS_TEST_EXAMPLES=$(EXAMPLES) $(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal \
 		tests/test_properties.py tests/cpu/test_cpu_properties.py
+
+# Real installs of the wheel and of the last commit, in a temporary environment of about 7 GB.
+test-package: $(INSTALLED)
+	$(PYTHON) -m pytest -q tests/packaging
 
 $(INSTALLED): pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(BASE_PYTHON) -m venv $(VENV)

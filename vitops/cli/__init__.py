@@ -17,12 +17,21 @@ _COMMANDS: dict[str, ModuleType] = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="vitops", description="Attention and rotary ops for packed vision towers.")
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vitops", description="Attention and rotary ops for packed vision towers.", allow_abbrev=False
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    arguments = parser.parse_args(argv)
+        # An abbreviated option would stop working once another with the same start was added.
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
     except UsageError as error:
