@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from vitops.kernels.adapters import sign_and_size
 from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
@@ -39,6 +40,9 @@ from vitops.meta.attention import attention_outputs
 LOG2_E = tl.constexpr(log2(e))
 # The running maximum starts here: from -inf, a row that has seen no key yet would give NaN.
 _LOWEST = tl.constexpr(-3e38)
+# Under a register cap, what triton 3.9 hoists out of the loop over keys is spilled. To work it out again in each
+# step costs 5% more instructions.
+_HOISTING_SPILLS = TorchVersion(triton.__version__) >= "3.9"
 
 
 @triton.jit
@@ -105,7 +109,7 @@ def long_kernel(
     q, k, v, out, lse,
     cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale,
     SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr,
-    SHORT: tl.constexpr, BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
+    SHORT: tl.constexpr, BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, RECOMPUTE: tl.constexpr,
 ):  # fmt: skip
     query_side, key_side = Side(cu_seqlens, tokens, left), Side(cu_seqlens_k, keys, right)
     row, tile_end, head, segment, count = tile_of_program(query_side, heads, segments, BLOCK)
@@ -117,7 +121,7 @@ def long_kernel(
             weighted = zeros(BLOCK, V_SPANS)
             peak = tl.full((BLOCK,), _LOWEST, tl.float32)
             total = tl.full((BLOCK,), 0.0, tl.float32)
-            for visited in range(chunk.visit_first, chunk.visit_end, KEY_BLOCK):
+            for visited in tl.range(chunk.visit_first, chunk.visit_end, KEY_BLOCK, disable_licm=RECOMPUTE):
                 key_rows = visited + tl.arange(0, KEY_BLOCK)
                 key_inside = key_rows < chunk.visit_end
                 keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
@@ -153,6 +157,6 @@ def run(call: AttentionCall) -> tuple[Tensor, Tensor]:
         launch(
             long_kernel, -(-tokens // long.rows) * heads, long,
             long_q, long_k, v, out_view, lse, *pack, scale, spans, v_spans, dot_precision,
-            short.rows, long.rows, long.visited,
+            short.rows, long.rows, long.visited, _HOISTING_SPILLS and long.registers is not None,
         )  # fmt: skip
     return out, lse
