@@ -10,7 +10,7 @@ WORKERS ?= 2
 # For each property-based test, in its long form.
 EXAMPLES ?= 500
 
-.PHONY: demo test lint test-families test-properties test-package
+.PHONY: demo test lint test-families test-properties test-package test-docs
 
 demo: $(INSTALLED)
 	$(PYTHON) -m vitops demo
@@ -35,6 +35,9 @@ test-properties: $(INSTALLED) flash-layers
 # Real installs of the wheel and of the last commit, in a temporary environment of about 7 GB.
 test-package: $(INSTALLED)
 	$(PYTHON) -m pytest -q tests/packaging
+
+test-docs: $(INSTALLED)
+	$(PYTHON) -m pytest -q -rs tests/test_docs.py
 
 $(INSTALLED): pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(BASE_PYTHON) -m venv $(VENV)

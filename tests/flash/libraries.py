@@ -25,7 +25,7 @@ def _source(path):
 
 
 @cache
-def _layer(path):
+def layer(path):
     spec = importlib.util.spec_from_file_location(Path(path).parent.name + "_layer", _source(path))
     module = importlib.util.module_from_spec(spec)
     extensions = ("flash_attn_2_cuda", "flash_attn_3", "flash_attn_3._C")
@@ -54,7 +54,7 @@ def version_2(kernel):
         grads = kernel.backward(grad, q, k, v, out, lse, (dq, dk, dv), cu_q, cu_k, max_q, max_k, scale, causal, left, right)  # fmt: skip # noqa: E501
         return *grads, torch.empty(0)
 
-    module = _layer("2/flash_attn/flash_attn_interface.py")
+    module = layer("2/flash_attn/flash_attn_interface.py")
     module.flash_attn_gpu = SimpleNamespace(varlen_fwd=varlen_fwd, varlen_bwd=varlen_bwd)
     return {"flash_attn.flash_attn_interface": module}
 
@@ -71,7 +71,7 @@ def version_3(kernel):
         assert (used_q, used_k, softcap) == (None, None, 0)
         return *kernel.backward(grad, q, k, v, out, lse, (dq, dk, dv), cu_q, cu_k, *options), None
 
-    module = _layer("2/hopper/flash_attn_interface.py")
+    module = layer("2/hopper/flash_attn_interface.py")
     module.flash_attn_3_cuda = SimpleNamespace(fwd=fwd, bwd=bwd)
     return {"flash_attn_interface": module}
 

@@ -3,13 +3,12 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("vllm_world")]
+from tests.support.docs import ROOT, samples
 
-ROOT = Path(__file__).parents[2]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("vllm_world")]
 
 
 def output_of(*arguments):
@@ -17,7 +16,7 @@ def output_of(*arguments):
 
 
 def test_sample():
-    (sample,) = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/vllm.md").read_text(), re.MULTILINE | re.DOTALL)
+    (sample,) = samples("docs/vllm.md")
     assert "Backend: cpu" in output_of("-c", sample)
 
 
