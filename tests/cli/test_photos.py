@@ -1,5 +1,7 @@
 """However a photo was saved, the tower is shown what a person would see."""
 
+import struct
+
 import pytest
 import torch
 
@@ -43,6 +45,7 @@ SAVED = {
     "fax.tiff": (halves("1", 1, 0), {}, WHITE, BLACK),
     "16 bits.png": (sixteen_bits("<"), {}, GREY, BLACK),
     "16 bits, big-endian.tiff": (sixteen_bits(">"), {}, GREY, BLACK),
+    "16 bits.pgm": (sixteen_bits("<"), {}, GREY, BLACK),
     "palette.png": (with_palette(), {}, RED, BLUE),
     "transparent palette.gif": (with_palette(), {"transparency": 1}, RED, WHITE),
     "alpha.png": (halves("RGBA", (*BLACK, 0), (*BLACK, 155)), {}, WHITE, GREY),
@@ -64,13 +67,19 @@ def test_colours(name, tmp_path):
 @pytest.mark.parametrize(
     ("orientation", "size", "top_left"), [(2, (64, 32), BLUE), (6, (32, 64), RED), (8, (32, 64), BLUE)]
 )
-@pytest.mark.parametrize("name", ["turned.jpg", "turned.tiff"])
+@pytest.mark.parametrize("name", ["RGB.jpg", "RGBA.png", "RGB.tiff", "CMYK.tiff"])
 def test_exif_orientation(name, orientation, size, top_left, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    photo = read(halves("RGB", RED, BLUE), tmp_path / name, exif=exif)
+    photo = read(halves("RGB", RED, BLUE).convert(name.partition(".")[0]), tmp_path / name, exif=exif)
     assert photo.size == photo.image.size == size
     assert photo.image.getpixel((8, 8)) == pytest.approx(top_left, abs=2)
+
+
+def test_a_mistyped_exif_tag_beside_the_orientation(tmp_path):
+    orientation, resolution_as_text = struct.pack("<HHII", 0x112, 3, 1, 6), struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert read(halves("RGB", RED, BLUE), tmp_path / "turned.jpg", exif=exif).size == (32, 64)
 
 
 @pytest.mark.parametrize(

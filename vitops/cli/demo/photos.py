@@ -20,7 +20,7 @@ class Photo:
 
 
 def read_photos(paths: list[Path]) -> list[Photo]:
-    from PIL import Image, ImageOps
+    from PIL import Image, UnidentifiedImageError
 
     if not paths:
         import skimage.data
@@ -29,12 +29,26 @@ def read_photos(paths: list[Path]) -> list[Photo]:
     photos = []
     for path in paths:
         try:
-            with Image.open(path) as image:
-                photos.append(_as_shown(str(path), ImageOps.exif_transpose(image)))
+            # Given a path, Pillow maps an uncompressed TIFF into memory, and then scrambles one that is turned.
+            with path.open("rb") as file, Image.open(file) as image:
+                photos.append(_as_shown(str(path), _upright(image)))
+        except UnidentifiedImageError as error:
+            raise UsageError(f"cannot read the image {path}: it is in no format that Pillow knows") from error
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             cause = getattr(error, "strerror", None) or first_line(error)
             raise UsageError(f"cannot read the image {path}: {cause}") from error
     return photos
+
+
+def _upright(image: Any) -> Any:
+    from PIL import ExifTags, ImageOps
+
+    image.load()
+    exif = image.getexif()
+    for tag in exif.keys() - {ExifTags.Base.Orientation}:  # they would be written back, and a mistyped one cannot be
+        del exif[tag]
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _as_shown(name: str, image: Any) -> Photo:
@@ -42,10 +56,10 @@ def _as_shown(name: str, image: Any) -> Photo:
     from PIL import Image
 
     size = image.size
-    if image.mode in ("I", "F"):
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        image = image.convert("I").point(lambda value: value / 257 + 0.5)  # `convert` alone would clip it to white
+    elif image.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no fixed range: save it with 8 or 16 bits a channel")
-    if image.mode.startswith("I;16"):  # `convert` alone would clip, and leave it nearly all white
-        image = image.convert("I").point(lambda value: value / 257 + 0.5)
     image = image.convert("RGBA")
     image.thumbnail((_MAX_SIDE, _MAX_SIDE))
     shortest = -(-max(image.size) // _MAX_ASPECT_RATIO)
