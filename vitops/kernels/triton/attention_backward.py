@@ -93,8 +93,9 @@ def grad_q_kernel(
                     row_term += tl.sum(weights * grad_weights, 1) / tl.where(seeing, tl.sum(weights, 1), 1.0)
                 total = add_weighted(total, weights * (grad_weights - row_term[:, None]), keys_, PRECISION)
             results = result_rows(chunk, BLOCK)
-            terms = tl.join(row_lse, row_term)
-            tl.store(_row_terms_at(row_terms, head_start + results), terms, (results < chunk.end)[:, None])
+            # One at a time: for RDNA, triton 3.5 cannot compile a join of the two.
+            tl.store(row_terms + 2 * (head_start + results), row_lse, results < chunk.end)
+            tl.store(row_terms + 2 * (head_start + results) + 1, row_term, results < chunk.end)
             if corrections is not None:
                 correction = 1 / tl.where(seeing, weight_sum, 1.0)
                 tl.store(corrections + head_start + results, correction, results < chunk.end)
