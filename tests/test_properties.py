@@ -1,17 +1,24 @@
 """The contract holds for any lengths, heads, head sizes, dtypes, strides and masks, on every backend."""
 
+from functools import partial
+
 import pytest
+import torch
 from hypothesis import strategies as st
 
+import vitops
 from tests.support import drawn
+from tests.support.packs import tables
 from vitops.kernels import registry
 
 
-def check_both_ways(backend, cases):
-    # An example takes the interpreter about a second, and makes a GPU compile.
-    examples = drawn.EXAMPLES // 3 if backend.name == "triton" else drawn.EXAMPLES
+def examples_for(backend):
+    # An example takes the interpreter seconds, and makes a GPU compile.
+    return drawn.EXAMPLES // 3 if backend.name == "triton" else drawn.EXAMPLES
 
-    @drawn.for_all(cases, st.sampled_from(backend.dtypes), examples=examples)
+
+def check_both_ways(backend, cases):
+    @drawn.for_all(cases, st.sampled_from(backend.dtypes), examples=examples_for(backend))
     def _(case, dtype):
         case.check(backend.name, dtype, backend.device)
         case.check(backend.name, dtype, backend.device, backward=True)
@@ -26,3 +33,25 @@ def test_rotary(each_backend):
     if registry.find(each_backend.name).rotary is None:
         pytest.skip("has no rotary kernel")
     check_both_ways(each_backend, drawn.rotary_cases())
+
+
+def test_any_strides_give_the_same_as_contiguous_copies(each_backend):
+    """They may overlap, repeat or leave gaps."""
+    memory = torch.randn(20_000, generator=torch.Generator().manual_seed(0)).to(each_backend.device, torch.float16)
+    stride = st.sampled_from([1, 0, 2, 8, 16, 17, 32, 200])
+    places = st.tuples(st.tuples(stride, stride, st.just(1) | stride), st.integers(0, 9))
+    cu_seqlens, (cos, sin) = torch.tensor([0, 1, 2, 9]), tables(9, 8, device=each_backend.device)
+
+    def results(q, k, v, grad_out, fused):
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        attend = partial(vitops.rotary_attention, cos=cos, sin=sin) if fused else vitops.varlen_attention
+        out = attend(*leaves, cu_seqlens=cu_seqlens)
+        return out, *torch.autograd.grad(out, leaves, grad_out)
+
+    @drawn.for_all(st.tuples(*[places] * 4), st.booleans(), examples=2 * examples_for(each_backend))
+    def _(drawn_places, fused):
+        views = [memory.as_strided((9, 2, 16), *place) for place in drawn_places]
+        copies = [view.clone(memory_format=torch.contiguous_format) for view in views]
+        for result, expected in zip(results(*views, fused), results(*copies, fused), strict=True):
+            one_rounding = torch.finfo(result.dtype).eps * max(expected.abs().max().item(), 1)  # BLAS may sum otherwise
+            torch.testing.assert_close(result, expected, rtol=0, atol=one_rounding)

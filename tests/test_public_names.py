@@ -26,7 +26,11 @@ def public(names):
 
 def test_functions():
     assert testing.__all__ == ["CASES", "opcheck"]
-    functions = [*(getattr(vitops, name) for name in vitops.__all__), testing.opcheck, testing.CASES[0].check]
+    functions = [
+        *(getattr(vitops, name) for name in vitops.__all__ if name != "testing"),
+        testing.opcheck,
+        testing.CASES[0].check,
+    ]
     expecttest.assert_expected_inline(
         "\n".join(map(signature, functions)),
         """\
@@ -50,7 +54,7 @@ check(backend, dtype, device='cpu', *, backward=False)""",
 
 def test_nothing_else_is_in_reach():
     private_packages = {"cli", "integrations", "kernels", "meta", "ops"}
-    assert public(set(vars(vitops)) - private_packages) == public([*vitops.__all__, "testing"])
+    assert public(set(vars(vitops)) - private_packages) == public(vitops.__all__)
     assert public(vars(testing)) == public(testing.__all__)
 
 

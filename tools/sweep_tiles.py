@@ -20,7 +20,8 @@ from triton.errors import TritonError
 
 from tools.triton_compile import SHARED_MEMORY, compile_all
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall
-from vitops.kernels.triton import MAX_HEAD_SIZE, attention, attention_backward, is_interpreted, launch, tiles
+from vitops.kernels.triton import MAX_HEAD_SIZE, attention, attention_backward, launch, tiles
+from vitops.kernels.triton.interpreter import is_interpreted
 from vitops.kernels.triton.tiles import Key, Tile, Tiles
 from vitops.testing._attention_case import AttentionCase
 from vitops.testing._triton_interpreter import repaired

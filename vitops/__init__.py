@@ -1,8 +1,9 @@
 """torch.library operators for the attention and rotary embeddings of packed vision towers.
 
-The names below and `vitops.testing` are the public interface. Every other module is private.
+The names below are the public interface. Every other module is private.
 """
 
+from vitops import testing
 from vitops.integrations.transformers.compiling import compile
 from vitops.integrations.transformers.exporting import export
 from vitops.integrations.transformers.patching import patch, unpatch
@@ -27,6 +28,7 @@ __all__ = [
     "rotary",
     "rotary_attention",
     "rotary_qk",
+    "testing",
     "unpatch",
     "use_backend",
     "varlen_attention",

@@ -31,7 +31,6 @@ def test_it_is_the_default(each, processor):
 
 def test_declines(processor):
     assert "got torch.float64" in explain([4], dtype=torch.float64).reasons["cpu"]
-    assert "scales up to" in explain([4], scale=-1e31).reasons["cpu"]
     wide = torch.ones(1).expand(1, 1, 2**24 + 1)
     assert (
         "head sizes" in vitops.explain(vitops.varlen_attention, wide, wide, wide, torch.tensor([0, 1])).reasons["cpu"]

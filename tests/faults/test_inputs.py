@@ -127,6 +127,17 @@ def test_scores_past_the_range_of_float16(attend, device):
     assert (lse < inf).all()
 
 
+@pytest.mark.parametrize("value", [nan, inf])
+@pytest.mark.parametrize("holder", [0, 1], ids=["q", "k"])
+def test_an_overflow_upstream_is_not_hidden(device, holder, value):
+    *inputs, cu_seqlens = pack((8, 130), HALF, device=device)
+    inputs = [x.abs() for x in inputs]  # so that an infinite score is a positive one
+    inputs[holder][[2, 10], 0, 3] = value
+    for result in out_and_gradients(vitops.varlen_attention, *inputs, inputs[2], cu_seqlens):
+        assert not result[[2, 10], 0].isfinite().any()
+        assert result[:, 1].isfinite().all()
+
+
 def test_a_compiled_call_follows_new_offsets_and_hints(attend, device):
     torch._dynamo.reset()
     compiled = torch.compile(attend, fullgraph=True, backend="eager")

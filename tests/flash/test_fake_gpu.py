@@ -9,6 +9,8 @@ from vitops.kernels import registry, sdpa
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
 from vitops.kernels.flash import contract
 
+GPU = "cuda" if torch.__version__ >= "2.11" else "meta"  # before, to index even a fake tensor takes a driver
+
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 @pytest.mark.parametrize("reads_past_segments", [False, True])
@@ -20,21 +22,21 @@ def test_torch_flash_never_reads_the_device(gpu, monkeypatch, hint, separate_key
     aten = registry.find("torch_flash").attention.args[0]
     kernels = contract.FlashKernels(aten.forward, aten.backward, reads_past_segments)
     with FakeTensorMode():
-        q = torch.empty(2000, 4, 70, dtype=torch.bfloat16, device="cuda")
-        k, v = (torch.empty(2000, 2, size, dtype=torch.bfloat16, device="cuda") for size in (70, 24))
-        offsets = torch.empty(41, dtype=torch.int64, device="cuda")
+        q = torch.empty(2000, 4, 70, dtype=torch.bfloat16, device=GPU)
+        k, v = (torch.empty(2000, 2, size, dtype=torch.bfloat16, device=GPU) for size in (70, 24))
+        offsets = torch.empty(41, dtype=torch.int64, device=GPU)
         fields = q, k, v, offsets, offsets.clone() if separate_keys else offsets, hint, -0.1, (5, 0)
         out, lse = contract.run(kernels, AttentionCall(*fields))
         grads = contract.run(kernels, AttentionBackwardCall(*fields, out, lse, out, None))
     assert [x.shape for x in (out, lse, *grads)] == [(2000, 4, 24), (4, 2000), q.shape, k.shape, v.shape]
-    assert all(x.is_cuda and x.is_contiguous() for x in (out, lse, *grads))
+    assert all(x.device.type == GPU and x.is_contiguous() for x in (out, lse, *grads))
 
 
 def test_sdpa_gives_other_devices_contiguous_inputs(monkeypatch):
     """On ROCm, strided ones have given garbage with no error."""
     seen = []
 
-    def spy(q, k, v, **options):
+    def spy(q, k, v, mask, **options):
         seen.extend([q, k, v])
         return torch.empty_like(q)
 

@@ -53,7 +53,7 @@ def test_host_offsets_during_graph_capture(monkeypatch):
 
 def test_a_trained_scale_is_refused():
     scale = torch.tensor(0.3, requires_grad=True)
-    with pytest.raises(TypeError, match="scale must be a number, got a tensor that requires grad"):
+    with pytest.raises(TypeError, match="scale must be a number, got a tensor"):
         vitops.varlen_attention(Q, K, V, OFFSETS, scale=scale)
     with pytest.raises(TypeError, match="scale must be a number"):
         vitops.rotary_attention(Q, K, V, COS, SIN, OFFSETS, scale=scale)

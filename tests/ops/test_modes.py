@@ -118,6 +118,7 @@ import sys, torch, einops
 before = {name.partition(".")[0] for name in sys.modules}
 import vitops
 new = {name.partition(".")[0] for name in sys.modules} - before - set(sys.stdlib_module_names)
+assert vitops.testing.opcheck and vitops.testing.CASES
 assert new == {"vitops"}, new
 assert not torch.cuda.is_initialized() and "torch._dynamo" not in sys.modules
 """

@@ -16,7 +16,7 @@ lengths = st.integers(0, 9) | st.sampled_from([15, 16, 17, 31, 63, 64, 65, 127, 
 head_sizes = st.sampled_from([8, 16, 64, 72, 80]) | st.integers(1, 100)
 sides = st.sampled_from([-1, 0, 1, 62, 63, 64, 65, 128]) | st.integers(-1, 80)
 grad_layouts = st.sampled_from(["contiguous", "every other", "odd offset", "heads first", "channels first", "expanded"])
-layouts = grad_layouts | st.just("packed")
+layouts = grad_layouts | st.sampled_from(["packed", "overlapping"])
 table_dtypes = st.sampled_from([None, torch.bfloat16, torch.float16])
 names = st.integers(0, 2**32).map("seed {}".format)  # a case's values follow from its name
 

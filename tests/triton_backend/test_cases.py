@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from vitops.kernels.triton import MAX_HEAD_SIZE, is_interpreted
+from vitops.kernels.triton import MAX_HEAD_SIZE
+from vitops.kernels.triton.interpreter import is_interpreted
 from vitops.testing import CASES
 from vitops.testing._attention_case import AttentionCase
 from vitops.testing._rotary_case import RotaryCase

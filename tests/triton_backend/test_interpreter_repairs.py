@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import InterpreterError
 
-from vitops.kernels.triton import is_interpreted
+from vitops.kernels.triton.interpreter import is_interpreted
 
 pytestmark = [
     pytest.mark.skipif(not is_interpreted(), reason="needs TRITON_INTERPRET=1"),

@@ -10,7 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 import vitops
 from vitops.kernels import registry
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall
-from vitops.kernels.triton import is_interpreted
+from vitops.kernels.triton.interpreter import is_interpreted
 
 DEVICE = "cpu" if is_interpreted() else "cuda"
 pytestmark = pytest.mark.usefixtures("repairs")

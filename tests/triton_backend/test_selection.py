@@ -11,7 +11,8 @@ from torch._subclasses import FakeTensorMode
 
 from vitops.kernels import registry
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
-from vitops.kernels.triton import attention, attention_backward, is_interpreted, rotary
+from vitops.kernels.triton import attention, attention_backward, rotary
+from vitops.kernels.triton.interpreter import is_interpreted
 from vitops.testing import CASES
 from vitops.testing._attention_case import AttentionCase
 
@@ -70,21 +71,20 @@ def test_the_unrepaired_interpreter_is_right_in_float16_or_says_that_it_cannot_l
 
 
 @pytest.mark.parametrize(
-    ("options", "capability", "reason"),
+    ("options", "chip", "reason"),
     [
-        ({}, (8, 0), None),
-        ({"offsets_device": "cpu"}, (9, 0), None),
-        ({"device": "cpu"}, (9, 0), "needs tensors on a CUDA or ROCm GPU, got cpu"),
-        ({}, (7, 5), "needs compute capability 8.0 or later, got 7.5"),
-        ({"dtype": torch.float64}, (9, 0), "has no float64 attention"),
-        ({"shape": (8, 2, 257)}, (9, 0), "takes head sizes up to 256, got 257"),
-        ({"shape": (2**28 + 1, 2, 8)}, (9, 0), "as many tokens times heads, got 536870914"),
+        ({}, "sm_80", None),
+        ({"offsets_device": "cpu"}, "sm_90", None),
+        ({"device": "cpu"}, "sm_90", "or ROCm, not cpu"),
+        ({}, "sm_75", "sm_80 or later, or ROCm, not sm_75"),
+        ({"dtype": torch.float64}, "sm_90", "has no float64 attention"),
+        ({"shape": (8, 2, 257)}, "sm_90", "takes head sizes up to 256, got 257"),
+        ({"shape": (2**28 + 1, 2, 8)}, "sm_90", "as many tokens times heads, got 536870914"),
     ],
 )
-def test_what_it_declines(monkeypatch, options, capability, reason):
-    monkeypatch.setattr("vitops.kernels.triton.is_interpreted", lambda: False)
-    monkeypatch.setattr(torch.version, "hip", None)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+def test_what_it_declines(monkeypatch, options, chip, reason):
+    monkeypatch.setattr("vitops.kernels.triton.interpreter.is_interpreted", lambda: False)
+    monkeypatch.setattr("vitops.kernels.devices.architecture", lambda device: chip if device.type == "cuda" else "cpu")
     with FakeTensorMode():
         found = registry.find("triton").declines(call_on(**{"device": "cuda", **options}))
     assert found is None if reason is None else reason in found

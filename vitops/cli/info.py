@@ -2,16 +2,14 @@
 
 import argparse
 import platform
-from importlib import metadata
 
 import torch
-from rich.console import Console
 from rich.table import Table
 
 import vitops
+from vitops.cli.output import plain_console
+from vitops.cli.packages import OPTIONAL_PACKAGES, versions_of
 from vitops.kernels import registry
-
-_PACKAGES = ("einops", "transformers", "triton", "flash-attn")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,13 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     console.print(_system(), "", _backends(), sep="\n")
     return 0
-
-
-def _version(package: str) -> str:
-    return next((found.version for found in metadata.distributions(name=package)), "not installed")
 
 
 def _system() -> Table:
@@ -33,8 +27,11 @@ def _system() -> Table:
     table.add_row("vitops", vitops.__version__)
     table.add_row("Python", platform.python_version())
     table.add_row("torch", torch.__version__)
-    for package in _PACKAGES:
-        table.add_row(package, _version(package))
+    installed = versions_of("einops", *OPTIONAL_PACKAGES)
+    for package, version in installed.items():
+        table.add_row(package, version)
+    if missing := [package for package in OPTIONAL_PACKAGES if package not in installed]:
+        table.add_row("not installed", ", ".join(missing))
     capability = torch.backends.cpu.get_cpu_capability()
     table.add_row("CPU", f"{platform.machine()}, {torch.get_num_threads()} threads; torch uses {capability}")
     table.add_row("GPU", ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))) or "none")

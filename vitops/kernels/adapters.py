@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall, widest_head
 
 # Takes a call, and returns what that call asks for.
 Kernel = Callable[[Any], Any]
@@ -33,7 +33,7 @@ def padded_heads(kernel: Kernel, padded_size: Callable[[int], int]) -> Kernel:
 
     def adapted(call: AttentionCall) -> Any:
         head_size, v_size = call.q.shape[2], call.v.shape[2]
-        size = padded_size(max(head_size, v_size))
+        size = padded_size(widest_head(call))
         if head_size == v_size == size:
             return kernel(call)
         results = kernel(with_operands(call, lambda x: x if x.shape[2] == size else F.pad(x, (0, size - x.shape[2]))))

@@ -96,6 +96,10 @@ class RotaryCall:
 Call = AttentionCall | RotaryCall
 
 
+def widest_head(call: Call) -> int:
+    return call.xs[0].shape[-1] if isinstance(call, RotaryCall) else max(call.q.shape[2], call.v.shape[2])
+
+
 def blank_results(call: AttentionCall) -> Any:
     """What the call gives if no query sees a key."""
     if isinstance(call, AttentionBackwardCall):

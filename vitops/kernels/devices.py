@@ -27,3 +27,9 @@ def cuda_generation(device: torch.device) -> int:
 
 def is_rocm(device: torch.device) -> bool:
     return architecture(device).startswith("gfx")
+
+
+def why_not_a_recent_gpu(device: torch.device) -> str | None:
+    if cuda_generation(device) >= 8 or is_rocm(device):
+        return None
+    return f"needs a GPU of sm_80 or later, or ROCm, not {architecture(device)}"

@@ -14,7 +14,7 @@ from vitops.kernels.backend import (
     RotaryAttentionKernel,
     RotaryKernel,
 )
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryCall
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryCall, widest_head
 from vitops.kernels.host_lengths import lengths_on_host
 from vitops.meta.attention import attention_gradients, attention_outputs
 from vitops.meta.checks import check_positive
@@ -75,12 +75,8 @@ def register_backend(
     def why_declined(call: Call) -> str | None:
         if reason := registry.why_unavailable(registry.find(name)):  # `declines` may rely on what that imports
             return reason
-        if (
-            head_size
-            and isinstance(call, AttentionCall)
-            and (size := max(call.q.shape[2], call.v.shape[2])) > head_size
-        ):
-            return f"takes head sizes up to {head_size}, not {size}"
+        if head_size and isinstance(call, AttentionCall) and widest_head(call) > head_size:
+            return f"takes head sizes up to {head_size}, not {widest_head(call)}"
         return declines(call) if declines else None
 
     registry.add(

@@ -1,7 +1,7 @@
 """The one place that picks a backend."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from threading import RLock
 
@@ -137,6 +137,10 @@ def use_backend(name: str) -> Iterator[None]:
             yield
     finally:
         _forced.reset(token)
+
+
+def forcing(name: str | None) -> AbstractContextManager[None]:
+    return use_backend(name) if name else nullcontext()
 
 
 @contextmanager

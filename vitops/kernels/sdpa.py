@@ -4,7 +4,7 @@ Public SDPA returns no lse. On a CPU we call the kernel underneath it, which doe
 Elsewhere lse and the backward come from the reference's formulas.
 """
 
-from math import inf
+from math import inf, isfinite
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from vitops.kernels import reference, registry
 from vitops.kernels.adapters import sign_and_size
 from vitops.kernels.backend import Backend
 from vitops.kernels.blocks import Block, blocks
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, blank_results
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, blank_results, widest_head
 from vitops.meta.checks import compute_dtype
 
 # Over fewer keys the fused backward's float32 error does not average out: a change in q's last bit can double it.
@@ -28,18 +28,17 @@ def _operand(x: Tensor, heads: int, width: int) -> Tensor:
         x = repeat(x, "n hk row d -> n (hk group) row d", group=heads // x.shape[1])
     if x.shape[3] != width:
         x = F.pad(x, (0, width - x.shape[3]))
-    # With no error, the CPU kernel misreads a last stride other than 1 (torch 2.9, 2.11), and on ROCm
-    # strided inputs have given garbage. Other devices' fused kernels need aligned rows.
-    if x.is_cpu and x.stride(3) == 1 and x.stride(2) >= width:
+    # With no error, the CPU kernel misreads a last stride other than 1 (torch 2.9, 2.11), and misplaces its output
+    # if another stride is 1 too. On ROCm strided inputs have given garbage. Other devices need aligned rows.
+    if x.is_cpu and x.stride(3) == 1 and x.stride(2) >= width and 1 not in x.stride()[:2]:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def _operands(block: Block, call: AttentionCall, *more: Tensor) -> list[Tensor]:
     """The block's q, k and v, then its rows of `more`, all with q's heads and one head size."""
-    width = max(call.q.shape[2], call.v.shape[2])
     views = [block.queries.of(call.q), block.keys.of(call.k), block.keys.of(call.v), *map(block.queries.of, more)]
-    return [_operand(view, call.q.shape[1], width) for view in views]
+    return [_operand(view, call.q.shape[1], widest_head(call)) for view in views]
 
 
 def _bias(block: Block, call: AttentionCall) -> Tensor | None:
@@ -53,11 +52,18 @@ def _has_fused_cpu_kernel(call: AttentionCall) -> bool:
     return call.q.is_cpu and sign_and_size(call.scale)[0] == 1
 
 
+def _would_be_hidden(x: Tensor) -> bool:
+    """The CPU kernel gives zeros, not NaN, for a row whose scores are NaN or infinite."""
+    return x.is_cpu and not (isfinite(x.amax().item()) and isfinite(x.amin().item()))
+
+
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     out, lse = blank_results(call)
     fused = _has_fused_cpu_kernel(call)
     for block in blocks(call, split_unmasked=not fused):
         q, k, v = _operands(block, call)
+        if _would_be_hidden(q) or _would_be_hidden(k):
+            return reference.attention(call)
         if fused:
             block_out, block_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 q, k, v, attn_mask=_bias(block, call), scale=call.scale

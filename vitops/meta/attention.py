@@ -48,6 +48,12 @@ def check_attention(
         raise ValueError(f"window must be (left, right), each at least 0 or -1 for open, got {tuple(window)}")
 
 
+def check_scale_is_a_number(scale: object) -> None:
+    """For the wrappers. The dispatcher would turn a tensor into a number, and so drop its gradient."""
+    if isinstance(scale, Tensor):
+        raise TypeError("scale must be a number, got a tensor: pass float(scale), or multiply q by it and pass 1")
+
+
 def _check_offsets_tensor(name: str, offsets: Tensor, q: Tensor) -> None:
     check_index(name, offsets)
     if offsets.dim() != 1 or offsets.shape[0] == 0:

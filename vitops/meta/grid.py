@@ -53,6 +53,10 @@ def assert_grid_on_device(grid_thw: Tensor, num_patches: int, merge_size: int) -
     )
 
 
+def check_windows(window_size: int) -> None:
+    check_positive("window_size", window_size)
+
+
 def check_interpolation(table_size: int, mode: str) -> None:
     check_positive("table_size", table_size, _MAX_SIDE)
     if mode not in TAPS_PER_AXIS:
@@ -62,3 +66,36 @@ def check_interpolation(table_size: int, mode: str) -> None:
 def padded_offsets(grid_thw: Tensor, num_patches: int, merge_size: int) -> Tensor:
     """Uninitialised offsets with room for the most segments possible: one for each merged token."""
     return grid_thw.new_empty(num_patches // merge_size**2 + 1, dtype=torch.int32)
+
+
+# The fakes: each checks its op's arguments, and gives its outputs uninitialised.
+
+
+def checked_output(grid_thw: Tensor, num_patches: int, merge_size: int) -> Tensor:
+    check_grid(grid_thw, num_patches, merge_size)
+    return grid_thw.new_empty(grid_thw.shape, dtype=torch.int64)
+
+
+def positions_output(grid_thw: Tensor, num_patches: int, merge_size: int) -> Tensor:
+    return checked_output(grid_thw, num_patches, merge_size).new_empty((num_patches, 3))
+
+
+def cu_seqlens_output(grid_thw: Tensor, num_patches: int, merge_size: int, per_frame: bool = True) -> Tensor:
+    check_grid(grid_thw, num_patches, merge_size)
+    if per_frame:
+        return padded_offsets(grid_thw, num_patches, merge_size)
+    return grid_thw.new_empty(grid_thw.shape[0] + 1, dtype=torch.int32)
+
+
+def windows_outputs(grid_thw: Tensor, num_patches: int, merge_size: int, window_size: int) -> tuple[Tensor, Tensor]:
+    check_windows(window_size)
+    order = checked_output(grid_thw, num_patches, merge_size).new_empty(num_patches // merge_size**2)
+    return order, padded_offsets(grid_thw, num_patches, merge_size)
+
+
+def interpolation_outputs(
+    grid_thw: Tensor, num_patches: int, merge_size: int, table_size: int, mode: str, align_corners: bool
+) -> tuple[Tensor, Tensor]:
+    check_interpolation(table_size, mode)
+    indices = checked_output(grid_thw, num_patches, merge_size).new_empty((num_patches, TAPS_PER_AXIS[mode] ** 2))
+    return indices, indices.new_empty(indices.shape, dtype=torch.float32)

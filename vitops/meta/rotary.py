@@ -17,8 +17,10 @@ def check_rotary(name: str, x: Tensor, cos: Tensor, sin: Tensor) -> None:
     check_alike("sin", sin, "cos", cos)
     check_shape("sin", sin, table_shape)
     if not 2 <= len(table_shape) < len(x_shape) or table_shape[-2] != x_shape[-3]:
+        wanted = ", ".join(map(str, [*x_shape[:-2], "pairs"]))
         raise ValueError(
-            f"cos and sin must be [..., tokens, pairs] for {name} of shape {list(x_shape)}, got {list(table_shape)}"
+            f"cos and sin must be [..., tokens, pairs], so [{wanted}] for {name} of shape {list(x_shape)}, "
+            f"got {list(table_shape)}"
         )
     for dim in range(3, len(table_shape) + 1):
         if table_shape[-dim] != x_shape[-dim - 1] and table_shape[-dim] != 1:

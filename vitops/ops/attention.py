@@ -29,6 +29,8 @@ def varlen_attention(
 ) -> Tensor: ...
 @overload
 def varlen_attention(*args: Any, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
+@overload
+def varlen_attention(*args: Any, return_lse: bool, **options: Any) -> Any: ...
 def varlen_attention(  # type: ignore[misc]
     q: Tensor,
     k: Tensor,
@@ -59,18 +61,12 @@ def varlen_attention(  # type: ignore[misc]
     Returns:
         `out`, `[T, H, Dv]`, or `(out, lse)`.
     """
-    check_scale_is_constant(scale)
+    meta.check_scale_is_a_number(scale)
     hint = None if torch.compiler.is_compiling() else usable_hint(max_seqlen)
     results: tuple[Tensor, Tensor] = torch.ops.vitops.varlen_attention.default(
         q, k, v, cu_seqlens, cu_seqlens_k, hint, scale, causal, window
     )
     return results if return_lse else results[0]
-
-
-def check_scale_is_constant(scale: object) -> None:
-    """The dispatcher would turn a tensor into a number, and so drop its gradient."""
-    if isinstance(scale, Tensor) and scale.requires_grad:
-        raise TypeError("scale must be a number, got a tensor that requires grad: multiply q by it, and pass scale=1")
 
 
 def usable_hint(max_seqlen: int | Tensor | None) -> int | None:

@@ -5,7 +5,6 @@ so the kernel is our own.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from vitops.kernels.registry import forced_name, use_backend
+from vitops.kernels.registry import forced_name, forcing
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def _autograd_function(op: OpOverload, derivative: Derivative | None) -> Any:
         gradients: Sequence[Tensor | None] = ()
         if any(grad is not None for grad in grads):
             tensors = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-            with use_backend(ctx.backend) if ctx.backend else nullcontext():
+            with forcing(ctx.backend):
                 gradients = derivative.gradients(*grads, **tensors, **ctx.options)
         by_input = dict(enumerate(gradients, start=1))
         return tuple(by_input.get(index) if needed else None for index, needed in enumerate(ctx.needs_input_grad))

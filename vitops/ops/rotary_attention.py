@@ -8,12 +8,17 @@ from torch import Tensor
 
 from vitops.kernels import dispatch
 from vitops.kernels.calls import AttentionBackwardCall, RotaryAttentionCall
-from vitops.meta.attention import attention_gradients, attention_outputs, check_attention, check_attention_gradients
+from vitops.meta.attention import (
+    attention_gradients,
+    attention_outputs,
+    check_attention,
+    check_attention_gradients,
+    check_scale_is_a_number,
+)
 from vitops.meta.rotary import check_rotary, table_gradients
 from vitops.ops.attention import (
     BACKWARD_ARGUMENTS,
     OPTIONS,
-    check_scale_is_constant,
     checked_fields,
     derivative_through,
     usable_hint,
@@ -39,6 +44,8 @@ def rotary_attention(
 ) -> Tensor: ...
 @overload
 def rotary_attention(*args: Any, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
+@overload
+def rotary_attention(*args: Any, return_lse: bool, **options: Any) -> Any: ...
 def rotary_attention(  # type: ignore[misc]
     q: Tensor,
     k: Tensor,
@@ -55,7 +62,7 @@ def rotary_attention(  # type: ignore[misc]
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`rotary_qk` and then `varlen_attention`, without the trip through memory. The tables are `[T, R/2]`."""
-    check_scale_is_constant(scale)
+    check_scale_is_a_number(scale)
     hint = None if torch.compiler.is_compiling() else usable_hint(max_seqlen)
     results: tuple[Tensor, Tensor] = torch.ops.vitops.rotary_attention.default(
         q, k, v, cos, sin, cu_seqlens, interleaved, hint, scale, causal, window

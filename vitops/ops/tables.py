@@ -46,8 +46,8 @@ def mrope_tables(
         rotary_size: R, the channels that are rotated.
         sections: the pairs that each axis gets; they sum to R/2.
         theta: the base of the frequencies.
-        interleaved_sections: deal the pairs out in turn, as Qwen3-VL does, and give the first axis what
-            is left. Otherwise each axis gets one chunk, as in Qwen2.5-VL.
+        interleaved_sections: deal the pairs out in turn, as Qwen3-VL does. Later axes get at most every
+            A-th pair, and the first gets what is left. Otherwise each axis gets one chunk, as in Qwen2.5-VL.
 
     Returns:
         `(cos, sin)`, each `[..., T, R/2]`.

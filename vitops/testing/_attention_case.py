@@ -36,6 +36,7 @@ class AttentionCase(Case):
     offsets: Literal["int32", "int64", "strided", "host"] = "int32"
     values: Literal["normal", "outliers", "forty", "rising"] = "normal"
     nan_segment: int | None = None  # holds NaN, which must reach no other segment
+    nan_only_in: Literal["q", "k"] | None = None  # of that segment's inputs; it must then show in the output
     lse_grad: bool = False
 
     @property
@@ -102,7 +103,8 @@ class AttentionCase(Case):
     def _poisoned(self, tensors: Tensors) -> Tensors:
         poisoned = {name: x.clone() for name, x in tensors.items()}
         for name, x in poisoned.items():
-            _by_token(name, x)[torch.logical_or(*self._rows(name))] = nan
+            unread, in_nan_segment = self._rows(name)
+            _by_token(name, x)[unread | in_nan_segment if self.nan_only_in in (None, name) else unread] = nan
         return poisoned
 
     def _given(self, values: Tensors) -> Tensors:
@@ -117,6 +119,8 @@ class AttentionCase(Case):
         blank = -inf if name == "lse" else 0
         if not (result[unread] == blank).all():
             raise AssertionError(f"{name} is not {blank} on rows past the last offset and rows that see no key")
+        if name == "out" and self.nan_only_in and not result[in_nan_segment].isnan().all():
+            raise AssertionError(f"out hides a NaN in {self.nan_only_in}")
         result, exact, pytorch = (x[~in_nan_segment] for x in (result, exact, pytorch))
         known_error = _HALF_PRECISION_LSE_ERROR if name == "lse" and dtype.itemsize == 2 else 0
         assert_accurate(name, result, exact, pytorch, known_error)

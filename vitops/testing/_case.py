@@ -3,16 +3,16 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitops.kernels.registry import use_backend
+from vitops.kernels.registry import forcing
 from vitops.testing._accuracy import assert_accurate
-from vitops.testing._layouts import Layout, lay_out
+from vitops.testing._layouts import SHARING, Layout, lay_out
 
 Device = torch.device | str
 Tensors = dict[str, Tensor]
@@ -117,14 +117,14 @@ class Case(ABC):
         inputs = dict(values)
         names = [name for name in values if name not in ("cos", "sin") and (name != "q" or self.layout != "expanded")]
         inputs.update(zip(names, lay_out([values[name] for name in names], self.layout), strict=True))
-        if "cos" in values and self.layout not in ("packed", "expanded"):
+        if "cos" in values and self.layout not in ("packed", *SHARING):
             inputs["cos"], inputs["sin"] = lay_out([values["cos"], values["sin"]], self.layout)
         return inputs
 
     def _finished(self, values: Tensors, table_rows: Sequence[int], dtype: torch.dtype, device: Device) -> Tensors:
         """`values` in `dtype` on `device`, followed by the tables if the case has any."""
         values = {name: x.to(device, dtype) for name, x in values.items()}
-        if self.layout == "expanded":
+        if self.layout in SHARING:
             values = {name: x.contiguous() for name, x in self._laid_out(values).items()}
         if self.pairs is not None:
             angles = 3 * normal(self._generator("tables"), (*table_rows, self.pairs))
@@ -157,10 +157,6 @@ def evaluate(function: Callable[[Tensors], Tensors], inputs: Tensors, upstream: 
         materialize_grads=True,
     ) if names else [x.new_zeros(x.shape) for x in leaves.values()]  # fmt: skip
     return {f"grad_{name}": grad for name, grad in zip(leaves, grads, strict=True)}
-
-
-def forcing(backend: str | None) -> AbstractContextManager[None]:
-    return use_backend(backend) if backend else nullcontext()
 
 
 @contextmanager

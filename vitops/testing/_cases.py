@@ -26,6 +26,8 @@ CASES: tuple[Case, ...] = (
     Attention("several blocks", (300, 129), heads=1, head_size=72),
     Attention("NaN in a neighbour", (21, 9, 30, 7), nan_segment=1),
     Attention("NaN in a neighbour, causal", (21, 9, 30, 7), nan_segment=2, causal=True),
+    Attention("NaN in q alone", (21, 8, 30), nan_segment=1, nan_only_in="q"),
+    Attention("NaN in k alone", (21, 70), nan_segment=1, nan_only_in="k"),
     Attention("long segment", (1500, 700), head_size=80, large=True),
     Attention("long segment, window", (1500, 700), head_size=72, window=(200, 90), large=True),
     Attention("70,000 segments", (2,) * 70_000, heads=1, head_size=8, large=True),
@@ -62,6 +64,7 @@ CASES: tuple[Case, ...] = (
     Attention("heads first", _RAGGED, layout="heads first", grad_layout="heads first"),
     Attention("channels first", _RAGGED, layout="channels first", grad_layout="channels first"),
     Attention("expanded", _RAGGED, layout="expanded", grad_layout="expanded"),
+    Attention("overlapping heads", _RAGGED, layout="overlapping"),
     # Values
     Attention("scale", _RAGGED, scale=0.7),
     Attention("negative scale", _RAGGED, scale=-0.4, causal=True),

@@ -8,8 +8,9 @@ from itertools import count, islice
 
 import torch
 
+from vitops.kernels.registry import forcing
 from vitops.testing._attention_case import AttentionCase
-from vitops.testing._case import Device, Tensors, evaluate, forcing
+from vitops.testing._case import Device, Tensors, evaluate
 
 _LAYOUTS_A_ROUND = 500
 # A cache with a bound is no fault, so it gets some rounds in which to fill.

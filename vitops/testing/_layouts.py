@@ -7,11 +7,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Layout = Literal["contiguous", "packed", "every other", "odd offset", "heads first", "channels first", "expanded"]
+Layout = Literal[
+    "contiguous", "packed", "every other", "odd offset", "heads first", "channels first", "expanded", "overlapping"
+]
+# These hold fewer values than they show, so they keep only some of those that they are given.
+SHARING = ("expanded", "overlapping")
 
 
 def lay_out(tensors: Sequence[Tensor], layout: Layout) -> list[Tensor]:
-    """Copies of `tensors`, each of two dimensions or more. "expanded" keeps only index 0 of dimension -2."""
+    """Copies of `tensors`, each of two dimensions or more."""
     if layout == "packed":
         whole = torch.cat([x.flatten(-2) for x in tensors], dim=-1)
         parts = whole.split([x.shape[-2] * x.shape[-1] for x in tensors], dim=-1)
@@ -31,4 +35,6 @@ def _lay_out_one(x: Tensor, layout: Layout) -> Tensor:
             return x.transpose(0, -1).contiguous().transpose(0, -1).clone()
         case "expanded":
             return x[..., :1, :].clone().expand(x.shape)
+        case "overlapping":
+            return torch.cat([x[..., 0, :], x[..., 1:, -1]], dim=-1).unfold(-1, x.shape[-1], 1)
     return x.clone(memory_format=torch.contiguous_format)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -54,6 +53,8 @@ def _copy_with_strides(x: Tensor) -> Tensor:
 
 
 def _check_strides(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # imports sympy, which is slow
+
     args, kwargs = pytree.tree_map_only(Tensor, _copy_with_strides, (args, kwargs))
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     fake_args, fake_kwargs = pytree.tree_map_only(Tensor, mode.from_tensor, (args, kwargs))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from vitops.kernels import registry
-from vitops.kernels import triton as backend
+from vitops.kernels.triton import interpreter as state
 
 _Repairs = Iterator[tuple[Any, str, Any]]  # an object, an attribute of it, and its replacement
 
@@ -26,11 +26,7 @@ def repaired() -> Iterator[None]:
 
     It changes Triton for the whole process. Without TRITON_INTERPRET, or without Triton, it does nothing.
     """
-    if (
-        backend.interpreter_is_repaired
-        or not backend.is_interpreted()
-        or registry.why_unavailable(registry.find("triton"))
-    ):
+    if state.is_repaired or not state.is_interpreted() or registry.why_unavailable(registry.find("triton")):
         yield
         return
     import numpy as np
@@ -44,7 +40,7 @@ def repaired() -> Iterator[None]:
         for repairs in (_bfloat16, _bounds, _overflow, _language):
             for owner, name, replacement in repairs(interpreter, np):
                 stack.enter_context(patch.object(owner, name, replacement))
-        stack.enter_context(patch.object(backend, "interpreter_is_repaired", True))
+        stack.enter_context(patch.object(state, "is_repaired", True))
         yield
 
 

@@ -4,15 +4,13 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import torch
-from rich.console import Console
 
 from vitops.cli.bench import attention, jobs, machine, peers, report, results, tower, workloads
 from vitops.cli.errors import UsageError
-from vitops.cli.options import DTYPES, available_backend, count_up_to, default_device, usable_device
+from vitops.cli.options import DTYPES, GPU_BACKENDS, available_backend, count_up_to, default_device, usable_device
+from vitops.cli.output import plain_console
 from vitops.cli.towers import FULL_DEPTH
 from vitops.kernels import registry
-
-_GPU_BACKENDS = ("flash_attn", "torch_flash", "triton")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -47,7 +45,7 @@ def run(arguments: Namespace) -> int:
         raise UsageError(f"--json must name a file in a folder that exists, got {arguments.json}")
     backends = [available_backend(name).name for name in arguments.backend or ()]
     if not backends and device.type == "cuda":
-        backends = [name for name in _GPU_BACKENDS if not registry.why_unavailable(registry.find(name))]
+        backends = [name for name in GPU_BACKENDS if not registry.why_unavailable(registry.find(name))]
     if any(job.work == "tower" for job in planned):
         tower.require_transformers()
     if device.type == "cpu":
@@ -55,7 +53,7 @@ def run(arguments: Namespace) -> int:
     else:
         torch.cuda.set_device(device)
 
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     present, absent = peers.find(arguments.peer, device) if any(job.has_peers for job in planned) else ({}, {})
     saved = results.Run(machine.describe(device), [])
     report.show_machine(console, saved.machine, absent)

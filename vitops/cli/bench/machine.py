@@ -2,8 +2,6 @@
 
 import platform
 import re
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -11,19 +9,10 @@ import torch
 import vitops
 from vitops.cli.bench import meters
 from vitops.cli.bench.results import Machine
+from vitops.cli.packages import OPTIONAL_PACKAGES, versions_of
 from vitops.kernels import devices, registry
 from vitops.kernels.cpu import peak
 
-_PACKAGES = (
-    "triton",
-    "transformers",
-    "flash-attn",
-    "flash-attn-3",
-    "flash-attn-4",
-    "openvino",
-    "onnxruntime",
-    "zentorch",
-)
 _COPY_BYTES = 256 << 20
 _MATRIX_SIDE = 8192
 _TRIES = 5
@@ -31,9 +20,7 @@ _TRIES = 5
 
 def describe(device: torch.device) -> Machine:
     software = {"vitops": vitops.__version__, "torch": str(torch.__version__)}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            software[name] = metadata.version(name)
+    software |= versions_of(*OPTIONAL_PACKAGES, "openvino", "onnxruntime", "zentorch")
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     else:

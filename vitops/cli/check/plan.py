@@ -8,17 +8,16 @@ import torch
 
 from vitops.cli.check import gpu, registration, tower
 from vitops.cli.check.tasks import NotApplicableError, Task
-from vitops.kernels import registry, triton
+from vitops.cli.options import GPU_BACKENDS
+from vitops.kernels import registry
 from vitops.kernels.backend import Backend
 from vitops.kernels.explain import explain
+from vitops.kernels.triton.interpreter import is_interpreted
 from vitops.testing import CASES
 from vitops.testing._case import Case
 from vitops.testing._rotary_case import RotaryCase
 from vitops.testing._samples import op_names
 from vitops.testing._triton_interpreter import repaired
-
-# The others read the offsets on the host, or may, so they wait for the device and cannot be captured in a graph.
-_NEVER_WAIT = ("flash_attn", "torch_flash", "triton")
 
 
 def for_backend(backend: Backend, devices: Sequence[torch.device], dtypes: Sequence[torch.dtype]) -> Iterator[Task]:
@@ -27,7 +26,8 @@ def for_backend(backend: Backend, devices: Sequence[torch.device], dtypes: Seque
         check = partial(_check_case, case, backend.name, dtype, device, group == "backward")
         yield Task(backend.name, device, dtype, group, case.name, check)
     if device.type == "cuda" and backend.attention is not None and not _is_interpreted(backend.name):
-        checks = gpu.CHECKS | (gpu.CHECKS_WITHOUT_WAITING if backend.name in _NEVER_WAIT else {})
+        # Other backends read the offsets on the host, or may, so they wait and cannot be captured in a graph.
+        checks = gpu.CHECKS | (gpu.CHECKS_WITHOUT_WAITING if backend.name in GPU_BACKENDS else {})
         for dtype, (name, function) in product(dtypes, checks.items()):
             yield Task(backend.name, device, dtype, "on a GPU", name, partial(function, backend.name, dtype, device))
 
@@ -49,7 +49,7 @@ def _takes_a_case(backend: Backend, device: torch.device, dtypes: Sequence[torch
 
 
 def _is_interpreted(name: str) -> bool:
-    return name == "triton" and triton.is_interpreted()
+    return name == "triton" and is_interpreted()
 
 
 def _check_case(case: Case, name: str, dtype: torch.dtype, device: torch.device, backward: bool) -> None:

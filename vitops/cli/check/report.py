@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
-from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
 from vitops.cli.check.tasks import Outcome, Status
+from vitops.cli.output import plain_console
 from vitops.kernels.devices import architecture
 
 _STATUSES = ("passed", "failed", "declined")
@@ -16,11 +16,11 @@ _EXAMPLES = 3
 
 
 def with_progress(outcomes: Iterable[Outcome], count: int) -> Iterable[Outcome]:
-    return track(outcomes, "checking", count, console=Console(stderr=True), transient=True)
+    return track(outcomes, "checking", count, console=plain_console(stderr=True), transient=True)
 
 
 def show(outcomes: Sequence[Outcome], unavailable: Mapping[str, str]) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     declined = _reasons(outcomes, "declined")
     for name, reason in unavailable.items():
         declined.add_row(name, f"unavailable: {reason}", "all")

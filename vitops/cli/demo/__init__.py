@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 import vitops
-from vitops.cli.demo.measure import Run, measure, relative_error, start_compiler
+from vitops.cli.demo.measure import Run, largest_error, measure, start_compiler
 from vitops.cli.demo.photos import read_photos
 from vitops.cli.demo.subject import Patches, cut_into_patches, load_subject, random_subject
 from vitops.cli.errors import UsageError
 from vitops.cli.options import DTYPES, usable_device
+from vitops.cli.output import plain_console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     backend = vitops.explain(patched, photos[0].pixels, grid_thw=photos[0].grid_thw).backend
     start_compiler(arguments.device)
 
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     console.print(f"{subject.description}\n{arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads.")
     runs = _run_each_way(subject.tower, patched, photos)
     stock_attention = subject.tower.config._attn_implementation
@@ -67,12 +67,12 @@ def _run_each_way(stock: Any, patched: Any, photos: list[Patches]) -> dict[str, 
         "stock compiled": torch.compile(stock, dynamic=True),
         "vitops compiled": torch.compile(patched, fullgraph=True, dynamic=True),
     }
-    with Progress(BarColumn(), TimeElapsedColumn(), console=Console(stderr=True), transient=True) as progress:
+    with Progress(BarColumn(), TimeElapsedColumn(), console=plain_console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=len(ways) * len(photos))
 
         def on_step(step: str) -> None:
             # A line as well as the bar, which a pipe or a log does not show.
-            progress.console.print(step, markup=False, emoji=False, highlight=False, style="dim")
+            progress.console.print(step, style="dim")
             progress.advance(task)
 
         return measure(ways, photos, on_step)
@@ -90,6 +90,6 @@ def _table(runs: dict[str, Run], photos: list[Patches], backends: list[str]) -> 
         label = f"{Path(photo.name).name}, {photo.size[0]}x{photo.size[1]}"
         table.add_row(label, *(f"{each.seconds[index] * 1e3:.0f} ms" for each in runs.values()))
     table.add_section()
-    table.add_row("relative error", "-", *(f"{relative_error(each, stock):.1e}" for each in compiled))
+    table.add_row("relative error", "-", *(f"{largest_error(each, stock):.1e}" for each in compiled))
     table.add_row("attention backend", *backends)
     return table

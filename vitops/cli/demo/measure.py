@@ -69,7 +69,7 @@ def _timed(tower: Callable[..., Any], photo: Patches) -> tuple[Tensor, float]:
     return features, time.perf_counter() - start
 
 
-def relative_error(run: Run, stock: Run) -> float:
+def largest_error(run: Run, stock: Run) -> float:
     """The worst photo's largest difference from stock, over its largest value."""
     pairs = zip(run.outputs, stock.outputs, strict=True)
     return torch.stack([(a.double() - b.double()).abs().max() / b.abs().max() for a, b in pairs]).max().item()

@@ -43,19 +43,19 @@ def tiny_config(config: Any, **changes: Any) -> Any:
     return type(config)(**(fields | {"return_dict": True, "attn_implementation": "sdpa"} | changes))
 
 
-def tiny_tower(tower_class: type[nn.Module], config: Any, seed: int = 0) -> nn.Module:
+def tiny_tower(tower_class: type[nn.Module], config: Any) -> nn.Module:
     """On the CPU, in float32 and eval mode. The global random state is left as it was."""
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         tower = tower_class(config).eval()
     for module in tower.modules():  # under accelerate's `init_empty_weights` they are on the meta device
         for name, parameter in module.named_parameters(recurse=False):
             module._parameters[name] = nn.Parameter(torch.empty(parameter.shape, dtype=torch.float32, device="cpu"))
-    randomise(tower, seed)
+    randomise(tower)
     return tower
 
 
-def randomise(model: nn.Module, seed: int = 0) -> None:
-    generator = torch.Generator().manual_seed(seed)
+def randomise(model: nn.Module) -> None:
+    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator, device="cpu")
@@ -65,7 +65,7 @@ def randomise(model: nn.Module, seed: int = 0) -> None:
                 parameter.copy_(0.2 * noise + name.endswith("weight"))
 
 
-def random_pixels(tower: Any, family: Family, grid_thw: Tensor, seed: int = 0) -> Tensor:
+def random_pixels(tower: Any, family: Family, grid_thw: Tensor) -> Tensor:
     """Patches for `grid_thw`, as the family's processor shapes them, in the tower's dtype and on its device."""
     config, weight = tower.config, next(tower.parameters())
     # Not from the config where that can be helped: real ones carry stray sizes that the tower ignores.
@@ -74,5 +74,5 @@ def random_pixels(tower: Any, family: Family, grid_thw: Tensor, seed: int = 0) -
         (embedding.in_channels, *embedding.kernel_size) if embedding else (config.in_channels * config.patch_size**2,)
     )
     shape = (int(grid_thw.prod(1).sum()), *patch)
-    pixels = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(weight)
+    pixels = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
     return pixels.unsqueeze(0) if family.patch_dim else pixels.flatten(1)

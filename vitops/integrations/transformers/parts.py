@@ -1,4 +1,4 @@
-"""What replaces the methods of a tower's submodules. All of it is traced, so it uses no einops."""
+"""What replaces the methods of a tower's submodules. All of it is traced."""
 
 from typing import Any
 

@@ -1,6 +1,7 @@
 """Replacements for vLLM's `MMEncoderAttention` and `ApplyRotaryEmb`. What they decline, vLLM's own code runs."""
 
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +11,8 @@ from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
 
-import vitops
 from vitops.integrations.vllm import calls
+from vitops.ops.rotary import rotary
 
 _logger = init_logger("vllm.vitops")  # vLLM prints only the loggers under its own name
 
@@ -83,7 +84,7 @@ class VitopsRotary(ApplyRotaryEmb):
     def with_vitops(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
         if not calls.has_row_per_token(x, cos):
             return None
-        return vitops.rotary(x, cos, sin, interleaved=not self.is_neox_style)
+        return rotary(x, cos, sin, interleaved=not self.is_neox_style)
 
 
 def register() -> None:
@@ -100,4 +101,4 @@ def register() -> None:
         else:
             _logger.warning_once("vitops leaves %s to %s.%s", name, owner.__module__, owner.__qualname__)
     # vLLM keys its compile cache on this table. Without a row, it would load a graph that was traced with us off.
-    envs.environment_variables["VITOPS_VLLM"] = lambda: " ".join([vitops.__version__, *replaced])
+    envs.environment_variables["VITOPS_VLLM"] = lambda: " ".join([metadata.version("vitops"), *replaced])

@@ -2,7 +2,7 @@
 
 from vitops.kernels import registry
 from vitops.kernels.backend import Backend
-from vitops.kernels.calls import Call, RotaryCall
+from vitops.kernels.calls import Call, widest_head
 from vitops.kernels.cpu import abi, library
 from vitops.kernels.cpu.defers import why_sdpa_is_faster
 
@@ -16,12 +16,11 @@ def _unavailable() -> str | None:
 
 
 def _declines(call: Call) -> str | None:
-    first, last = (call.xs[0], call.xs[-1]) if isinstance(call, RotaryCall) else (call.q, call.v)
-    if not first.is_cpu:
-        return f"takes CPU tensors, got {first.device}"
-    if first.dtype not in library.DTYPES:
-        return f"takes float32, bfloat16 or float16, got {first.dtype}"
-    if (head_size := max(first.shape[-1], last.shape[-1])) > abi.LARGEST_HEAD:
+    if call.device.type != "cpu":
+        return f"takes CPU tensors, got {call.device}"
+    if call.dtype not in library.DTYPES:
+        return f"takes float32, bfloat16 or float16, got {call.dtype}"
+    if (head_size := widest_head(call)) > abi.LARGEST_HEAD:
         return f"takes head sizes up to {abi.LARGEST_HEAD}, got {head_size}"
     return None
 

@@ -11,11 +11,11 @@ from einops import rearrange
 from torch import Tensor
 
 from vitops.kernels import adapters, devices
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, widest_head
 from vitops.kernels.devices import MAX_GRID_SIDE
 from vitops.kernels.flash.segments import FEW_SEGMENTS, Segments, has_usable_hint, on_host, segments_of
 
-_MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 256
 _MAX_TOKENS = 2**31 - 1 - 128 * (MAX_GRID_SIDE + 1)  # int32 indexes the tokens and 128 spare rows a segment
 # Every segment costs at least one block, and 128 float32 rows of scratch in the backward pass.
 _MIN_MEAN_LENGTH = 16
@@ -36,13 +36,13 @@ class FlashKernels:
 
 
 def declines(call: Call) -> str | None:
-    if devices.cuda_generation(call.device) < 8 and not devices.is_rocm(call.device):
-        return f"needs a GPU of sm_80 or later, or ROCm, not {devices.architecture(call.device)}"
+    if reason := devices.why_not_a_recent_gpu(call.device):
+        return reason
     assert isinstance(call, AttentionCall)
     if call.dtype not in (torch.float16, torch.bfloat16):
         return f"takes float16 and bfloat16, not {call.dtype}"
-    if head_size(call) > _MAX_HEAD_SIZE:
-        return f"takes head sizes up to {_MAX_HEAD_SIZE}, not {head_size(call)}"
+    if widest_head(call) > MAX_HEAD_SIZE:
+        return f"takes head sizes up to {MAX_HEAD_SIZE}, not {widest_head(call)}"
     for name, count, limit in (
         ("segments", len(call.cu_seqlens) - 1, MAX_GRID_SIDE),
         ("heads", call.q.shape[1], MAX_GRID_SIDE),
@@ -67,10 +67,6 @@ def defers(call: Call) -> str | None:
     return None
 
 
-def head_size(call: AttentionCall) -> int:
-    return max(call.q.shape[2], call.v.shape[2])
-
-
 def run(kernels: FlashKernels, call: AttentionCall) -> Any:
     """What `call`, forward or backward, asks for."""
     kernel = partial(_backward if isinstance(call, AttentionBackwardCall) else _forward, kernels)
@@ -83,7 +79,7 @@ def run(kernels: FlashKernels, call: AttentionCall) -> Any:
 
 def _padded_size(size: int) -> int:
     # Past 192 the kernels work at 256 anyway, and PyTorch's backward refuses 200 to 224 on sm_86 and sm_89.
-    return _MAX_HEAD_SIZE if size > 192 else -(-size // 8) * 8
+    return MAX_HEAD_SIZE if size > 192 else -(-size // 8) * 8
 
 
 def _forward(kernels: FlashKernels, call: AttentionCall) -> tuple[Tensor, Tensor]:

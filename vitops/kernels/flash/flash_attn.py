@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from vitops.kernels import devices, registry
 from vitops.kernels.backend import Backend
-from vitops.kernels.calls import AttentionCall, Call
+from vitops.kernels.calls import AttentionCall, Call, widest_head
 from vitops.kernels.flash import contract
 from vitops.kernels.flash.contract import FlashKernels
 from vitops.kernels.flash.versions import ALL, VERSION_2, VERSION_3, VERSION_4, Version, load
@@ -23,11 +23,11 @@ _VERSIONS_BY_GENERATION = {
 def _kernels_for(call: AttentionCall) -> FlashKernels | str:
     """The kernels for `call`, or why there are none."""
     suited = _VERSIONS_BY_GENERATION.get(devices.cuda_generation(call.device), (VERSION_2,))
-    suited = tuple(version for version in suited if contract.head_size(call) <= version.max_head_size)
+    suited = tuple(version for version in suited if widest_head(call) <= version.max_head_size)
     for version in suited:
         if isinstance(kernels := load(version), FlashKernels):
             return kernels
-    return f"for head size {contract.head_size(call)} on {devices.architecture(call.device)}, {_states(suited)}"
+    return f"for head size {widest_head(call)} on {devices.architecture(call.device)}, {_states(suited)}"
 
 
 def _states(versions: Sequence[Version]) -> str:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
-from vitops.kernels.flash.contract import FlashKernels
+from vitops.kernels.flash.contract import MAX_HEAD_SIZE, FlashKernels
 from vitops.kernels.flash.segments import Segments
 from vitops.meta.attention import attention_gradients
 
@@ -27,7 +27,7 @@ class Version:
     modules: tuple[str, ...]  # the first that exists holds the functions
     forward: str
     backward: str
-    max_head_size: int = 256
+    max_head_size: int = MAX_HEAD_SIZE
     open_side: int | None = -1  # of a window
     reads_past_segments: bool = True
     forward_needs: tuple[str, ...] = ()

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from vitops.kernels import devices
-from vitops.kernels.calls import AttentionCall
-from vitops.kernels.triton import is_interpreted, tiles
+from vitops.kernels.calls import AttentionCall, widest_head
+from vitops.kernels.triton import tiles
+from vitops.kernels.triton.interpreter import is_interpreted
 
 # The attention kernels' integers. Triton would otherwise compile again for 1 and for multiples of 16.
 PACK_ARGUMENTS = ["cu_seqlens", "cu_seqlens_k", "segments", "tokens", "keys", "left", "right", "heads", "group"]
@@ -28,7 +29,7 @@ def tile_architecture(device: torch.device) -> str:
 
 
 def tiles_for(call: AttentionCall) -> tiles.Tiles:
-    return tiles.TABLE[tiles.key(tile_architecture(call.device), call.dtype, max(call.q.shape[2], call.v.shape[2]))]
+    return tiles.TABLE[tiles.key(tile_architecture(call.device), call.dtype, widest_head(call))]
 
 
 def precision(call: AttentionCall) -> str:
