@@ -9,6 +9,8 @@ KERNEL_SOURCES := $(shell find vitops -name '*.cpp' -o -name '*.h')
 WORKERS ?= 2
 # For each property-based test, in its long form.
 EXAMPLES ?= 500
+# pip compiles no bytecode, since most of it is never imported. Without any, each process would take seconds to start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-families test-properties test-package test-docs
 

@@ -14,19 +14,24 @@ $(PEERS): make/bench.mk | $(INSTALLED)
 .PHONY: peers bench-cpu bench-tower bench-avx2 performance-page test-peers
 peers: $(PEERS)
 
-bench-cpu: $(PEERS) ## Time the kernels beside their peers on one core, into docs/results
+# Time the kernels beside their peers on one core, into docs/results.
+bench-cpu: $(PEERS)
 	$(BENCH) --device cpu --json docs/results/cpu.json
 
-bench-tower: $(INSTALLED) ## Time the whole tower on one core, into docs/results
+# Time the whole tower on one core, into docs/results.
+bench-tower: $(INSTALLED)
 	$(PYTHON) -m vitops bench --device cpu --work tower $(TOWER_OPTIONS) --json docs/results/cpu-tower.json
 
-bench-avx2: $(INSTALLED) ## Time float32 with vitops and PyTorch both capped at AVX2, into docs/results
+# Time float32 with vitops and PyTorch both capped at AVX2, into docs/results.
+bench-avx2: $(INSTALLED)
 	VITOPS_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
 		$(PYTHON) -m vitops bench --device cpu --workload mixed --dtype float32 --peer sdpa-loop \
 		--json docs/results/cpu-avx2.json
 
-performance-page: $(PEERS) ## Redraw the tables and the chart of docs/performance.md from docs/results
+# Redraw the tables and the chart of docs/performance.md from docs/results.
+performance-page: $(PEERS)
 	$(WITH_PEERS) -m tools.performance_page
 
-test-peers: $(PEERS) ## Check the results of every optional peer in each of its settings
+# Check the results of every optional peer in each of its settings.
+test-peers: $(PEERS)
 	$(WITH_PEERS) -m pytest -m slow tests/bench

@@ -25,14 +25,17 @@ build/arm/server: tests/cpu/emulation/server.cpp build/arm/$(CPU_LIBRARY)
 	$(ARM_CXX) -O1 -static -I $(CPU_SOURCES) -o $@ $< $(dir build/arm/$(CPU_LIBRARY))objects/*.o
 
 # Fresh memory is filled with NaN, so a result that depends on unwritten scratch memory shows too.
-test-cpu-sanitizers: build/sanitizers/$(CPU_LIBRARY) ## Run the C++ kernel's tests under ASan and UBSan
+# Run the C++ kernel's tests under ASan and UBSan.
+test-cpu-sanitizers: build/sanitizers/$(CPU_LIBRARY)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_fill_byte=255:max_malloc_fill_size=16777216 \
 	VITOPS_TEST_LIBRARY=$< VITOPS_TEST_EXAMPLES=$(EXAMPLES) \
 	$(CPU_TESTS) tests/cpu/test_cpu_bitwise.py --capture=sys
 
-test-cpu-avx512: build/avx512/$(CPU_LIBRARY) ## Run the AVX-512 builds on AVX2, with their intrinsics emulated
+# Run the AVX-512 builds on AVX2, with their intrinsics emulated.
+test-cpu-avx512: build/avx512/$(CPU_LIBRARY)
 	VITOPS_TEST_LIBRARY=$< VITOPS_TEST_ISAS="avx512 avx512_bf16" $(CPU_TESTS) tests/cpu/test_cpu_bitwise.py
 
-test-cpu-arm: build/arm/server ## Run the Arm build under QEMU
+# Run the Arm build under QEMU.
+test-cpu-arm: build/arm/server
 	VITOPS_TEST_SERVER="qemu-aarch64 $<" VITOPS_TEST_ISAS=portable $(CPU_TESTS) --deselect tests/cpu/test_cpu_conformance.py::test_large_case

@@ -23,5 +23,6 @@ $(FLASH_4): make/flash.mk | $(INSTALLED)
 flash-layers: $(FLASH_LAYERS)
 test: $(FLASH_LAYERS)
 
-test-flash-4: $(FLASH_4) ## Run the adapter through flash-attn 4's own code and compiler, on fake GPU tensors
+# Run the adapter through flash-attn 4's own code and compiler, on fake GPU tensors.
+test-flash-4: $(FLASH_4)
 	$(PYTHON) -m pytest -m slow tests/flash/test_version_4_compiles.py

@@ -13,8 +13,10 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(KERNEL_SOU
 	touch $@
 
 .PHONY: test-vllm bench-vllm
-test-vllm: $(VLLM_VENV)/.installed ## Test the plugin in the real vLLM, on the CPU
+# Test the plugin in the real vLLM, on the CPU.
+test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_PYTHON) -m pytest -q tests/vllm_plugin
 
-bench-vllm: $(VLLM_VENV)/.installed ## Time vLLM's Qwen2.5-VL tower with the plugin off and on
+# Time vLLM's Qwen2.5-VL tower with the plugin off and on.
+bench-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_PYTHON) -m tools.vllm_bench $(VLLM_OPTIONS)

@@ -17,15 +17,15 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { torch: "2.9", python: "3.10", pins: "torch==2.9.* transformers==5.17.*" }
-          - { torch: newest, python: "3.13", pins: "" }
+          - { torch: "2.9", python: "3.10" }
+          - { torch: newest, python: "3.13" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      # The environment takes about 7 GB, and pip's cache would add 3 more to a small disk.
-      - run: make test
+      - name: make test
+        run: make test-torch-${{ matrix.torch }}
         env:
-          PINS: ${{ matrix.pins }}
+          # The environment takes about 7 GB, and pip's cache would add 3 more to a small disk.
           PIP_NO_CACHE_DIR: "1"
