@@ -32,7 +32,7 @@ test-families: $(INSTALLED)
 
 test-properties: $(INSTALLED) flash-layers
 	VITOPS_TEST_EXAMPLES=$(EXAMPLES) $(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal \
-		tests/test_properties.py tests/cpu/test_cpu_properties.py
+		tests/test_properties.py tests/cpu/test_cpu_properties.py tests/ops/test_conformance.py
 
 # Real installs of the wheel and of the last commit, in a temporary environment of about 7 GB.
 test-package: $(INSTALLED)

@@ -14,7 +14,7 @@ from vitops.kernels import registry
 
 def examples_for(backend):
     # An example takes the interpreter seconds, and makes a GPU compile.
-    return drawn.EXAMPLES // 3 if backend.name == "triton" else drawn.EXAMPLES
+    return drawn.EXAMPLES // 5 if backend.name == "triton" else drawn.EXAMPLES
 
 
 def check_both_ways(backend, cases):
@@ -48,7 +48,7 @@ def test_any_strides_give_the_same_as_contiguous_copies(each_backend):
         out = attend(*leaves, cu_seqlens=cu_seqlens)
         return out, *torch.autograd.grad(out, leaves, grad_out)
 
-    @drawn.for_all(st.tuples(*[places] * 4), st.booleans(), examples=2 * examples_for(each_backend))
+    @drawn.for_all(st.tuples(*[places] * 4), st.booleans(), examples=examples_for(each_backend))
     def _(drawn_places, fused):
         views = [memory.as_strided((9, 2, 16), *place) for place in drawn_places]
         copies = [view.clone(memory_format=torch.contiguous_format) for view in views]

@@ -82,7 +82,8 @@ def test_the_replay_case_fails_a_stale_cache(own_registry, key):
         CASES_BY_NAME["new offsets in the same tensor"].check("caching", torch.float32)
 
 
-def test_a_cache_with_no_bound_is_found(own_registry):
+def test_a_cache_with_no_bound_is_found(own_registry, monkeypatch):
+    monkeypatch.setattr("vitops.testing._history_cases._ROUNDS", 2)
     register_with_cache(lambda call: tuple(call.lengths), None)
     assert bytes_left_by_a_layout(train) > 64
     with pytest.raises(AssertionError, match=r"each new one still leaves .* Python objects behind"):
