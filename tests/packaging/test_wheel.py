@@ -65,7 +65,7 @@ def test_pip_installs_run_the_demo(wheel, tmp_path):
     output_of(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     run("pip", "install", "--no-compile", wheel)
     assert "39 passed, 0 failed" in run("vitops", "opcheck")
-    for requirement in (f"{wheel}[demo]", f"vitops[demo] @ git+{ROOT.as_uri()}"):
+    for requirement in (f"{wheel}[demo]", f"git+{ROOT.as_uri()}"):
         run("pip", "uninstall", "--yes", "vitops")
         run("pip", "install", "--no-compile", requirement)
         files = run("pip", "show", "--files", "vitops").partition("Files:")[2].split()
