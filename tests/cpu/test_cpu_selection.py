@@ -1,5 +1,7 @@
 """Which calls the backend takes, and on which instruction set."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -65,6 +67,15 @@ def test_few_queries_on_many_keys(processor):
     assert explain([1] * 50, [20] * 50, dtype=torch.float32).backend == "cpu"
     assert explain([64, 1], [900, 700], dtype=torch.float32).backend == "cpu"
     assert explain([0, 5], [900, 0], dtype=torch.float32).backend == "cpu"
+
+
+def test_the_default_instruction_set_is_the_widest_except_on_recent_intel_cores(loaded, monkeypatch):
+    """Whether or not a virtual machine hides their AMX."""
+    monkeypatch.delenv("VITOPS_CPU_ISA", raising=False)
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    is_recent_intel = "GenuineIntel" in cpuinfo and "avx512_bf16" in cpuinfo and "model\t\t: 85\n" not in cpuinfo
+    expected = "avx512" if is_recent_intel else library.ISAS[loaded.widest_isa]
+    assert library.ISAS[library.Library(library.PATH).isa] == expected
 
 
 @pytest.mark.parametrize("name", library.ISAS)

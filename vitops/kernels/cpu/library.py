@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-ABI_VERSION = 2  # kAbiVersion in csrc/abi.h
+ABI_VERSION = 3  # kAbiVersion in csrc/abi.h
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16")  # by their numbers there
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 PATH = Path(__file__).with_name("libvitops_cpu.so")
@@ -34,8 +34,7 @@ class Library:
         self.widest_isa: int = self._function("widest_isa")()
         has_amx = self._function("has_amx", ctypes.c_int64)
         self.amx_dtypes = {dtype for dtype, number in DTYPES.items() if has_amx(number)}
-        # On Intel's cores with AMX, `vdpbf16ps` takes four micro-operations, and FMA does the same work sooner.
-        self.isa = min(self.widest_isa, _isa_cap(default="avx512" if self.amx_dtypes else "avx512_bf16"))
+        self.isa = min(self.widest_isa, _isa_cap(default=ISAS[self._function("fastest_isa")()]))
         self.parallel = _openmp_entry()
 
     def _function(self, name: str, *argument_types: type) -> "ctypes._NamedFuncPointer":

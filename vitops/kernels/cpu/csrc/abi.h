@@ -6,7 +6,7 @@
 namespace vitops {
 
 // Raise it here and in library.py whenever this file changes meaning.
-constexpr int64_t kAbiVersion = 2;
+constexpr int64_t kAbiVersion = 3;
 
 enum Isa : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kIsaCount };
 enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kDtypeCount };
@@ -79,6 +79,7 @@ struct Rotary {
 extern "C" {
 int64_t vitops_abi_version();
 int64_t vitops_widest_isa();            // this processor runs it and every one before it
+int64_t vitops_fastest_isa();           // not always the widest
 int64_t vitops_has_amx(int64_t dtype);  // Intel's matrix unit, which PyTorch uses and we do not
 int64_t vitops_forward(const Forward* call);
 int64_t vitops_backward(const Backward* call);

@@ -203,6 +203,11 @@ int64_t vitops_widest_isa() {
   return widest_isa;
 }
 
+int64_t vitops_fastest_isa() {
+  const int64_t widest = vitops_widest_isa();
+  return widest == kAvx512Bf16 && has_slow_bf16_products() ? kAvx512 : widest;
+}
+
 int64_t vitops_has_amx(int64_t dtype) { return has_amx(dtype); }
 
 int64_t vitops_forward(const Forward* call) {

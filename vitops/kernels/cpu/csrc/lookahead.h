@@ -17,7 +17,7 @@ class Lookahead {
   // `x` is a Source or a Target. What is added last comes first.
   template <class Rows>
   void add(const Rows& x, Range tokens) {
-    if (size(tokens) <= 0 || !x.is_dense()) return;
+    if (size(tokens) <= 0 || !x.is_dense() || count_ == kStreams) return;
     constexpr int64_t kItem = sizeof *x.data;
     const uintptr_t first = reinterpret_cast<uintptr_t>(x.data + tokens.begin * x.token_stride);
     streams_[count_++] = {first, x.token_stride * kItem, x.channels * kItem, size(tokens), 0};
@@ -47,7 +47,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr int64_t kTouched = 8;
+  static constexpr int64_t kStreams = 8, kTouched = 8;
 
   // Into the second-level cache: the first holds the running product's operands.
   static VITOPS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
@@ -57,7 +57,7 @@ class Lookahead {
     int64_t stride, bytes, rows, touched;
   };
 
-  Stream streams_[8];
+  Stream streams_[kStreams];
   int64_t count_ = 0, rows_ = 0, rows_per_step_ = 0;
 };
 

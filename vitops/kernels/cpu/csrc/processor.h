@@ -28,6 +28,13 @@ inline Isa find_widest_isa() {
   return __builtin_cpu_supports("avx512bf16") ? kAvx512Bf16 : kAvx512;
 }
 
+// On Intel's cores after Cooper Lake, `vdpbf16ps` does half as much in a cycle as FMA. They all have AMX, but a virtual
+// machine may hide that.
+inline bool has_slow_bf16_products() {
+  constexpr unsigned kFamilyAndModel = 0xfff0ff0, kCooperLake = 0x50650;
+  return __builtin_cpu_is("intel") && (CpuId(1).eax & kFamilyAndModel) != kCooperLake;
+}
+
 inline bool has_amx(int64_t dtype) {
   constexpr unsigned kAmxBf16 = 1 << 22, kAmxFp16 = 1 << 21;
   return dtype == kBFloat16 ? CpuId(7).edx & kAmxBf16 : dtype == kFloat16 && CpuId(7, 1).eax & kAmxFp16;
@@ -45,6 +52,7 @@ inline void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 #else
 
 inline Isa find_widest_isa() { return kPortable; }
+inline bool has_slow_bf16_products() { return false; }
 inline bool has_amx(int64_t) { return false; }
 inline const Kernels& kernels_of(int64_t, int64_t dtype) { return kPortableKernels[dtype]; }
 
