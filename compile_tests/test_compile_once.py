@@ -49,7 +49,7 @@ def test_training_compiles_once(graphs):
 @pytest.mark.skipif(DEVICE != "cpu", reason="only CPU products are widened")
 @torch.no_grad()
 def test_bfloat16_products_on_a_processor_without_them(monkeypatch):
-    monkeypatch.setattr("vitops.integrations.inductor.slow_product_dtypes", lambda: [torch.bfloat16])
+    monkeypatch.setattr("vitops.kernels.cpu.products.dtypes_slower_than_float32", lambda: [torch.bfloat16])
     stock, tower = stock_and_copy()
     for parameter in (*stock.parameters(), *tower.parameters()):
         parameter.data = parameter.data.bfloat16()

@@ -3,6 +3,8 @@ PEERS := build/peers/installed
 WITH_PEERS = PYTHONPATH=$(dir $(PEERS)) $(PYTHON)
 BENCH = $(WITH_PEERS) -m vitops bench
 TOWER_OPTIONS ?= --depth 8
+# What the names of the saved runs start with.
+RUN ?= cpu
 
 $(PEERS): make/bench.mk | $(INSTALLED)
 	rm -rf $(@D)
@@ -16,17 +18,17 @@ peers: $(PEERS)
 
 # Time the kernels beside their peers on one core, into docs/results.
 bench-cpu: $(PEERS)
-	$(BENCH) --device cpu --json docs/results/cpu.json
+	$(BENCH) --device cpu --json docs/results/$(RUN).json
 
 # Time the whole tower on one core, into docs/results.
 bench-tower: $(INSTALLED)
-	$(PYTHON) -m vitops bench --device cpu --work tower $(TOWER_OPTIONS) --json docs/results/cpu-tower.json
+	$(PYTHON) -m vitops bench --device cpu --work tower $(TOWER_OPTIONS) --json docs/results/$(RUN)-tower.json
 
 # Time float32 with vitops and PyTorch both capped at AVX2, into docs/results.
 bench-avx2: $(INSTALLED)
 	VITOPS_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
 		$(PYTHON) -m vitops bench --device cpu --workload mixed --dtype float32 --peer sdpa-loop \
-		--json docs/results/cpu-avx2.json
+		--json docs/results/$(RUN)-avx2.json
 
 # Redraw the tables and the chart of docs/performance.md from docs/results.
 performance-page: $(PEERS)

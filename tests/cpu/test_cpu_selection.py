@@ -7,7 +7,7 @@ import torch
 
 import vitops
 from vitops.kernels import registry
-from vitops.kernels.cpu import library
+from vitops.kernels.cpu import library, products
 
 
 def explain(queries, keys=None, dtype=torch.bfloat16, **options):
@@ -54,6 +54,33 @@ def test_long_segments_go_to_amx(processor, monkeypatch):
     assert explain([1000], scale=-1.0).backend == "cpu"
     with vitops.use_backend("cpu"):
         assert explain([1000]).backend == "cpu"
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the rule is about oneDNN")
+@pytest.mark.parametrize(
+    ("fastest", "has_kernel", "amx", "slower"),
+    [
+        ("avx2", False, "absent", True),
+        ("avx512", True, "absent", True),
+        ("avx512", True, "forbidden", True),
+        ("avx512", True, "allowed", False),
+        ("avx512_bf16", True, "absent", False),
+        ("portable", True, "absent", False),
+    ],
+)
+def test_where_bfloat16_products_are_slower_than_float32(fastest, has_kernel, amx, slower, loaded, monkeypatch):
+    monkeypatch.setattr(loaded, "fastest_isa", library.ISAS.index(fastest))
+    monkeypatch.setattr(loaded, "amx_dtypes", set() if amx == "absent" else {torch.bfloat16})
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: amx == "allowed")
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_kernel)
+    assert (torch.bfloat16 in products.dtypes_slower_than_float32()) == slower
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the rule is about oneDNN")
+def test_without_the_library_onednn_is_trusted(monkeypatch, tmp_path):
+    monkeypatch.setattr(library, "load", lambda: library.Library(tmp_path / "missing.so"))
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    assert torch.bfloat16 not in products.dtypes_slower_than_float32()
 
 
 def test_long_float32_segments_leave_the_portable_build(processor):

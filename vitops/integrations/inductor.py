@@ -2,8 +2,8 @@
 
 - Sums over the tokens, in float64. Inductor adds up to 4,096 float32 terms in one way and more in another,
   and guards on which. So a bias's or a norm's gradient would compile again for a large image.
-- Half-precision matrix products, in float32, where oneDNN has no kernel for them on this processor.
-  PyTorch's fallback also sums in float32, but is several times slower.
+- Half-precision matrix products, in float32, where this processor does those faster. PyTorch sums them in
+  float32 either way.
 """
 
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
+
+from vitops.kernels.cpu import products
 
 _aten = torch.ops.aten
 _convert = torch.ops.prims.convert_element_type.default
@@ -23,19 +25,9 @@ def with_our_pass(compile_options: dict[str, Any]) -> dict[str, Any]:
     keywords = dict(compile_options)
     # `torch.compile` takes a mode or options, not both.
     mode_options = torch._inductor.list_mode_options(keywords.pop("mode", None) or "default")
-    ours = {"post_grad_custom_post_pass": _Widen(slow_product_dtypes())}
+    ours = {"post_grad_custom_post_pass": _Widen(products.dtypes_slower_than_float32())}
     keywords["options"] = ours | mode_options | (keywords.get("options") or {})
     return keywords
-
-
-def slow_product_dtypes() -> list[torch.dtype]:
-    if not torch.backends.mkldnn.is_available():  # another library does the products, at a speed that we do not know
-        return []
-    native = {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-    }
-    return [dtype for dtype, supported in native.items() if not supported]
 
 
 class _Widen(CustomGraphPass):

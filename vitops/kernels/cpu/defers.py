@@ -3,7 +3,7 @@
 import torch
 
 from vitops.kernels.calls import AttentionCall, Call, RotaryCall
-from vitops.kernels.cpu import library
+from vitops.kernels.cpu import library, products
 
 # Below this many keys a segment, the loop's cost per call outweighs any faster product.
 _MANY_KEYS = 128
@@ -35,17 +35,11 @@ def why_sdpa_is_faster(call: Call) -> str | None:
 
 
 def _faster_product(dtype: torch.dtype) -> str | None:
-    loaded = library.load()
-    if dtype in loaded.amx_dtypes and _pytorch_may_use_amx():
+    if products.use_amx(dtype):
         return "PyTorch multiplies with AMX"
-    if dtype == torch.float32 and library.ISAS[loaded.widest_isa] == "portable":
+    if dtype == torch.float32 and library.ISAS[library.load().widest_isa] == "portable":
         return "PyTorch's BLAS is tuned for this processor and the portable build is not"
     return None
-
-
-def _pytorch_may_use_amx() -> bool:
-    # AMX also needs the operating system's leave, which old kernels and some sandboxes do not give.
-    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled() and torch.cpu._init_amx()
 
 
 def _typical_segment(call: AttentionCall) -> tuple[float, float]:

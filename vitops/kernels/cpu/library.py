@@ -32,9 +32,10 @@ class Library:
         self.rotary = self._function("rotary", ctypes.c_char_p)
         self.spin = self._function("spin", ctypes.c_char_p, ctypes.c_int64)
         self.widest_isa: int = self._function("widest_isa")()
+        self.fastest_isa: int = self._function("fastest_isa")()
         has_amx = self._function("has_amx", ctypes.c_int64)
         self.amx_dtypes = {dtype for dtype, number in DTYPES.items() if has_amx(number)}
-        self.isa = min(self.widest_isa, _isa_cap(default=ISAS[self._function("fastest_isa")()]))
+        self.isa = min(self.widest_isa, _isa_cap(default=ISAS[self.fastest_isa]))
         self.parallel = _openmp_entry()
 
     def _function(self, name: str, *argument_types: type) -> "ctypes._NamedFuncPointer":

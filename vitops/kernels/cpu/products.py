@@ -1,0 +1,30 @@
+"""How PyTorch multiplies half-precision matrices on this processor."""
+
+import torch
+
+from vitops.kernels.cpu import library
+
+
+def use_amx(dtype: torch.dtype) -> bool:
+    if dtype not in library.load().amx_dtypes:
+        return False
+    # AMX also needs the operating system's leave, which old kernels and some sandboxes do not give.
+    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled() and torch.cpu._init_amx()
+
+
+def dtypes_slower_than_float32() -> list[torch.dtype]:
+    if not torch.backends.mkldnn.is_available():  # another library does the products, at a speed that we do not know
+        return []
+    is_fast = {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported() and not _bfloat16_kernel_is_slow(),
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }
+    return [dtype for dtype, fast in is_fast.items() if not fast]
+
+
+def _bfloat16_kernel_is_slow() -> bool:
+    """With AVX-512, oneDNN uses `vdpbf16ps` even where that is slow, and emulates it where it is missing."""
+    try:
+        return library.ISAS[library.load().fastest_isa] == "avx512" and not use_amx(torch.bfloat16)
+    except library.UnavailableError:
+        return False
