@@ -1,7 +1,6 @@
 """The contract holds for any lengths, heads, head sizes, dtypes, strides and masks, on every backend."""
 
-import re
-from dataclasses import replace
+import importlib
 from functools import partial
 
 import pytest
@@ -19,26 +18,11 @@ def examples_for(backend):
     return drawn.EXAMPLES // 5 if backend.name == "triton" else drawn.EXAMPLES
 
 
-def check(case, backend, dtype, backward):
-    """Of two equally accurate kernels, one has twice the other's largest error in up to 1% of small draws.
-
-    Chance goes with the values, and a fault stays with the shape or is gross.
-    """
-    try:
-        case.check(backend.name, dtype, backend.device, backward=backward)
-    except AssertionError as error:
-        missed = re.search(r"largest error (\S+) is over twice PyTorch's, (\S+)", str(error))
-        if not missed or float(missed[1]) > 8 * float(missed[2]):
-            raise
-        for name in ("other values", "yet other values"):
-            replace(case, name=name).check(backend.name, dtype, backend.device, backward=backward)
-
-
 def check_both_ways(backend, cases):
     @drawn.for_all(cases, st.sampled_from(backend.dtypes), examples=examples_for(backend))
     def _(case, dtype):
-        check(case, backend, dtype, backward=False)
-        check(case, backend, dtype, backward=True)
+        case.check(backend.name, dtype, backend.device)
+        case.check(backend.name, dtype, backend.device, backward=True)
 
 
 def test_attention(each_backend):
@@ -72,3 +56,16 @@ def test_any_strides_give_the_same_as_contiguous_copies(each_backend):
         for result, expected in zip(results(*views, fused), results(*copies, fused), strict=True):
             one_rounding = torch.finfo(result.dtype).eps * max(expected.abs().max().item(), 1)  # BLAS may sum otherwise
             torch.testing.assert_close(result, expected, rtol=0, atol=one_rounding)
+
+
+def test_the_examples_do_not_depend_on_what_is_imported(tmp_path, monkeypatch):
+    def examples():
+        seen = []
+        drawn.for_all(st.integers(0, 10**6), examples=200)(lambda number: seen.append(number))
+        return seen
+
+    before = examples()
+    (tmp_path / "many_numbers.py").write_text(f"NUMBERS = {list(range(5000, 5300))}")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("many_numbers")
+    assert examples() == before

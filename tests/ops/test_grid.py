@@ -3,16 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import drawn
 from tests.support.packs import DEVICE
 from vitops.meta.grid import assert_grid_on_device
 
 vision_utils = pytest.importorskip("transformers.vision_utils")
 ops = torch.ops.vitops
 
-seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
+seeded = drawn.seeded(40)
 grids = st.lists(st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=4)
 
 

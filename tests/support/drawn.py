@@ -5,11 +5,15 @@ import os
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from vitops.testing._attention_case import AttentionCase
 from vitops.testing._rotary_case import RotaryCase
 
 EXAMPLES = int(os.environ.get("VITOPS_TEST_EXAMPLES", 30))
+
+# Hypothesis also draws the numbers that it finds in our imported modules, so its examples would follow the test order.
+providers._get_local_constants = providers.Constants
 
 # Kernels change course at their tiles' edges.
 lengths = st.integers(0, 9) | st.sampled_from([15, 16, 17, 31, 63, 64, 65, 127, 128, 129]) | st.integers(0, 150)
@@ -77,9 +81,12 @@ def rotary_cases(draw):
     )
 
 
-def for_all(*strategies, examples=EXAMPLES):
-    """Run the decorated function at once, on the same examples every time."""
-    seeded = settings(
+def seeded(examples):
+    return settings(
         max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
     )
-    return lambda function: seeded(given(*strategies)(function))()
+
+
+def for_all(*strategies, examples=EXAMPLES):
+    """Run the decorated function at once, on the same examples every time."""
+    return lambda function: seeded(examples)(given(*strategies)(function))()
