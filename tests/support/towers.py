@@ -80,7 +80,7 @@ def loss_of(outputs):
 def gradients(model, inputs, call=None):
     """Every gradient in one vector: some, such as a key bias's, are zero but for rounding."""
     model.zero_grad()
-    loss_of(run(call or model, inputs)).backward()
+    loss_of(run(model if call is None else call, inputs)).backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
 
 
