@@ -77,8 +77,11 @@ def test_where_bfloat16_products_are_slower_than_float32(fastest, has_kernel, am
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the rule is about oneDNN")
-def test_without_the_library_onednn_is_trusted(monkeypatch, tmp_path):
-    monkeypatch.setattr(library, "load", lambda: library.Library(tmp_path / "missing.so"))
+@pytest.mark.parametrize("name", ["missing.so", "damaged.so"])
+def test_without_the_library_onednn_is_trusted(name, monkeypatch, tmp_path):
+    (tmp_path / "damaged.so").write_text("not a library")
+    monkeypatch.setattr(library, "load", lambda: library.Library(tmp_path / name))
+    monkeypatch.setattr(registry, "_unavailable", {})
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     assert torch.bfloat16 not in products.dtypes_slower_than_float32()
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from vitops.kernels import registry
 from vitops.kernels.cpu import library
 
 
@@ -24,7 +25,6 @@ def dtypes_slower_than_float32() -> list[torch.dtype]:
 
 def _bfloat16_kernel_is_slow() -> bool:
     """With AVX-512, oneDNN uses `vdpbf16ps` even where that is slow, and emulates it where it is missing."""
-    try:
-        return library.ISAS[library.load().fastest_isa] == "avx512" and not use_amx(torch.bfloat16)
-    except library.UnavailableError:
+    if registry.why_unavailable(registry.find("cpu")):
         return False
+    return library.ISAS[library.load().fastest_isa] == "avx512" and not use_amx(torch.bfloat16)
