@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import drawn
@@ -13,7 +13,7 @@ from vitops.meta.grid import assert_grid_on_device
 vision_utils = pytest.importorskip("transformers.vision_utils")
 ops = torch.ops.vitops
 
-seeded = drawn.seeded(40)
+seeded = settings(drawn.seeded(40), suppress_health_check=())
 grids = st.lists(st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=4)
 
 
