@@ -7,7 +7,7 @@ import torch
 import vitops
 from tests.flash.pretend_gpu import PretendGpu
 from tests.support.packs import DEVICE
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 from vitops.kernels.flash import segments, versions
 from vitops.testing._triton_interpreter import repaired
 

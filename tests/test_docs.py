@@ -15,7 +15,7 @@ import vitops
 from tests.support.docs import PAGES, ROOT, blocks, run_samples, samples
 from tests.support.models import make_model, make_prompt
 from vitops.cli import make_parser
-from vitops.kernels import plugins
+from vitops.kernels.choice import plugins
 
 OPS_PAGES = ["docs/ops.md", "docs/backends.md", "docs/plugins.md"]
 MODEL_PAGES = ["README.md", "docs/compile.md"]

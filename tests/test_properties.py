@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import vitops
 from tests.support import drawn
 from tests.support.packs import tables
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 
 
 def examples_for(backend):

@@ -9,8 +9,9 @@ import vitops
 from tests.support.docs import ROOT
 from vitops import testing
 from vitops.cli import make_parser
-from vitops.kernels import calls, registry
-from vitops.kernels.explain import Explanation
+from vitops.kernels import calls
+from vitops.kernels.choice import registry
+from vitops.kernels.choice.explain import Explanation
 
 expecttest = pytest.importorskip("expecttest")
 

@@ -7,9 +7,9 @@ from vitops import testing
 from vitops.integrations.transformers.compiling import compile
 from vitops.integrations.transformers.exporting import export
 from vitops.integrations.transformers.patching import patch, unpatch
-from vitops.kernels.explain import explain
-from vitops.kernels.external import register_backend
-from vitops.kernels.registry import use_backend
+from vitops.kernels.adapt.external import register_backend
+from vitops.kernels.choice.explain import explain
+from vitops.kernels.choice.registry import use_backend
 from vitops.ops.attention import varlen_attention
 from vitops.ops.rotary import rotary, rotary_qk
 from vitops.ops.rotary_attention import rotary_attention

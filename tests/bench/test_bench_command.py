@@ -13,8 +13,9 @@ from vitops.cli.bench import jobs, machine, meters, peers, report, results, towe
 from vitops.cli.bench.peers import pytorch
 from vitops.cli.bench.peers.peer import Peer
 from vitops.cli.bench.race import Race
-from vitops.kernels import reference, registry
-from vitops.kernels.measured import Shape
+from vitops.kernels import reference
+from vitops.kernels.choice import registry
+from vitops.kernels.choice.measured import Shape
 
 CPU = torch.device("cpu")
 SMALL = "--device cpu --patches 100 --runs 2"

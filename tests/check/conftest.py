@@ -1,6 +1,6 @@
 import pytest
 
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ import torch
 import vitops
 from vitops.cli import main
 from vitops.cli.check import plan, tasks
-from vitops.kernels import reference, registry
+from vitops.kernels import reference
+from vitops.kernels.choice import registry
 from vitops.testing import CASES
 
 

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import vitops
 from vitops.cli.check import gpu, plan, tasks, tower
-from vitops.kernels import reference, registry
+from vitops.kernels import reference
+from vitops.kernels.choice import registry
 
 CPU = torch.device("cpu")
 CHECKS = gpu.CHECKS | gpu.CHECKS_WITHOUT_WAITING

@@ -3,7 +3,7 @@ import re
 import torch
 
 from vitops.cli import main
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 
 
 def test_info(capsys, monkeypatch):

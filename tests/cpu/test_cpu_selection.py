@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vitops
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 from vitops.kernels.cpu import library, products
 
 

@@ -6,7 +6,8 @@ from math import inf
 
 from tests.flash import libraries
 from tests.flash.strict_kernel import StrictKernel
-from vitops.kernels import devices, registry
+from vitops.kernels import devices
+from vitops.kernels.choice import registry
 from vitops.kernels.flash import versions
 
 

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import vitops
-from vitops.kernels import adapters, devices, reference, registry
+from vitops.kernels import devices, reference
+from vitops.kernels.adapt import adapters
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.kernels.choice import registry
 from vitops.testing import CASES
 
 NAMES = ("grouped heads", "wider values", "narrower values", "head size 128", "odd storage offset", "expanded")

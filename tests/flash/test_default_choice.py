@@ -9,9 +9,9 @@ import torch
 
 import vitops
 from tests.flash.strict_kernel import StrictKernel
-from vitops.kernels import measured, registry
+from vitops.kernels.choice import measured, registry
+from vitops.kernels.choice.measured import Shape
 from vitops.kernels.flash import contract
-from vitops.kernels.measured import Shape
 from vitops.testing._attention_case import AttentionCase
 
 

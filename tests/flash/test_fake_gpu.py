@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from vitops.kernels import registry, sdpa
+from vitops.kernels import sdpa
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.kernels.choice import registry
 from vitops.kernels.flash import contract
 
 GPU = "cuda" if torch.__version__ >= "2.11" else "meta"  # before, to index even a fake tensor takes a driver

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import vitops
-from vitops.kernels import registry
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.kernels.choice import registry
+from vitops.kernels.choice.registry import BackendDeclinedError
 from vitops.kernels.flash import segments
-from vitops.kernels.registry import BackendDeclinedError
 from vitops.testing import CASES
 from vitops.testing._attention_case import AttentionCase
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vitops.kernels.registry import BackendDeclinedError
+from vitops.kernels.choice.registry import BackendDeclinedError
 from vitops.testing import CASES
 from vitops.testing._attention_case import AttentionCase
 

@@ -16,7 +16,8 @@ site.addsitedir(sys.argv[1])
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from vitops.kernels import devices, registry
+from vitops.kernels import devices
+from vitops.kernels.choice import registry
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
 
 devices.architecture = lambda device: "sm_90"

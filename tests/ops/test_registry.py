@@ -6,7 +6,8 @@ import torch
 
 import vitops
 from tests.support.packs import assert_right, pack, tables
-from vitops.kernels import reference, registry
+from vitops.kernels import reference
+from vitops.kernels.choice import registry
 from vitops.testing import CASES
 from vitops.testing import _oracle as oracle
 

@@ -6,7 +6,8 @@ import pytest
 import vitops
 from tests.support.packs import assert_right, pack
 from vitops.cli import main
-from vitops.kernels import plugins, reference, registry
+from vitops.kernels import reference
+from vitops.kernels.choice import plugins, registry
 
 pytestmark = pytest.mark.usefixtures("own_registry")
 

@@ -8,8 +8,8 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 import vitops
-from vitops.kernels import registry
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall
+from vitops.kernels.choice import registry
 from vitops.kernels.triton.interpreter import is_interpreted
 
 DEVICE = "cpu" if is_interpreted() else "cuda"

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from vitops.kernels import registry
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
+from vitops.kernels.choice import registry
 from vitops.kernels.triton import attention, attention_backward, rotary
 from vitops.kernels.triton.interpreter import is_interpreted
 from vitops.testing import CASES

@@ -9,7 +9,7 @@ from rich.table import Table
 import vitops
 from vitops.cli.output import plain_console
 from vitops.cli.packages import OPTIONAL_PACKAGES, versions_of
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

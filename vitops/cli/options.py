@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 
 from vitops.cli.errors import UsageError, first_line
-from vitops.kernels import registry
 from vitops.kernels.backend import Backend
+from vitops.kernels.choice import registry
 
 GPU_BACKENDS = ("flash_attn", "torch_flash", "triton")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}

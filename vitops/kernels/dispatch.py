@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vitops.kernels.backend import AttentionBackwardKernel, AttentionKernel, RotaryKernel
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall, blank_results
+from vitops.kernels.choice.registry import choose
 from vitops.kernels.reference import rotary_table_gradients
-from vitops.kernels.registry import choose
 from vitops.meta.rotary import rotary_outputs, table_gradients
 
 

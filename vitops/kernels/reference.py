@@ -10,10 +10,10 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
-from vitops.kernels import registry
 from vitops.kernels.backend import Backend
 from vitops.kernels.blocks import Block, Span, blocks
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryCall, blank_results
+from vitops.kernels.choice import registry
 from vitops.meta.attention import attention_outputs
 from vitops.meta.checks import compute_dtype
 from vitops.meta.rotary import rotary_outputs

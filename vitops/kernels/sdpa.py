@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from einops import reduce, repeat
 from torch import Tensor
 
-from vitops.kernels import reference, registry
-from vitops.kernels.adapters import sign_and_size
+from vitops.kernels import reference
+from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.kernels.backend import Backend
 from vitops.kernels.blocks import Block, blocks
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, blank_results, widest_head
+from vitops.kernels.choice import registry
 from vitops.meta.checks import compute_dtype
 
 # Over fewer keys the fused backward's float32 error does not average out: a change in q's last bit can double it.

@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from vitops.kernels.registry import forced_name, forcing
+from vitops.kernels.choice.registry import forced_name, forcing
 
 
 @dataclass(frozen=True)

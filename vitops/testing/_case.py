@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.kernels.registry import forcing
+from vitops.kernels.choice.registry import forcing
 from vitops.testing._accuracy import assert_accurate
 from vitops.testing._layouts import SHARING, Layout, lay_out
 

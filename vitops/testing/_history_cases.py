@@ -8,7 +8,7 @@ from itertools import count, islice
 
 import torch
 
-from vitops.kernels.registry import forcing
+from vitops.kernels.choice.registry import forcing
 from vitops.testing._attention_case import AttentionCase
 from vitops.testing._case import Device, Tensors, evaluate
 

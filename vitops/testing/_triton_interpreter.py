@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 from vitops.kernels.triton import interpreter as state
 
 _Repairs = Iterator[tuple[Any, str, Any]]  # an object, an attribute of it, and its replacement

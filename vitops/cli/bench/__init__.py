@@ -10,7 +10,7 @@ from vitops.cli.errors import UsageError
 from vitops.cli.options import DTYPES, GPU_BACKENDS, available_backend, count_up_to, default_device, usable_device
 from vitops.cli.output import plain_console
 from vitops.cli.towers import FULL_DEPTH
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 
 
 def add_arguments(parser: ArgumentParser) -> None:

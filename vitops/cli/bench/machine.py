@@ -10,7 +10,8 @@ import vitops
 from vitops.cli.bench import meters
 from vitops.cli.bench.results import Machine
 from vitops.cli.packages import OPTIONAL_PACKAGES, versions_of
-from vitops.kernels import devices, registry
+from vitops.kernels import devices
+from vitops.kernels.choice import registry
 from vitops.kernels.cpu import peak
 
 _COPY_BYTES = 256 << 20

@@ -10,7 +10,7 @@ from torch import Tensor
 from vitops.cli.bench import meters
 from vitops.cli.bench.results import Entry
 from vitops.cli.errors import first_line
-from vitops.kernels.registry import BackendDeclinedError
+from vitops.kernels.choice.registry import BackendDeclinedError
 
 Work = Callable[[], Sequence[Tensor]]
 # Each setting of a contender, by name, and how to prepare it. Preparing is not timed.

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from vitops.cli.bench.jobs import WORKS
 from vitops.cli.bench.results import OURS, Entry, Machine, Result, Run
-from vitops.kernels import measured
+from vitops.kernels.choice import measured
 
 _KERNELS = {"forward": "attention", "fused": "rotary_attention", "backward": "attention_backward"}
 
@@ -104,6 +104,6 @@ def rankings(run: Run) -> dict[measured.Shape, tuple[str, ...]]:
 
 def show_rankings(console: Console, run: Run) -> None:
     rows = rankings(run)
-    console.print("\nRows for RANKINGS in vitops/kernels/measured.py:" if rows else "\nNo two backends were timed.")
+    console.print("\nRows for RANKINGS in kernels/choice/measured.py:" if rows else "\nNo two backends were timed.")
     for shape, names in rows.items():
         console.print(f"    Shape{tuple(shape)}: {names},".replace("'", '"'), soft_wrap=True)

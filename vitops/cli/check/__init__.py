@@ -9,7 +9,7 @@ import torch
 from vitops.cli.check import plan, report, tasks
 from vitops.cli.errors import UsageError
 from vitops.cli.options import DTYPES, available_backend, chosen_dtypes, count_up_to, default_device, usable_device
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 from vitops.testing import CASES
 
 # On a GPU most of the time goes to compiling Triton kernels, which takes a core each.

@@ -9,9 +9,9 @@ import torch
 from vitops.cli.check import gpu, registration, tower
 from vitops.cli.check.tasks import NotApplicableError, Task
 from vitops.cli.options import GPU_BACKENDS
-from vitops.kernels import registry
 from vitops.kernels.backend import Backend
-from vitops.kernels.explain import explain
+from vitops.kernels.choice import registry
+from vitops.kernels.choice.explain import explain
 from vitops.kernels.triton.interpreter import is_interpreted
 from vitops.testing import CASES
 from vitops.testing._case import Case

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from vitops.cli.errors import first_line
-from vitops.kernels.registry import BackendDeclinedError
+from vitops.kernels.choice.registry import BackendDeclinedError
 from vitops.testing._triton_interpreter import repaired
 
 Status = Literal["passed", "failed", "declined"]

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from vitops.integrations.transformers import miniature, overrides, parts, plan
 from vitops.integrations.transformers.families import Tower, refusal
-from vitops.kernels.registry import use_backend
+from vitops.kernels.choice.registry import use_backend
 from vitops.ops.tables import frequencies
 
 _TOLERANCE = 1e-4

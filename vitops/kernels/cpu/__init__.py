@@ -1,8 +1,8 @@
 """The `cpu` backend: our C++ kernels, in csrc/, called through ctypes."""
 
-from vitops.kernels import registry
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import Call, widest_head
+from vitops.kernels.choice import registry
 from vitops.kernels.cpu import abi, library
 from vitops.kernels.cpu.defers import why_sdpa_is_faster
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vitops.kernels import registry
+from vitops.kernels.choice import registry
 from vitops.kernels.cpu import library
 
 

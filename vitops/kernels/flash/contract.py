@@ -10,7 +10,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from vitops.kernels import adapters, devices
+from vitops.kernels import devices
+from vitops.kernels.adapt import adapters
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, widest_head
 from vitops.kernels.devices import MAX_GRID_SIDE
 from vitops.kernels.flash.segments import FEW_SEGMENTS, Segments, has_usable_hint, on_host, segments_of

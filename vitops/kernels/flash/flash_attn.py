@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from vitops.kernels import devices, registry
+from vitops.kernels import devices
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import AttentionCall, Call, widest_head
+from vitops.kernels.choice import registry
 from vitops.kernels.flash import contract
 from vitops.kernels.flash.contract import FlashKernels
 from vitops.kernels.flash.versions import ALL, VERSION_2, VERSION_3, VERSION_4, Version, load

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.kernels import devices, registry
+from vitops.kernels import devices
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call
+from vitops.kernels.choice import registry
 from vitops.kernels.flash import contract
 from vitops.kernels.flash.segments import Segments
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
-from vitops.kernels import devices, registry
+from vitops.kernels import devices
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import Call, RotaryCall, widest_head
+from vitops.kernels.choice import registry
 from vitops.kernels.triton import interpreter
 
 MAX_HEAD_SIZE = 256

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from vitops.kernels.adapters import sign_and_size
+from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
 from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program
 from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, tiles_for

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vitops.kernels.adapters import sign_and_size
+from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.kernels.calls import AttentionBackwardCall
 from vitops.kernels.triton.attention import LOG2_E
 from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program

@@ -7,9 +7,9 @@ from threading import RLock
 
 import torch
 
-from vitops.kernels import measured, plugins
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import Call
+from vitops.kernels.choice import measured, plugins
 
 _backends: dict[str, Backend] = {}  # highest priority first
 _unavailable: dict[str, str | None] = {}

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vitops.kernels import registry
 from vitops.kernels.calls import Call
+from vitops.kernels.choice import registry
 
 
 @dataclass(frozen=True)

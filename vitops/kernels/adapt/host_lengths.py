@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.kernels.adapters import Kernel
+from vitops.kernels.adapt.adapters import Kernel
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, blank_results, checked_offsets
 
 _BY_QUERY = ("q", "out", "grad_out", "cos", "sin")

@@ -6,8 +6,10 @@ from dataclasses import fields
 import torch
 from torch import Tensor
 
-from vitops.kernels import adapters, reference, registry
-from vitops.kernels.adapters import Kernel
+from vitops.kernels import reference
+from vitops.kernels.adapt import adapters
+from vitops.kernels.adapt.adapters import Kernel
+from vitops.kernels.adapt.host_lengths import lengths_on_host
 from vitops.kernels.backend import (
     AttentionBackwardKernel,
     Backend,
@@ -15,7 +17,7 @@ from vitops.kernels.backend import (
     RotaryKernel,
 )
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryCall, widest_head
-from vitops.kernels.host_lengths import lengths_on_host
+from vitops.kernels.choice import registry
 from vitops.meta.attention import attention_gradients, attention_outputs
 from vitops.meta.checks import check_positive
 from vitops.meta.rotary import rotary_outputs

@@ -1,0 +1,1 @@
+"""What brings the kernels of others to our contract."""
