@@ -43,6 +43,11 @@ def check_positive(name: str, value: int, limit: int | None = None) -> None:
         raise ValueError(f"{name} must be at most {limit}, got {value}")
 
 
+def has_values(tensor: Tensor) -> bool:
+    """A fake tensor names a real device, and only its memory gives it away."""
+    return tensor.untyped_storage().device.type != "meta"
+
+
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of sums and of lse for inputs of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,0 +1,64 @@
+"""What `FlopCounterMode` counts for the attention ops. As for PyTorch's own: the matrix products, masked or not."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.meta.checks import has_values
+
+_COUNTER = "torch.utils.flop_counter"
+
+
+def _forward(rotates: bool, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
+    return 2 * _scores(rotates, q, k, rest) * (q.shape[2] + v.shape[2])
+
+
+def _backward(rotates: bool, *arguments: Any, **_: Any) -> int:
+    """The scores again, then the gradients of the weights, v, q and k."""
+    q, k, v, *rest = arguments[4:]
+    return 2 * _scores(rotates, q, k, rest) * (3 * q.shape[2] + 2 * v.shape[2])
+
+
+def _scores(rotates: bool, q: Tensor, k: Tensor, after_v: Sequence[Any]) -> int:
+    """Over all heads. Offsets with no values count as one segment, which is the most that they could mean."""
+    offsets = after_v[2 if rotates else 0]
+    k_offsets = offsets if rotates or len(after_v) < 2 or after_v[1] is None else after_v[1]
+    if not has_values(offsets) or not has_values(k_offsets):
+        return q.shape[0] * k.shape[0] * q.shape[1]
+    lengths = zip(offsets.diff().tolist(), k_offsets.diff().tolist(), strict=True)
+    return int(sum(queries * keys for queries, keys in lengths)) * q.shape[1]
+
+
+def _register(counter: ModuleType) -> None:
+    for name, rotates in (("varlen_attention", False), ("rotary_attention", True)):
+        for op, formula in ((name, _forward), (f"{name}_backward", _backward)):
+            counter.register_flop_formula(getattr(torch.ops.vitops, op), get_raw=True)(partial(formula, rotates))
+
+
+class _RegisterOnImport:
+    """The counter reads the formulas when it is made, and we must not import it first: it imports Triton."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == _COUNTER else None
+        if spec is not None:
+            spec.loader.exec_module = partial(_load_and_register, spec.loader.exec_module)
+        return spec  # type: ignore[no-any-return]
+
+
+def _load_and_register(load: Callable[[ModuleType], None], counter: ModuleType) -> None:
+    load(counter)
+    _register(counter)
+
+
+def register_formulas() -> None:
+    if _COUNTER in sys.modules:
+        _register(sys.modules[_COUNTER])
+    else:
+        sys.meta_path.insert(0, _RegisterOnImport())
