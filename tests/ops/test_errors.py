@@ -6,7 +6,8 @@ from torch._subclasses import FakeTensorMode
 
 import vitops
 from tests.support.packs import pack, tables
-from vitops.ops.attention import checked_fields
+from vitops.kernels.calls import AttentionCall
+from vitops.ops.attention import checked_call
 
 Q, K, V, OFFSETS = pack(device="cpu")
 COS, SIN = tables(device="cpu")
@@ -45,10 +46,10 @@ def test_host_offsets_during_graph_capture(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with FakeTensorMode():
         q, on_gpu = torch.empty(8, 2, 8, device="cuda"), torch.empty(3, dtype=torch.int64, device="cuda")
-    assert checked_fields(q, q, q, on_gpu)
+    assert checked_call(AttentionCall, q, q, q, on_gpu)
     for offsets in ((OFFSETS, None), (on_gpu, OFFSETS)):
         with pytest.raises(ValueError, match="a CUDA graph cannot follow cu_seqlens on the CPU"):
-            checked_fields(q, q, q, *offsets)
+            checked_call(AttentionCall, q, q, q, *offsets)
 
 
 def test_a_trained_scale_is_refused():

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from vitops._internals.private import MissingNameError
 from vitops.cli import bench, check, demo, info, opcheck
 from vitops.cli.errors import UsageError
 
@@ -34,6 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
-    except UsageError as error:
+    except (UsageError, MissingNameError) as error:
         print(f"vitops {arguments.command}: {error}", file=sys.stderr)
         return 2

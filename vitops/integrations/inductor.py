@@ -6,12 +6,14 @@
   float32 either way.
 """
 
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
 
+from vitops._internals import torch as internals
 from vitops.kernels.cpu import products
 
 _aten = torch.ops.aten
@@ -22,15 +24,19 @@ def with_our_pass(compile_options: dict[str, Any]) -> dict[str, Any]:
     """`torch.compile`'s keywords with the pass added. The caller's own Inductor options win."""
     if compile_options.get("backend", "inductor") != "inductor":
         return compile_options
+    base, list_mode_options = internals.graph_pass.or_else(None), internals.mode_options.or_else(None)
+    if base is None or list_mode_options is None:
+        return compile_options
     keywords = dict(compile_options)
     # `torch.compile` takes a mode or options, not both.
-    mode_options = torch._inductor.list_mode_options(keywords.pop("mode", None) or "default")
+    mode_options = list_mode_options(keywords.pop("mode", None) or "default")
+    base.register(_Widen)  # Inductor caches a graph only if its passes are of this class
     ours = {"post_grad_custom_post_pass": _Widen(products.dtypes_slower_than_float32())}
     keywords["options"] = ours | mode_options | (keywords.get("options") or {})
     return keywords
 
 
-class _Widen(CustomGraphPass):
+class _Widen:
     def __init__(self, product_dtypes: list[torch.dtype]) -> None:
         self._product_dtypes = product_dtypes
 
@@ -45,7 +51,7 @@ class _Widen(CustomGraphPass):
                 _widen(graph, node, torch.float64)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,), extra=str(self._product_dtypes))
+        return sha256(Path(__file__).read_bytes() + str(self._product_dtypes).encode()).digest()
 
 
 def _has_any_length(sum_node: Any) -> bool:

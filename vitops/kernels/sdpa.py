@@ -5,12 +5,15 @@ Elsewhere lse and the backward come from the reference's formulas.
 """
 
 from math import inf, isfinite
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from einops import reduce, repeat
 from torch import Tensor
 
+from vitops._internals import torch as internals
+from vitops._internals.private import Private
 from vitops.kernels import reference
 from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.kernels.backend import Backend
@@ -48,9 +51,9 @@ def _bias(block: Block, call: AttentionCall) -> Tensor | None:
     return call.q.new_zeros(block.visible.shape).masked_fill_(~block.visible, -inf)
 
 
-def _has_fused_cpu_kernel(call: AttentionCall) -> bool:
+def _fused_cpu_kernel(call: AttentionCall, kernel: Private) -> Any:
     # That kernel takes the row maximum before it scales, so it needs a positive scale.
-    return call.q.is_cpu and sign_and_size(call.scale)[0] == 1
+    return kernel.or_else(None) if call.q.is_cpu and sign_and_size(call.scale)[0] == 1 else None
 
 
 def _would_be_hidden(x: Tensor) -> bool:
@@ -60,15 +63,13 @@ def _would_be_hidden(x: Tensor) -> bool:
 
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     out, lse = blank_results(call)
-    fused = _has_fused_cpu_kernel(call)
+    fused = _fused_cpu_kernel(call, internals.cpu_attention)
     for block in blocks(call, split_unmasked=not fused):
         q, k, v = _operands(block, call)
         if _would_be_hidden(q) or _would_be_hidden(k):
             return reference.attention(call)
         if fused:
-            block_out, block_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                q, k, v, attn_mask=_bias(block, call), scale=call.scale
-            )
+            block_out, block_lse = fused(q, k, v, attn_mask=_bias(block, call), scale=call.scale)
             block.queries.of(lse.T).copy_(block_lse)
         else:
             sign, scale = sign_and_size(call.scale)
@@ -78,7 +79,8 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
 
 
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
-    if not _has_fused_cpu_kernel(call) or call.grad_lse is not None:
+    fused = _fused_cpu_kernel(call, internals.cpu_attention_backward)
+    if not fused or call.grad_lse is not None:
         return reference.attention_backward(call)
     if call.dtype == torch.float32 and max(call.lengths_k) < _FEW_KEYS:
         return reference.attention_backward(call)
@@ -87,7 +89,7 @@ def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Ten
     for block in blocks(call, split_unmasked=False):
         q, k, v, out, grad_out = _operands(block, call, call.out, call.grad_out)
         lse = block.queries.of(call.lse.T)
-        block_q, block_k, block_v = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        block_q, block_k, block_v = fused(
             grad_out, q, k, v, out, lse, 0.0, False, attn_mask=_bias(block, call), scale=call.scale
         )
         block.queries.of(grad_q).copy_(block_q[..., : grad_q.shape[2]])

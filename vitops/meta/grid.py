@@ -7,6 +7,7 @@ from the patch count, never from the grid's values.
 import torch
 from torch import Tensor
 
+from vitops._internals import torch as internals
 from vitops.meta.checks import check_index, check_positive
 
 TAPS_PER_AXIS = {"bilinear": 2, "bicubic": 4}
@@ -48,7 +49,7 @@ def assert_grid_on_device(grid_thw: Tensor, num_patches: int, merge_size: int) -
     # In float64 a huge product cannot wrap around to the right total.
     adds_up = grid_thw.double().prod(1).sum() == num_patches
     valid = adds_up & (grid_thw > 0).all() & (grid_thw[:, 1:] % merge_size == 0).all()
-    torch._assert_async(
+    internals.assert_on_device(
         valid, "grid_thw must be positive, divisible by the merge size, and add up to the patches given"
     )
 

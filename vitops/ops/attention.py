@@ -1,7 +1,7 @@
 """`varlen_attention` and its backward op."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
 from vitops.meta import attention as meta
 from vitops.ops.autograd import Derivative
 from vitops.ops.library import define
+
+Call = TypeVar("Call", bound=AttentionCall)
 
 
 @overload
@@ -77,7 +79,8 @@ def usable_hint(max_seqlen: int | Tensor | None) -> int | None:
     return None if isinstance(max_seqlen, Tensor) else max_seqlen
 
 
-def checked_fields(
+def checked_call(
+    kind: Callable[..., Call],
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -87,8 +90,9 @@ def checked_fields(
     scale: float | None = None,
     causal: bool = False,
     window: Sequence[int] | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int | None, float, tuple[int, int]]:
-    """The fields of an `AttentionCall`, from the op's real arguments."""
+    **own_fields: Any,
+) -> Call:
+    """A call of `kind`, from `varlen_attention`'s real arguments and the fields that only that kind has."""
     meta.check_attention(q, k, v, cu_seqlens, cu_seqlens_k, max_seqlen, scale, causal, window)
     tokens, _, head_size = q.shape
     if cu_seqlens.is_cpu:
@@ -104,11 +108,11 @@ def checked_fields(
         # A side that reaches past every key is open. This also keeps kernels' sums from overflowing.
         left, right = (side if side < max(tokens, k.shape[0]) else -1 for side in window)
     scale = head_size**-0.5 if scale is None else scale
-    return q, k, v, cu_seqlens, cu_seqlens_k, max_seqlen, scale, (left, 0 if causal else right)
+    return kind(q, k, v, cu_seqlens, cu_seqlens_k, max_seqlen, scale, (left, 0 if causal else right), **own_fields)
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return dispatch.attention(AttentionCall(*checked_fields(*arguments)))
+    return dispatch.attention(checked_call(AttentionCall, *arguments))
 
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -119,9 +123,9 @@ def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor
 def _backward(
     grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    fields = checked_fields(q, k, v, *rest)
+    call = checked_call(AttentionBackwardCall, q, k, v, *rest, out=out, lse=lse, grad_out=grad_out, grad_lse=grad_lse)
     meta.check_attention_gradients(grad_out, grad_lse, out, lse, q, v)
-    return dispatch.attention_backward(AttentionBackwardCall(*fields, out, lse, grad_out, grad_lse))
+    return dispatch.attention_backward(call)
 
 
 def _fake_backward(

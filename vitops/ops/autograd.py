@@ -1,20 +1,20 @@
 """The autograd kernel of every op.
 
 `torch.library.register_autograd` gives zeros under forward-mode AD and fails under `torch.func.grad`,
-so the kernel is our own.
+so the kernel is our own wherever torch has its parts.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._ops import OpOverload
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
+from vitops._internals import torch as internals
+from vitops._internals.private import MissingNameError
 from vitops.kernels.choice.registry import forced_name, forcing
 
 
@@ -28,55 +28,80 @@ class Derivative:
     gradients: Callable[..., Sequence[Tensor | None]]
 
 
-def autograd_kernel(op: OpOverload, derivative: Derivative | None) -> Callable[..., Any]:
-    function = _autograd_function(op, derivative)
-    below_autograd = torch._C._after_autograd_keyset
+@dataclass(frozen=True)
+class _Rule:
+    """An op's derivative, in the terms of an autograd function whose first `skipped` inputs are not the op's."""
 
-    def kernel(keyset: Any, *args: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
-            raise NotImplementedError(f"{op.name()} does not support forward-mode AD")
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            with enable_single_level_autograd_function():
-                return function.apply(keyset & below_autograd, *args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keyset & below_autograd, *args)
+    name: str
+    defaults: dict[str, Any]
+    derivative: Derivative | None
+    skipped: int
 
-    return kernel
+    def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        if self.derivative is None:
+            return
+        needs = zip(self.defaults, ctx.needs_input_grad[self.skipped :], strict=False)
+        arguments = self.defaults | dict(zip(self.defaults, inputs, strict=False))
+        saved = self.derivative.save(arguments, output, {name for name, needed in needs if needed})
+        tensors = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
+        ctx.save_for_backward(*tensors.values())
+        ctx.tensor_names = list(tensors)
+        ctx.options = {name: value for name, value in saved.items() if name not in tensors}
+        ctx.backend = forced_name()
+        ctx.set_materialize_grads(False)
 
-
-def _has_tangent(value: object) -> bool:
-    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
-
-
-def _autograd_function(op: OpOverload, derivative: Derivative | None) -> Any:
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-
-    def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
-        # Applying a function turns both modes off, but an outer `torch.func` transform must still see the call.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True), torch._C._AutoDispatchBelowAutograd():
-            outputs = op.redispatch(keyset, *args)
-        if derivative is not None:
-            wanted = {name for name, needed in zip(defaults, ctx.needs_input_grad[1:], strict=False) if needed}
-            saved = derivative.save(defaults | dict(zip(defaults, args, strict=False)), outputs, wanted)
-            tensors = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
-            ctx.save_for_backward(*tensors.values())
-            ctx.tensor_names = list(tensors)
-            ctx.options = {name: value for name, value in saved.items() if name not in tensors}
-            ctx.backend = forced_name()
-            ctx.set_materialize_grads(False)
-        return outputs
-
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if derivative is None:
-            raise NotImplementedError(f"{op.name()} has no derivative: vitops does not support second derivatives")
+    def backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if self.derivative is None:
+            raise NotImplementedError(f"{self.name} has no derivative: vitops does not support second derivatives")
         gradients: Sequence[Tensor | None] = ()
         if any(grad is not None for grad in grads):
             tensors = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
             with forcing(ctx.backend):
-                gradients = derivative.gradients(*grads, **tensors, **ctx.options)
-        by_input = dict(enumerate(gradients, start=1))
+                gradients = self.derivative.gradients(*grads, **tensors, **ctx.options)
+        by_input = dict(enumerate(gradients, start=self.skipped))
         return tuple(by_input.get(index) if needed else None for index, needed in enumerate(ctx.needs_input_grad))
 
-    # A single-level function is one that may run inside the dispatcher, below `torch.func`'s transforms.
-    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(op.name().replace("::", "_"), (_SingleLevelFunction,), members)
+
+def register_autograd(
+    library: torch.library.Library, op: Any, schema: Any, derivative: Derivative | None, run: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Returns what the op's device kernels are to run: `run`, unless they must refuse forward-mode AD themselves."""
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+    try:
+        parts = internals.autograd()
+    except MissingNameError as error:
+        warnings.warn(f"vitops: {error}", stacklevel=1)
+        rule = _Rule(op.name(), defaults, derivative, skipped=0)
+        torch.library.register_autograd(op, rule.backward, setup_context=rule.save, lib=library)
+        return lambda *args: _refuse_tangents(op, args) or run(*args)
+    kernel = _kernel(op, _Rule(op.name(), defaults, derivative, skipped=1), parts)
+    library.impl(op, kernel, "Autograd", with_keyset=True)
+    return run
+
+
+def _kernel(op: Any, rule: _Rule, parts: Any) -> Callable[..., Any]:
+    def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
+        # Applying a function turns both modes off, but an outer `torch.func` transform must still see the call.
+        with torch.enable_grad(), parts.set_forward_mode(True), parts.below():
+            outputs = op.redispatch(keyset, *args)
+        rule.save(ctx, args, outputs)
+        return outputs
+
+    members = {"forward": staticmethod(forward), "backward": staticmethod(rule.backward)}
+    function: Any = type(op.name().replace("::", "_"), (parts.function,), members)
+
+    def kernel(keyset: Any, *args: Any) -> Any:
+        if parts.in_forward_mode():
+            _refuse_tangents(op, args)
+        if torch.is_grad_enabled() and parts.any_requires_grad(*args):
+            with parts.allow_function():
+                return function.apply(keyset & parts.keys_below, *args)
+        with parts.below():
+            return op.redispatch(keyset & parts.keys_below, *args)
+
+    return kernel
+
+
+def _refuse_tangents(op: Any, args: Sequence[Any]) -> Any:
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args):
+        raise NotImplementedError(f"{op.name()} does not support forward-mode AD")

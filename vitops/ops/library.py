@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import OpOverload
+from torch import DispatchKey, DispatchKeySet, ExcludeDispatchKeyGuard, Tensor  # type: ignore[attr-defined]
 
 from vitops.ops import sharding
-from vitops.ops.autograd import Derivative, autograd_kernel
+from vitops.ops.autograd import Derivative, register_autograd
 
 _library = torch.library.Library("vitops", "DEF")
 
@@ -25,17 +23,18 @@ def define(
     fake: Callable[..., Any],
     derivative: Derivative | None = None,
     autocast_inputs: int = 0,
-) -> OpOverload:
+) -> Any:
     """Register an op. Under autocast its first `autocast_inputs` tensors take the active dtype.
 
     The dispatcher drops trailing arguments that equal their defaults, so `run` and `fake` repeat them.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    op: OpOverload = getattr(torch.ops.vitops, name).default
+    op = getattr(torch.ops.vitops, name).default
+    parsed = sharding.schemas[name] = torch.parse_schema(schema)
+    run = register_autograd(_library, op, parsed, derivative, run)
     for key in _DEVICE_KEYS:
         _library.impl(name, run, key)
     torch.library.register_fake(op, _with_sharding_rules(fake), lib=_library)
-    _library.impl(name, autograd_kernel(op, derivative), "Autograd", with_keyset=True)
     for key in _AUTOCAST_KEYS:
         _library.impl(name, _autocast_kernel(op, key, autocast_inputs), key)
     return op
@@ -49,14 +48,14 @@ def _with_sharding_rules(fake: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def _autocast_kernel(op: OpOverload, key: str, count: int) -> Callable[..., Any]:
+def _autocast_kernel(op: Any, key: str, count: int) -> Callable[..., Any]:
     # `register_autocast` would pin one dtype. Ops that cast nothing need this too: it keeps autocast
     # away from the float32 matrix products inside their kernels.
     keys = DispatchKeySet(getattr(DispatchKey, key))
 
     def kernel(*args: Any) -> Any:
         cast = [_to_active_dtype(x) for x in args[:count]]
-        with torch._C._ExcludeDispatchKeyGuard(keys):
+        with ExcludeDispatchKeyGuard(keys):
             return op(*cast, *args[count:])
 
     return kernel

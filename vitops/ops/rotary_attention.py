@@ -19,7 +19,7 @@ from vitops.meta.rotary import check_rotary, table_gradients
 from vitops.ops.attention import (
     BACKWARD_ARGUMENTS,
     OPTIONS,
-    checked_fields,
+    checked_call,
     derivative_through,
     usable_hint,
 )
@@ -80,9 +80,11 @@ def _attention(
     interleaved: bool = False,
     *options: Any,
 ) -> tuple[Tensor, Tensor]:
-    fields = checked_fields(q, k, v, cu_seqlens, None, *options)
+    call = checked_call(
+        RotaryAttentionCall, q, k, v, cu_seqlens, None, *options, cos=cos, sin=sin, interleaved=interleaved
+    )
     check_rotary("q", q, cos, sin)
-    return dispatch.attention(RotaryAttentionCall(*fields, cos, sin, interleaved))
+    return dispatch.attention(call)
 
 
 def _fake_attention(
@@ -111,9 +113,8 @@ def _backward(
     window: Sequence[int] | None = None,
     table_grads: bool = False,
 ) -> tuple[Tensor, ...]:
-    call = AttentionBackwardCall(
-        *checked_fields(q, k, v, cu_seqlens, None, max_seqlen, scale, causal, window), out, lse, grad_out, grad_lse
-    )
+    results = {"out": out, "lse": lse, "grad_out": grad_out, "grad_lse": grad_lse}
+    call = checked_call(AttentionBackwardCall, q, k, v, cu_seqlens, None, max_seqlen, scale, causal, window, **results)
     check_rotary("q", q, cos, sin)
     check_attention_gradients(grad_out, grad_lse, out, lse, q, v)
     return dispatch.rotary_attention_backward(call, cos, sin, interleaved, table_grads)

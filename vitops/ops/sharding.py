@@ -8,12 +8,13 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 _ROTARY_OPS = ("rotary", "rotary_qk", "rotary_attention")
 _OPS = [name + suffix for name in ("varlen_attention", *_ROTARY_OPS) for suffix in ("", "_backward")]
 _REPLICATED = {"cu_seqlens", "cu_seqlens_k", "cos", "sin"}
 _HEADS_FIRST = {"lse", "grad_lse"}
+
+schemas: dict[str, Any] = {}  # filled in as the ops are defined
 
 
 def register_if_in_use() -> None:
@@ -30,15 +31,13 @@ def _register() -> None:
     from torch.distributed.tensor.experimental import register_sharding
 
     for name in _OPS:
-        op = getattr(torch.ops.vitops, name).default
-        register_sharding(op)(partial(_placements, op))
+        register_sharding(getattr(torch.ops.vitops, name).default)(partial(_placements, schemas[name]))
 
 
-def _placements(op: OpOverload, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
+def _placements(schema: Any, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
     """The choices for one mesh dimension, each as (outputs' placements, tensor arguments' placements)."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
-    schema = op._schema
     given = zip(schema.arguments, arguments, strict=False)
     tensors = {parameter.name: spec for parameter, spec in given if hasattr(spec, "placements")}
     by_head = [spec for name, spec in tensors.items() if name not in _REPLICATED | _HEADS_FIRST]

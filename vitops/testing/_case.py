@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitops._internals import torch as internals
 from vitops.kernels.choice.registry import forcing
 from vitops.testing._accuracy import assert_accurate
 from vitops.testing._layouts import SHARING, Layout, lay_out
@@ -176,8 +177,9 @@ def _uninitialised_memory_as_nan() -> Iterator[None]:
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    set_deterministic = internals.set_deterministic.or_else(torch.use_deterministic_algorithms)
+    set_deterministic(True, warn_only=True)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+        set_deterministic(enabled, warn_only=warn_only)

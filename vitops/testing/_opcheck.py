@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from vitops._internals import torch as internals
 
 _OTHER_TESTS = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
 
@@ -23,26 +21,29 @@ def opcheck(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = Non
     args, kwargs = tuple(args), dict(kwargs or {})
     _check_strides(op, args, kwargs)
     # torch's schema test compares inputs before and after with `allclose`, which has no float8 kernel.
-    with _CompareFloat8AsFloat32():
+    with _comparing_float8_as_float32():
         results = torch.library.opcheck(op, args, kwargs, test_utils="test_schema")
     results |= torch.library.opcheck(op, args, kwargs, test_utils=_OTHER_TESTS)
     return results | {"test_output_strides": "SUCCESS"}
 
 
-class _CompareFloat8AsFloat32(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.allclose.default:
-            args = pytree.tree_map_only(Tensor, lambda x: x.float() if x.element_size() == 1 else x, args)
-        return func(*args, **(kwargs or {}))
+def _comparing_float8_as_float32() -> Any:
+    class Mode(internals.dispatch_mode.get()):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is torch.ops.aten.allclose.default:
+                args = [x.float() if isinstance(x, Tensor) and x.element_size() == 1 else x for x in args]
+            return func(*args, **(kwargs or {}))
+
+    return Mode()
 
 
-def _overload(op: Any) -> OpOverload:
-    op = getattr(op, "_opoverload", op)  # of a `torch.library.custom_op`
-    if isinstance(op, torch._ops.OpOverloadPacket):
+def _overload(op: Any) -> Any:
+    op = internals.overload_of_custom_op(op)
+    if isinstance(op, internals.packet_type.get()):
         if len(op.overloads()) != 1:
             raise ValueError(f"{op} has the overloads {op.overloads()}: pass one of them")
         op = getattr(op, op.overloads()[0])
-    if not isinstance(op, OpOverload):
+    if not isinstance(op, internals.overload_type.get()):
         raise TypeError(f"op must be an operator, such as torch.ops.vitops.rotary, got {op!r}")
     return op
 
@@ -52,11 +53,12 @@ def _copy_with_strides(x: Tensor) -> Tensor:
     return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())  # type: ignore[call-overload]
 
 
-def _check_strides(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _check_strides(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv  # imports sympy, which is slow
 
+    pytree = internals.pytree.get()
     args, kwargs = pytree.tree_map_only(Tensor, _copy_with_strides, (args, kwargs))
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    mode = internals.fake_mode(shape_env=ShapeEnv(), static_shapes=True)
     fake_args, fake_kwargs = pytree.tree_map_only(Tensor, mode.from_tensor, (args, kwargs))
     real_outputs = pytree.tree_leaves(op(*args, **kwargs))
     with mode:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitops._internals import torch as internals
 from vitops.testing._case import Case, Device
 from vitops.testing._cases import CASES
 
@@ -22,7 +23,7 @@ _CASE_NAMES = {
 
 def op_names() -> list[str]:
     """Every op in `torch.ops.vitops`, as the dispatcher knows them."""
-    names = torch._C._dispatch_get_all_op_names()
+    names = internals.all_op_names.or_else(lambda: [f"vitops::{name}" for name in torch.ops.vitops])()
     return sorted(name.removeprefix("vitops::") for name in names if name.startswith("vitops::"))
 
 

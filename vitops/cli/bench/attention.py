@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
-import torch._functorch.config
 from einops import rearrange
 from torch import Tensor
 
 import vitops
+from vitops._internals import torch as internals
 from vitops.cli.bench import machine, workloads
 from vitops.cli.bench.expected import TOLERANCES, Expected
 from vitops.cli.bench.jobs import Job
@@ -109,7 +109,7 @@ def _as_work(work: str, pack: Pack, grad_out: Tensor | None, prepare: Callable[[
     q, k, v = (x.detach().requires_grad_(grad_out is not None) for x in pack.qkv.unbind(1))
     if work == "backward":
         # A compiled backward may otherwise reuse its saved tensors' memory, and so run only once.
-        keeping_saved_tensors = torch._functorch.config.patch(donated_buffer=False)
+        keeping_saved_tensors = internals.functorch_config.get().patch(donated_buffer=False)
         out = keeping_saved_tensors(attend)(q, k, v)
         return keeping_saved_tensors(lambda: torch.autograd.grad(out, (q, k, v), grad_out, retain_graph=True))
     if work == "training":

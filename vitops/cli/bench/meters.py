@@ -10,6 +10,8 @@ from time import perf_counter
 
 import torch
 
+from vitops._internals import torch as internals
+
 _CACHE_BYTES = 256 << 20  # more than any GPU's last-level cache
 _HEAD_START = 2_000_000  # clock cycles: about a millisecond
 
@@ -29,7 +31,7 @@ def gpu_seconds(function: Callable[[], object], device: torch.device) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.zeros(_CACHE_BYTES, dtype=torch.uint8, device=device)
     # Inside a model the host runs ahead of the GPU. Keeping the GPU busy lets it do so here.
-    torch.cuda._sleep(_HEAD_START)
+    internals.keep_gpu_busy(_HEAD_START)
     start.record()
     function()
     end.record()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import vitops
+from vitops._internals import torch as internals
 from vitops.cli.check.tasks import NotApplicableError
 from vitops.testing import _oracle as oracle
 from vitops.testing._accuracy import assert_accurate
@@ -88,7 +89,7 @@ def side_stream(backend: str, dtype: torch.dtype, device: torch.device) -> None:
     torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):
         # The inputs arrive late, so a kernel that is launched on any other stream reads NaN.
-        torch.cuda._sleep(_HALF_A_SECOND)
+        internals.keep_gpu_busy(_HALF_A_SECOND)
         step.values.copy_(values)
         results = step()
     stream.synchronize()

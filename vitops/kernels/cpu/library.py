@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from vitops._internals import torch as internals
+
 ABI_VERSION = 3  # kAbiVersion in csrc/abi.h
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16")  # by their numbers there
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -58,7 +60,7 @@ def _isa_cap(default: str) -> int:
 
 def _openmp_entry() -> int:
     # A look-up through torch's own module searches the libraries that it links, whatever their file names.
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    entry = getattr(ctypes.CDLL(internals.extension_file.get()), "GOMP_parallel", None)
     if entry is None:
         raise UnavailableError("it takes its threads from PyTorch's OpenMP runtime, and this PyTorch has none")
     return ctypes.cast(entry, ctypes.c_void_p).value or 0

@@ -2,6 +2,8 @@
 
 import torch
 
+from vitops._internals import torch as internals
+from vitops._internals.private import Private
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import library
 
@@ -10,17 +12,23 @@ def use_amx(dtype: torch.dtype) -> bool:
     if dtype not in library.load().amx_dtypes:
         return False
     # AMX also needs the operating system's leave, which old kernels and some sandboxes do not give.
-    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled() and torch.cpu._init_amx()
+    return bool(
+        torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and internals.may_use_amx.or_else(bool)()
+    )
 
 
 def dtypes_slower_than_float32() -> list[torch.dtype]:
     if not torch.backends.mkldnn.is_available():  # another library does the products, at a speed that we do not know
         return []
     is_fast = {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported() and not _bfloat16_kernel_is_slow(),
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+        torch.bfloat16: _ask(internals.has_bfloat16_products) and not _bfloat16_kernel_is_slow(),
+        torch.float16: _ask(internals.has_float16_products),
     }
     return [dtype for dtype, fast in is_fast.items() if not fast]
+
+
+def _ask(has_products: Private) -> bool:
+    return bool(has_products.or_else(lambda: True)())
 
 
 def _bfloat16_kernel_is_slow() -> bool:

@@ -6,6 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from vitops._internals import torch as internals
 from vitops.kernels.calls import AttentionCall
 
 # The kernels launch enough blocks for the longest segment once per segment, and the spare ones exit. Up to this
@@ -61,7 +62,7 @@ def _offsets_and_longest(call: AttentionCall, given: Tensor, tokens: int) -> tup
     hint = call.max_seqlen if has_usable_hint(call) else None
     if hint is None or hint >= tokens or len(given) - 1 <= FEW_SEGMENTS:
         return offsets, tokens
-    torch._assert_async(offsets.diff().max() <= hint, "vitops: max_seqlen is less than the longest segment")
+    internals.assert_on_device(offsets.diff().max() <= hint, "vitops: max_seqlen is less than the longest segment")
     return offsets, hint
 
 

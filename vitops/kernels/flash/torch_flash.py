@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitops._internals import torch as internals
 from vitops.kernels import devices
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call
@@ -33,14 +34,14 @@ def _shared_arguments(call: AttentionCall, segments: Segments) -> dict[str, Any]
 
 
 def _forward(call: AttentionCall, segments: Segments) -> Sequence[Tensor]:
-    out, lse, *_ = torch.ops.aten._flash_attention_forward(**_shared_arguments(call, segments), return_debug_mask=False)
+    out, lse, *_ = internals.flash_attention(**_shared_arguments(call, segments), return_debug_mask=False)
     return out, lse
 
 
 def _backward(call: AttentionBackwardCall, segments: Segments) -> Sequence[Tensor]:
     # The kernel loads the dropout seed even with no dropout. Zeros in int64: not every fill kernel takes uint64.
     seed = call.q.new_zeros(2, dtype=torch.int64).view(torch.uint64)
-    grads: Sequence[Tensor] = torch.ops.aten._flash_attention_backward(
+    grads: Sequence[Tensor] = internals.flash_attention_backward(
         **_shared_arguments(call, segments),
         grad_out=call.grad_out,
         out=call.out,
@@ -60,7 +61,9 @@ def _declines(call: Call) -> str | None:
 def _unavailable() -> str | None:
     if not torch.cuda.is_available():
         return "PyTorch sees no GPU"
-    return None if torch.backends.cuda.is_flash_attention_available() else "PyTorch was built without flash attention"
+    if not torch.backends.cuda.is_flash_attention_available():
+        return "PyTorch was built without flash attention"
+    return internals.flash_attention.why_missing() or internals.flash_attention_backward.why_missing()
 
 
 _run = partial(contract.run, contract.FlashKernels(_forward, _backward))

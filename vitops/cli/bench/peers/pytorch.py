@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from vitops._internals import torch as internals
 from vitops.cli.bench.peers.peer import Attend, Peer, batches, runs_of
 from vitops.cli.bench.race import UnsuitedError
 from vitops.cli.bench.workloads import Pack
@@ -77,7 +78,8 @@ def _flash(pack: Pack) -> Attend:
     """The op under `torch.nn.attention.varlen`, which in later releases may pick cuDNN instead."""
     require_half_precision(pack)
     bounds = pack.offsets, pack.offsets, max(pack.lengths), max(pack.lengths)
-    return lambda q, k, v: torch.ops.aten._flash_attention_forward(q, k, v, *bounds, 0.0, False, False)[0]
+    kernel = internals.flash_attention.get()
+    return lambda q, k, v: kernel(q, k, v, *bounds, 0.0, False, False)[0]
 
 
 def _cudnn_batches(pack: Pack) -> Attend:

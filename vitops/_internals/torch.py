@@ -1,0 +1,136 @@
+"""torch's private names."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitops._internals.private import MissingNameError, Private
+
+# The dispatcher. `torch.library.register_autograd` gives zeros under forward-mode AD, and fails under `torch.func`.
+_AUTOGRAD = {
+    "keys_below": "torch._C:_after_autograd_keyset",
+    "below": "torch._C:_AutoDispatchBelowAutograd",
+    "any_requires_grad": "torch._C:_any_requires_grad",
+    # One that may run inside the dispatcher, below `torch.func`'s transforms.
+    "function": "torch.autograd.function:_SingleLevelFunction",
+    "allow_function": "torch._functorch.utils:enable_single_level_autograd_function",
+    "set_forward_mode": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "_level": "torch.autograd.forward_ad:_current_level",
+}
+all_op_names = Private("torch._C:_dispatch_get_all_op_names", "only the ops that vitops itself defines are listed")
+
+
+def autograd() -> Any:
+    """What an autograd kernel is made of."""
+    cost = "the ops of vitops do not work under torch.func"
+    found = {name: Private(path, cost).get() for name, path in _AUTOGRAD.items()}
+    return SimpleNamespace(**found, in_forward_mode=lambda: torch.autograd.forward_ad._current_level >= 0)
+
+
+# Kernels.
+_NO_FUSED_SDPA = "the sdpa backend is slower on a CPU"
+cpu_attention = Private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu", _NO_FUSED_SDPA)
+cpu_attention_backward = Private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward", _NO_FUSED_SDPA)
+flash_attention = Private("torch:ops.aten._flash_attention_forward", "its flash kernel is out of reach")
+flash_attention_backward = Private("torch:ops.aten._flash_attention_backward", "its flash kernel is out of reach")
+extension_file = Private("torch._C:__file__", "its OpenMP runtime cannot be found")
+may_use_amx = Private("torch.cpu:_init_amx", "vitops takes it that PyTorch does not use AMX")
+_NO_WIDENING = "half-precision products stay as they are on every processor"
+has_bfloat16_products = Private("torch:ops.mkldnn._is_mkldnn_bf16_supported", _NO_WIDENING)
+has_float16_products = Private("torch:ops.mkldnn._is_mkldnn_fp16_supported", _NO_WIDENING)
+_assert_async = Private("torch:_assert_async", "a check on a GPU waits for it, and cannot be traced")
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """With no wait for the device. It can be traced."""
+    if hasattr(torch, "_assert_async"):
+        torch._assert_async(condition, message)
+    elif not _assert_async.or_else(bool)(condition):
+        raise RuntimeError(message)
+
+
+def version_of(x: Tensor) -> int | None:
+    """A count of the writes to `x`, where torch keeps one."""
+    return None if x.is_inference() else getattr(x, "_version", None)
+
+
+# Tracing and compiling.
+fake_tensor = Private("torch._subclasses:FakeTensor", "a patched tower does not run on fake tensors")
+mark_dynamic = Private("torch._dynamo:maybe_mark_dynamic", "a compiled block compiles again for a second size")
+dynamo_config = Private("torch._dynamo:config.recompile_limit", "blocks run uncompiled past torch's limit of graphs")
+compile_error = Private("torch._dynamo.exc:TorchDynamoException", "a block that cannot be compiled may raise")
+dispatch_mode_count = Private("torch._C:_len_torch_dispatch_stack", "a compiled block may raise under a dispatch mode")
+_NO_PASS = "compiled blocks go without the Inductor pass of vitops"
+graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", _NO_PASS)
+mode_options = Private("torch._inductor:list_mode_options", _NO_PASS)
+_size_oblivious = Private(
+    "torch.fx.experimental._config:backed_size_oblivious", "a program cannot be exported for every size"
+)
+
+
+def graphs_allowed() -> Callable[[int], AbstractContextManager[Any]]:
+    if dynamo_config.or_else(None) is None:
+        return nullcontext
+    return lambda count: torch._dynamo.config.patch(recompile_limit=count)
+
+
+def is_from_compiling(error: BaseException, dynamo_error: Any) -> bool:
+    """Dynamo wraps most of what goes wrong while it compiles, and lets the rest through as it is."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_globals.get("__name__") != "torch._dynamo.convert_frame":
+        trace = trace.tb_next
+    return trace is not None or isinstance(error, dynamo_error) or type(error).__module__ == "torch._dynamo.exc"
+
+
+def without_assuming_sizes_above_one() -> AbstractContextManager[Any]:
+    _size_oblivious.get()
+    return torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
+
+
+# Modules. A method that goes missing is never called, so overriding it does no harm.
+CONVERT = "_apply"  # what `to`, `half` and `to_empty` call
+REPLICATE = "_replicate_for_data_parallel"
+FORWARD_HOOKS = "_forward_hooks"
+_NO_HOOKS = "hooks cannot be seen"
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    try:
+        kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    except AttributeError as error:
+        raise MissingNameError("torch", f"Module.{error.name}", _NO_HOOKS) from error
+    return [hook for kind in kinds for hook in kind.values()] if any(kinds) else []
+
+
+def has_global_hooks() -> bool:
+    try:
+        return bool(torch.nn.modules.module._has_any_global_hook())
+    except AttributeError as error:
+        raise MissingNameError("torch", "torch.nn.modules.module._has_any_global_hook", _NO_HOOKS) from error
+
+
+def inside_checkpoint_wrapper(module: nn.Module) -> nn.Module:
+    return getattr(module, "_checkpoint_wrapped_module", module)
+
+
+# The checks and the commands.
+_NO_OPCHECK = "vitops.testing.opcheck cannot run"
+overload_type = Private("torch._ops:OpOverload", _NO_OPCHECK)
+packet_type = Private("torch._ops:OpOverloadPacket", _NO_OPCHECK)
+fake_mode = Private("torch._subclasses:FakeTensorMode", _NO_OPCHECK)
+dispatch_mode = Private("torch.utils._python_dispatch:TorchDispatchMode", _NO_OPCHECK)
+pytree = Private("torch.utils._pytree", _NO_OPCHECK)
+# The public setter imports Inductor, which takes seconds.
+set_deterministic = Private("torch._C:_set_deterministic_algorithms", "the conformance cases start more slowly")
+keep_gpu_busy = Private("torch.cuda:_sleep", "the GPU cannot be timed or its streams checked")
+functorch_config = Private("torch._functorch.config", "the backward pass cannot be timed")
+dynamo_counters = Private("torch._dynamo.utils:counters", "the demo cannot count graphs")
+set_logs = Private("torch._logging:set_logs", "the compiler's log is shown")
+
+
+def overload_of_custom_op(op: Any) -> Any:
+    return getattr(op, "_opoverload", op)
