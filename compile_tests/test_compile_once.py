@@ -11,12 +11,14 @@ from torch._inductor.utils import run_and_get_code
 import vitops
 from tests.support.towers import (
     DEVICE,
+    GRID_NAMES,
     GRIDS,
     assert_near,
     every_family,
     gradients,
     make_inputs,
     make_tower,
+    one_warning,
     run,
     stock_and_copy,
 )
@@ -32,13 +34,15 @@ def test_compiles_once(name, graphs):
         for grid in [GRIDS[3], *GRIDS, LARGE]:  # the smallest image first
             inputs = make_inputs(stock, grid)
             assert_near(run(compiled, inputs), run(stock, inputs))
-            assert graphs() == 1
-        assert run(compiled, make_inputs(stock, [])).last_hidden_state.numel() == 0
+            assert graphs() == 1 or inputs[1].numel() == 1  # a tile of one patch runs uncompiled
+        if name in GRID_NAMES:
+            assert run(compiled, make_inputs(stock, [])).last_hidden_state.numel() == 0
     assert graphs() == 1
 
 
-def test_training_compiles_once(graphs):
-    stock, tower = stock_and_copy("qwen3_vl")
+@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
+def test_training_compiles_once(name, graphs):
+    stock, tower = stock_and_copy(name)
     compiled = vitops.compile(tower.train())
     for grid in [GRIDS[0], GRIDS[3], LARGE]:
         inputs = make_inputs(stock, grid)
@@ -87,7 +91,8 @@ def test_hooks_inside_a_block_run(graphs):
     for each in (stock, tower):
         each.blocks[1].mlp.register_forward_hook(lambda module, args, output: output * 0)
         each.blocks[0].attn.qkv.register_forward_pre_hook(lambda module, args: args[0] * 2)
-    assert_near(run(compiled, inputs), run(stock, inputs))
+    with one_warning("hooks inside"):
+        assert_near(run(compiled, inputs), run(stock, inputs))
     assert graphs() == 1
 
 
@@ -96,7 +101,8 @@ def test_an_offloaded_tower():
     accelerate = pytest.importorskip("accelerate")
     stock, tower = stock_and_copy()
     compiled = vitops.compile(accelerate.cpu_offload(tower, torch.device(DEVICE)), backend="eager", mode="default")
-    assert_near(run(compiled, make_inputs(stock)), run(stock, make_inputs(stock)))
+    with one_warning("offloaded"):
+        assert_near(run(compiled, make_inputs(stock)), run(stock, make_inputs(stock)))
 
 
 def test_a_bad_grid():
@@ -124,12 +130,14 @@ def test_a_bad_option_changes_nothing():
     assert "forward" not in vars(tower)
 
 
-def test_hidden_states_after_a_plain_call():
-    stock, tower = stock_and_copy()
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "paddleocr_vl", "idefics3"])
+def test_hidden_states_after_a_plain_call(name, graphs):
+    stock, tower = stock_and_copy(name)
     compiled, inputs = vitops.compile(tower, backend="eager"), make_inputs(stock)
     with torch.no_grad():
         for options in ({}, {"output_hidden_states": True}, {"return_dict": False}):
             assert_near(run(compiled, inputs, **options), run(stock, inputs, **options))
+    assert graphs() == 1
 
 
 def test_copies_stay_compiled_on_their_own_weights(graphs):

@@ -8,7 +8,17 @@ import pytest
 import torch
 
 import vitops
-from tests.support.towers import GRIDS, assert_near, every_family, make_inputs, make_tower, run, stock_and_copy
+from tests.support.towers import (
+    GRIDS,
+    assert_near,
+    every_family,
+    layout_of,
+    make_inputs,
+    make_tower,
+    run,
+    stock_and_copy,
+)
+from vitops.integrations.transformers.layouts.tiles import Tiles
 
 LOAD_AND_RUN = """
 import sys
@@ -25,14 +35,16 @@ assert "transformers" not in sys.modules
 
 def check_outputs(stock, inputs, outputs):
     with torch.no_grad():
-        for each, output in zip(inputs[1:], outputs[1:], strict=True):
+        for each, output in zip(inputs, outputs, strict=True):
             assert type(output) is dict
-            assert_near(output, dict(run(stock, each)))
-    assert outputs[0]["last_hidden_state"].numel() == 0
+            if each[0].numel():
+                assert_near(output, dict(run(stock, each)))
+            else:
+                assert output["last_hidden_state"].numel() == 0
 
 
 def all_inputs(tower):
-    return [make_inputs(tower, grid) for grid in [[], *GRIDS]]
+    return [make_inputs(tower, grid) for grid in (GRIDS if isinstance(layout_of(tower), Tiles) else [[], *GRIDS])]
 
 
 @pytest.mark.parametrize("name", every_family())
@@ -62,6 +74,58 @@ def test_bad_grids():
     for grid, patches in (([[1, 4, 4]], 20), ([[1, 0, 4]], 20), ([[1, 3, 3]], 9), ([[10**4] * 3], 16)):
         with pytest.raises(ValueError, match="grid_thw"):
             program(pixels[:patches], torch.tensor(grid))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3"])
+@torch.no_grad()
+def test_a_bfloat16_tower_takes_the_processors_float32_pixels(name, tmp_path):
+    tower = make_tower(name).bfloat16()
+    torch.export.save(vitops.export(tower), tmp_path / "tower.pt2")
+    program, (pixels, second) = torch.export.load(tmp_path / "tower.pt2").module(), make_inputs(tower)
+    for each in (pixels.float(), pixels):
+        assert_near(program(each, second), dict(run(tower, (pixels, second))), tolerance=2**-6)
+
+
+class GivesItsOwn(torch.nn.Module):
+    def __init__(self, tower, name):
+        super().__init__()
+        self.tower, self.name = tower, name
+
+    def forward(self, pixels, grid_thw, own):
+        return self.tower(pixels, grid_thw=grid_thw, **{self.name: own}).last_hidden_state
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("keyword", ["position_ids", "cu_seqlens"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "glm4v"])
+def test_a_module_that_passes_its_own_bookkeeping(name, keyword, strict):
+    stock, tower = stock_and_copy(name)
+    pixels, grid_thw = make_inputs(stock)
+    own = {
+        "position_ids": torch.arange(2 * len(pixels)).view(-1, 2) % 5,
+        "cu_seqlens": torch.tensor([0, 20, len(pixels)], dtype=torch.int32),
+    }[keyword].to(pixels.device)
+    program = torch.export.export(GivesItsOwn(vitops.patch(tower), keyword), (pixels, grid_thw, own), strict=strict)
+    expected = GivesItsOwn(stock, keyword)(pixels, grid_thw, own)
+    assert not torch.allclose(expected, stock(pixels, grid_thw).last_hidden_state, atol=0.01)
+    assert_near(program.module()(pixels, grid_thw, own), expected)
+
+
+def test_a_hook_sees_no_rows_but_the_callers():
+    stock, tower = stock_and_copy()
+    for each in (stock, tower):
+        each.blocks[0].mlp.register_forward_hook(lambda module, args, output: output - output.mean(0))
+    program = vitops.export(tower).module()
+    for grid in (GRIDS[0], GRIDS[5]):
+        assert_near(program(*make_inputs(stock, grid)), dict(run(stock, make_inputs(stock, grid))))
+
+
+def test_a_tower_with_another_forward_is_refused():
+    tower = make_tower()
+    tower.__class__ = type("Flipped", (type(tower),), {"forward": lambda self, *args, **kwargs: None})
+    with pytest.raises(ValueError, match=r"Flipped\.forward is not transformers' own"):
+        vitops.export(tower)
+    assert "not patched" in vitops.describe(tower)
 
 
 def test_two_towers_are_ambiguous():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vitops
-from tests.support.towers import DEVICE, GRIDS, assert_near, gradients, make_inputs, run, stock_and_copy
+from tests.support.towers import DEVICE, GRIDS, assert_near, blocks_of, gradients, make_inputs, run, stock_and_copy
 
 
 def whole(tower, backend):
@@ -17,7 +17,7 @@ def by_block(tower, backend):
     return vitops.compile(tower, backend=backend)
 
 
-@pytest.fixture(params=["qwen2_5_vl", "qwen3_vl"])
+@pytest.fixture(params=["qwen2_5_vl", "qwen3_vl", "idefics3"])
 def pair(request):
     return [tower.train() for tower in stock_and_copy(request.param)]
 
@@ -61,13 +61,14 @@ def test_bfloat16_autocast(pair, compile_tower):
 
 
 def test_frozen_tower(pair, compile_tower):
-    """Only the merger learns, as when a tower is first joined to a language model."""
+    """Only what follows the blocks learns, as when a tower is first joined to a language model."""
     for each in pair:
-        each.requires_grad_(False).merger.requires_grad_(True)
+        each.requires_grad_(False)
+        (each.merger if hasattr(each, "merger") else each.post_layernorm).requires_grad_(True)
     stock, tower = pair
     inputs = make_inputs(stock)
     assert_near(gradients(tower, inputs, compile_tower(tower)), gradients(stock, inputs))
-    assert all(parameter.grad is None for parameter in tower.blocks.parameters())
+    assert all(parameter.grad is None for parameter in blocks_of(tower)[0].parameters())
 
 
 @pytest.mark.parametrize("lora_first", [True, False])
@@ -76,7 +77,7 @@ def test_lora(pair, compile_tower, lora_first):
 
     def add_lora(tower):
         torch.manual_seed(0)
-        config = peft.LoraConfig(r=2, target_modules=["qkv", "proj"], init_lora_weights=False)
+        config = peft.LoraConfig(r=2, target_modules=["qkv", "proj", "k_proj", "out_proj"], init_lora_weights=False)
         return peft.inject_adapter_in_model(config, tower)
 
     stock, tower = add_lora(pair[0]), pair[1]
@@ -95,7 +96,8 @@ def test_fine_tune_follows_stock(pair, compile_tower):
         optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
         curve = []
         for step in range(12):
-            loss = (run(call, make_inputs(model, [GRIDS[0], GRIDS[4]][step % 2])).pooler_output - 1).square().mean()
+            outputs = run(call, make_inputs(model, [GRIDS[0], GRIDS[4]][step % 2]))
+            loss = (outputs.get("pooler_output", outputs[0] / 2) - 1).square().mean()
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()

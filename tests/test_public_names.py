@@ -37,6 +37,7 @@ def test_functions():
         """\
 axial_tables(positions, head_size, *, theta=10000.0)
 compile(tower, **options)
+describe(model)
 explain(function, /, *args, **kwargs)
 export(tower)
 mrope_tables(positions, rotary_size, sections, *, theta=10000.0, interleaved_sections=False)
@@ -79,7 +80,7 @@ def test_commands():
     expecttest.assert_expected_inline(
         "\n".join(lines),
         """\
-demo: --device --dtype --help --model -h
+demo: --device --dtype --help --max-tokens --model --prompt -h
 info: --help -h
 check: --backend --case --device --dtype --help --jobs -h
 opcheck: --device --dtype --help --op -h

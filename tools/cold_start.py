@@ -10,16 +10,15 @@ import time
 import torch
 
 import vitops
-from vitops.cli.towers import random_pixels, random_tower
+from vitops.cli.towers import random_inputs, random_tower
 
 
 def first_call_seconds(depth: int) -> float:
     tower = random_tower(depth, device="cuda" if torch.cuda.is_available() else "cpu")
-    grid_thw = torch.tensor([[1, 8, 8]])  # small, so that the time is the compiler's
-    pixels = random_pixels(tower, grid_thw)
+    inputs = random_inputs(tower, [(1, 8, 8)])  # small, so that the time is the compiler's
     start = time.perf_counter()
     with torch.no_grad():
-        vitops.compile(tower)(pixels, grid_thw).pooler_output.cpu()
+        vitops.compile(tower)(*inputs).pooler_output.cpu()
     return time.perf_counter() - start
 
 

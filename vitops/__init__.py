@@ -4,9 +4,7 @@ The names below are the public interface. Every other module is private.
 """
 
 from vitops import testing
-from vitops.integrations.transformers.compiling import compile
-from vitops.integrations.transformers.exporting import export
-from vitops.integrations.transformers.patching import patch, unpatch
+from vitops.integrations.transformers.api import compile, describe, export, patch, unpatch
 from vitops.kernels.adapt.external import register_backend
 from vitops.kernels.choice.explain import explain
 from vitops.kernels.choice.registry import use_backend
@@ -20,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "axial_tables",
     "compile",
+    "describe",
     "explain",
     "export",
     "mrope_tables",

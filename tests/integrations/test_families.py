@@ -5,7 +5,16 @@ import pytest
 import torch
 
 import vitops
-from tests.support.towers import FAMILY_NAMES, GRIDS, assert_near, gradients, make_inputs, run, stock_and_copy
+from tests.support.towers import (
+    FAMILY_NAMES,
+    GRID_NAMES,
+    GRIDS,
+    assert_near,
+    gradients,
+    make_inputs,
+    run,
+    stock_and_copy,
+)
 from vitops.integrations.transformers.families import FAMILIES
 
 
@@ -25,8 +34,10 @@ def test_outputs_and_gradients_match_stock(pair):
     assert_near(gradients(patched, inputs), gradients(stock, inputs))
 
 
-def test_no_images(pair):
-    stock, patched = pair
+@pytest.mark.parametrize("name", GRID_NAMES)
+def test_no_images(name):
+    stock, patched = stock_and_copy(name)
+    vitops.patch(patched)
     outputs = run(patched, make_inputs(stock, []))
     assert list(outputs) == list(run(stock, make_inputs(stock)))
     assert outputs.last_hidden_state.numel() == 0
@@ -63,10 +74,21 @@ def test_a_grid_that_is_not_a_tensor():
         tower(pixels, grid_thw.tolist())
 
 
+def test_only_a_layout_names_the_grid():
+    package = Path(vitops.__file__).parent
+    naming = {path.relative_to(package).as_posix() for path in package.rglob("*.py") if "grid_thw" in path.read_text()}
+    grid_ops, signatures = {"meta/grid.py", "ops/grid.py"}, {"integrations/transformers/api.py"}
+    assert {path for path in naming if "/layouts/" not in path} == grid_ops | signatures
+
+
 def family_row(family):
-    kind = "windowed" if family.windows else "plain"
-    if not family.windows and (family.resampler or family.position_table is not None):
-        kind = "resampled position table"
+    layout = family.layout
+    if family.name not in GRID_NAMES:
+        kind = "tiles with a mask"
+    elif layout.windows:
+        kind = "grid, with windows"
+    else:
+        kind = "grid, with a position table" if layout.resampler or layout.position_table is not None else "grid"
     return f"| `{family.name}` | `{family.tower}` | {kind} |"
 
 

@@ -10,7 +10,16 @@ import torch
 import vitops
 from tests.support.models import generate, make_model, make_prompt
 from tests.support.packs import DEVICE
-from tests.support.towers import FAMILY_NAMES, GRIDS, assert_near, make_inputs, make_tower, run, stock_and_copy
+from tests.support.towers import (
+    FAMILY_NAMES,
+    GRID_NAMES,
+    GRIDS,
+    assert_near,
+    make_inputs,
+    make_tower,
+    run,
+    stock_and_copy,
+)
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -134,7 +143,7 @@ def test_state_dict_and_save_pretrained(tmp_path):
     assert generate(loaded, prompt) == generate(vitops.unpatch(model), prompt)
 
 
-@pytest.mark.parametrize("name", FAMILY_NAMES)
+@pytest.mark.parametrize("name", GRID_NAMES)
 def test_a_cast_leaves_the_rotary_frequencies_exact(name):
     stock, patched = stock_and_copy(name)
     for parameter in stock.parameters():
@@ -142,6 +151,8 @@ def test_a_cast_leaves_the_rotary_frequencies_exact(name):
     inputs = make_inputs(stock, GRIDS[8])
     assert run(vitops.patch(patched).bfloat16(), inputs).last_hidden_state.dtype == torch.bfloat16
     assert_near(run(patched.float(), inputs), run(stock, inputs))
+    patched.to_empty(device=DEVICE).load_state_dict(stock.state_dict())
+    assert_near(run(patched, inputs), run(stock, inputs))
 
 
 @pytest.mark.parametrize("name", FAMILY_NAMES)
@@ -159,12 +170,30 @@ def test_shapes_on_the_meta_device(pair):
     assert patched.to("meta")(pixels.to("meta"), grid_thw).pooler_output.shape == stock(pixels, grid_thw)[1].shape
 
 
-@pytest.mark.parametrize("spoil", [torch.Tensor.bfloat16, torch.Tensor.half, torch.zeros_like, lambda x: x * torch.nan])
-def test_patching_after_the_frequencies_were_rounded_or_lost(spoil):
+@pytest.mark.parametrize("spoil", [torch.Tensor.bfloat16, torch.Tensor.half, lambda x: x.half().bfloat16()])
+def test_patching_after_the_frequencies_were_rounded(spoil):
     stock, tower = stock_and_copy()
     for buffer in tower.buffers():
         buffer.copy_(spoil(buffer))
     assert_near(run(vitops.patch(tower), make_inputs(stock)), run(stock, make_inputs(stock)))
+
+
+@pytest.mark.parametrize("garbage", [0, torch.nan, 3e38])
+def test_patching_after_the_frequencies_were_lost(garbage):
+    stock, tower = stock_and_copy()
+    for buffer in tower.buffers():
+        buffer.fill_(garbage)
+    with pytest.warns(UserWarning, match="inv_freq was refilled"):
+        vitops.patch(tower)
+    assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))
+
+
+def test_assigning_weights_to_a_tower_built_on_the_meta_device():
+    stock = make_tower()
+    with torch.device("meta"):
+        tower = vitops.patch(type(stock)(stock.config).eval())
+    tower.load_state_dict(stock.state_dict(), assign=True)
+    assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))
 
 
 def test_patching_under_init_empty_weights():

@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import warnings
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,9 +12,11 @@ from torch.utils._pytree import tree_leaves
 from tests.support.packs import DEVICE
 from vitops.integrations.transformers import miniature
 from vitops.integrations.transformers.families import FAMILIES, find_towers
+from vitops.integrations.transformers.layouts.tiles import Tiles
 
 FAMILY_NAMES = [family.name for family in FAMILIES]
-ONE_OF_EACH_KIND = ["qwen2_vl", "qwen3_vl", "qwen2_5_vl"]
+GRID_NAMES = [family.name for family in FAMILIES if not isinstance(family.layout, Tiles)]
+ONE_OF_EACH_KIND = ["qwen2_vl", "qwen3_vl", "qwen2_5_vl", "idefics3"]
 
 # In merged tokens: several windows, whole windows, the smallest image, thin ones, mixed batches and video.
 GRIDS = [
@@ -46,16 +50,35 @@ def stock_and_copy(name="qwen2_5_vl", **changes):
     return stock, copy.deepcopy(stock)
 
 
+def layout_of(tower):
+    return find_towers(tower)[0].family.layout
+
+
 def make_inputs(tower, grid=GRIDS[5]):
-    family, merge_size = find_towers(tower)[0].family, tower.config.spatial_merge_size
-    if family.resampler:  # these models hand their tower a video as single frames
+    """Pixels, and the grid or the mask. A tower of tiles gets a tile for each frame, and a patch for each token."""
+    layout = layout_of(tower)
+    if isinstance(layout, Tiles):
+        return layout.inputs(tower, [(rows, columns) for frames, rows, columns in grid for _ in range(frames)])
+    if layout.resampler:  # these models hand their tower a video as single frames
         grid = [(1, rows, columns) for frames, rows, columns in grid for _ in range(frames)]
-    grid_thw = torch.tensor(grid, dtype=torch.int64).view(-1, 3) * torch.tensor([1, merge_size, merge_size])
-    return miniature.random_pixels(tower, family, grid_thw), grid_thw.to(DEVICE)
+    return layout.inputs(tower, grid)
 
 
 def run(tower, inputs, **options):
-    return tower(inputs[0], grid_thw=inputs[1], **options)
+    pixels, second = inputs
+    return tower(pixels, **{"patch_attention_mask" if pixels.dim() == 4 else "grid_thw": second}, **options)
+
+
+def blocks_of(tower):
+    return find_towers(tower)[0].blocks()
+
+
+def attention_of(block):
+    return block.attn if hasattr(block, "attn") else block.self_attn
+
+
+def rotary_of(tower):
+    return next(module for module in tower.modules() if hasattr(module, "inv_freq"))
 
 
 def assert_near(ours, stock, tolerance=1e-5):
@@ -72,15 +95,29 @@ def assert_near(ours, stock, tolerance=1e-5):
         assert (a.double() - b.double()).abs().max() <= tolerance * b.double().abs().max()
 
 
+@contextmanager
+def one_warning(cause):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    (message,) = (str(each.message) for each in caught if str(each.message).startswith("vitops"))
+    assert cause in message
+    assert "\n" not in message
+
+
 def loss_of(outputs):
     leaves = tree_leaves(dict(outputs))
-    return sum((x.float() * torch.arange(x.numel(), device=x.device).view(x.shape).cos()).sum() for x in leaves)
+    return sum(
+        (x.float() * torch.arange(x.numel(), device=x.device).view(x.shape).cos()).sum()
+        for x in leaves
+        if x is not None
+    )
 
 
-def gradients(model, inputs, call=None):
+def gradients(model, inputs, call=None, **options):
     """Every gradient in one vector: some, such as a key bias's, are zero but for rounding."""
     model.zero_grad()
-    loss_of(run(model if call is None else call, inputs)).backward()
+    loss_of(run(model if call is None else call, inputs, **options)).backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
 
 

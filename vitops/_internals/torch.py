@@ -59,11 +59,14 @@ def version_of(x: Tensor) -> int | None:
 
 
 # Tracing and compiling.
-fake_tensor = Private("torch._subclasses:FakeTensor", "a patched tower does not run on fake tensors")
+is_fake = Private("torch._subclasses.fake_tensor:is_fake", "a patched tower does not run on fake tensors")
 mark_dynamic = Private("torch._dynamo:maybe_mark_dynamic", "a compiled block compiles again for a second size")
 dynamo_config = Private("torch._dynamo:config.recompile_limit", "blocks run uncompiled past torch's limit of graphs")
 compile_error = Private("torch._dynamo.exc:TorchDynamoException", "a block that cannot be compiled may raise")
 dispatch_mode_count = Private("torch._C:_len_torch_dispatch_stack", "a compiled block may raise under a dispatch mode")
+in_func_transform = Private(
+    "torch._C:_are_functorch_transforms_active", "a block that once ran under torch.func stays uncompiled"
+)
 _NO_PASS = "compiled blocks go without the Inductor pass of vitops"
 graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", _NO_PASS)
 mode_options = Private("torch._inductor:list_mode_options", _NO_PASS)
@@ -111,6 +114,22 @@ def has_global_hooks() -> bool:
         return bool(torch.nn.modules.module._has_any_global_hook())
     except AttributeError as error:
         raise MissingNameError("torch", "torch.nn.modules.module._has_any_global_hook", _NO_HOOKS) from error
+
+
+def modules_inside(module: nn.Module) -> list[nn.Module]:
+    """Several times as fast as `modules()`, which also names them."""
+    try:
+        found = [each for each in module._modules.values() if each is not None]
+        for parent in found:  # it grows as we go
+            found += [each for each in parent._modules.values() if each is not None]
+    except AttributeError:
+        _, *found = module.modules()
+    return found
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Under accelerate's `init_empty_weights`, every public way to set one sends it to the meta device."""
+    return module._parameters
 
 
 def inside_checkpoint_wrapper(module: nn.Module) -> nn.Module:

@@ -1,12 +1,13 @@
 """Qwen2.5-VL towers with random weights, for the commands that need a model and no download."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vitops._internals.transformers import model_from_config
 from vitops.integrations.transformers import miniature
-from vitops.integrations.transformers.families import find_towers
 
 FULL_DEPTH = 32
 _FULL_ATTENTION_EVERY = 8
@@ -37,12 +38,16 @@ def random_tower(depth: int, dtype: torch.dtype = torch.float32, device: torch.d
     """A stock tower of the 3B model's widths. As in a loaded checkpoint, its rotary frequencies stay float32."""
     with torch.random.fork_rng(devices=[]):
         torch.random.default_generator.manual_seed(0)
-        return _tower_class()._from_config(_config(depth), dtype=dtype).eval().to(device)
+        return model_from_config.get().__func__(_tower_class(), _config(depth), dtype=dtype).eval().to(device)
 
 
 def tiny_tower(device: torch.device | str = "cpu") -> Any:
     return miniature.tiny_tower(_tower_class(), miniature.tiny_config(_config(FULL_DEPTH))).to(device)
 
 
-def random_pixels(tower: Any, grid_thw: Tensor) -> Tensor:
-    return miniature.random_pixels(tower, find_towers(tower)[0].family, grid_thw)
+def random_inputs(tower: Any, sizes: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    """Images of this many frames, and rows and columns of patches."""
+    from vitops.integrations.transformers.layouts.grid import Grid  # imports Dynamo
+
+    merge = tower.config.spatial_merge_size
+    return Grid().inputs(tower, [(frames, rows // merge, columns // merge) for frames, rows, columns in sizes])

@@ -16,7 +16,7 @@ from vitops.cli.bench.race import Race, Settings, Work, relative_error
 from vitops.cli.bench.results import OURS, Result
 from vitops.cli.errors import UsageError
 from vitops.cli.options import DTYPES
-from vitops.cli.towers import random_pixels, random_tower
+from vitops.cli.towers import random_inputs, random_tower
 from vitops.kernels.flash import versions
 
 STOCK = "stock sdpa"
@@ -35,8 +35,8 @@ def require_transformers() -> None:
 def measure(job: Job, device: torch.device, depth: int, patches: int | None, runs: int) -> Result:
     dtype = DTYPES[job.dtype]
     stock = random_tower(depth, dtype, device)
-    grid = torch.tensor(workloads.scaled(workloads.GPU_GRIDS[job.workload], patches))
-    inputs = random_pixels(stock, grid), grid.to(device)
+    grid = workloads.scaled(workloads.GPU_GRIDS[job.workload], patches)
+    inputs = random_inputs(stock, grid)
 
     changes: dict[str, Callable[[Any], Any]] = {STOCK: lambda tower: tower, OURS: vitops.compile}
     if device.type == "cuda":
@@ -59,7 +59,7 @@ def measure(job: Job, device: torch.device, depth: int, patches: int | None, run
     if entries[0].status != "timed":
         raise UsageError(f"the stock tower does not run here, so nothing can be checked against it: {entries[0].note}")
     entries.sort(key=lambda entry: entry.name != OURS)
-    sizes = stock.config.num_heads, job.head_size, len(inputs[0]), int(grid[:, 0].sum()), depth
+    sizes = stock.config.num_heads, job.head_size, len(inputs[0]), sum(frames for frames, _, _ in grid), depth
     return Result(job.work, job.workload, job.dtype, *sizes, flops=None, bytes=None, peak_flops=None, entries=entries)
 
 

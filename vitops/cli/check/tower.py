@@ -7,7 +7,7 @@ import torch
 
 import vitops
 from vitops.cli.check.tasks import NotApplicableError
-from vitops.cli.towers import random_pixels, tiny_tower
+from vitops.cli.towers import random_inputs, tiny_tower
 from vitops.testing._accuracy import assert_accurate
 
 _GRIDS = ([[1, 18, 12], [2, 6, 10]], [[1, 22, 26]])
@@ -20,9 +20,9 @@ def compiled_tower(dtype: torch.dtype, device: torch.device) -> None:
         raise NotApplicableError("needs transformers")
     exact_tower, stock = tiny_tower().double(), tiny_tower(device).to(dtype)
     compiled = vitops.compile(copy.deepcopy(stock))
-    for index, grid in enumerate(map(torch.tensor, _GRIDS)):
-        pixels = random_pixels(stock, grid)
+    for index, sizes in enumerate(_GRIDS):
+        pixels, grid = random_inputs(stock, sizes)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-            result = compiled(pixels, grid.to(device)).last_hidden_state
-        exact = exact_tower(pixels.cpu().double(), grid).last_hidden_state
-        assert_accurate("last_hidden_state", result, exact, stock(pixels, grid.to(device)).last_hidden_state)
+            result = compiled(pixels, grid).last_hidden_state
+        exact = exact_tower(pixels.cpu().double(), grid.cpu()).last_hidden_state
+        assert_accurate("last_hidden_state", result, exact, stock(pixels, grid).last_hidden_state)

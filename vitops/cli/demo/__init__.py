@@ -1,4 +1,4 @@
-"""Run a stock tower and a patched one side by side on real photos."""
+"""Run a stock model and a patched one side by side on real photos."""
 
 import argparse
 import copy
@@ -12,11 +12,14 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 import vitops
+from vitops._internals.torch import set_logs
+from vitops._internals.transformers import attention_implementation
 from vitops.cli.demo.measure import Run, largest_error, measure, start_compiler
 from vitops.cli.demo.photos import read_photos
+from vitops.cli.demo.reading import show_readings
 from vitops.cli.demo.subject import Patches, cut_into_patches, load_subject, random_subject
-from vitops.cli.errors import UsageError
-from vitops.cli.options import DTYPES, usable_device
+from vitops.cli.errors import UsageError, first_line
+from vitops.cli.options import DTYPES, count_up_to, usable_device
 from vitops.cli.output import plain_console
 
 
@@ -25,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="a checkpoint; default: random weights")
     parser.add_argument("--device", type=usable_device, default="cpu", help="default: cpu")
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
+    reading = parser.add_argument_group("for a model that reads pages, such as ibm-granite/granite-docling-258M")
+    reading.add_argument("--prompt", default="Convert this page to docling.", help="default: %(default)s")
+    reading.add_argument("--max-tokens", type=count_up_to(1_000_000), default=2048, help="default: %(default)s")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -35,19 +41,23 @@ def run(arguments: argparse.Namespace) -> int:
     _quieten()
     setting = DTYPES[arguments.dtype], arguments.device
     subject = load_subject(arguments.model, *setting) if arguments.model else random_subject(*setting)
-    photos = [cut_into_patches(image, subject) for image in images]
+    photos = [] if subject.reads else [cut_into_patches(image, subject) for image in images]
     try:
-        shared_weights = {id(each): each for each in subject.tower.parameters()}
-        patched = vitops.patch(copy.deepcopy(subject.tower, shared_weights))
+        shared_weights = {id(each): each for each in subject.model.parameters()}
+        patched = vitops.patch(copy.deepcopy(subject.model, shared_weights))
     except ValueError as error:
-        raise UsageError(f"cannot patch the model {arguments.model}: {error}") from error
-    backend = vitops.explain(patched, photos[0].pixels, grid_thw=photos[0].grid_thw).backend
+        raise UsageError(f"cannot patch the model {arguments.model}: {first_line(error)}") from error
     start_compiler(arguments.device)
 
     console = plain_console()
     console.print(f"{subject.description}\n{arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads.")
-    runs = _run_each_way(subject.tower, patched, photos)
-    stock_attention = subject.tower.config._attn_implementation
+    if subject.reads:
+        pages = images if arguments.images else [image for image in images if image.name == "page"]
+        show_readings(subject, patched, pages, arguments.prompt, arguments.max_tokens)
+        return 0
+    backend = vitops.explain(patched, photos[0].pixels, **photos[0].keywords).backend
+    runs = _run_each_way(subject.model, patched, photos)
+    stock_attention = str(attention_implementation(subject.model.config))
     console.print(_table(runs, photos, [stock_attention, stock_attention, str(backend)]))
     return 0
 
@@ -58,7 +68,7 @@ def _quieten() -> None:
 
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
-    torch._logging.set_logs(all=logging.ERROR)
+    set_logs.or_else(dict)(all=logging.ERROR)
 
 
 def _run_each_way(stock: Any, patched: Any, photos: list[Patches]) -> dict[str, Run]:
@@ -87,8 +97,7 @@ def _table(runs: dict[str, Run], photos: list[Patches], backends: list[str]) -> 
     table.add_row("graphs", "-", *(str(each.graphs) for each in compiled))
     table.add_row("compile time", "-", *(f"{each.compile_seconds:.1f} s" for each in compiled), end_section=True)
     for index, photo in enumerate(photos):
-        label = f"{Path(photo.name).name}, {photo.size[0]}x{photo.size[1]}"
-        table.add_row(label, *(f"{each.seconds[index] * 1e3:.0f} ms" for each in runs.values()))
+        table.add_row(photo.photo.label, *(f"{each.seconds[index] * 1e3:.0f} ms" for each in runs.values()))
     table.add_section()
     table.add_row("relative error", "-", *(f"{largest_error(each, stock):.1e}" for each in compiled))
     table.add_row("attention backend", *backends)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitops._internals.torch import dynamo_counters
 from vitops.cli.demo.subject import Patches
 from vitops.cli.errors import UsageError, first_line
 
@@ -25,21 +26,18 @@ class Run:
 
 def start_compiler(device: torch.device) -> None:
     """The first compile of a process also probes the toolchain. Neither side should be charged for that."""
-    from torch._dynamo.exc import BackendCompilerFailed
-
     try:
         torch.compile(lambda x: x.sin())(torch.ones(64, device=device))
-    except BackendCompilerFailed as error:
-        raise UsageError(
-            f"torch.compile does not work on {device} here: {first_line(error.inner_exception)}"
-        ) from error
+    except RuntimeError as error:
+        cause = first_line(getattr(error, "inner_exception", error))
+        raise UsageError(f"torch.compile does not work on {device} here: {cause}") from error
 
 
 def measure(
     ways: dict[str, Callable[..., Any]], photos: list[Patches], on_step: Callable[[str], None]
 ) -> dict[str, Run]:
     """The ways take turns on each photo, so that a machine's changing load falls on all alike."""
-    from torch._dynamo.utils import counters
+    counters = dynamo_counters.get()
 
     def counts() -> tuple[int, int]:
         return counters["stats"]["unique_graphs"], counters["graph_break"].total()
@@ -48,7 +46,7 @@ def measure(
     for photo in photos:
         first = {}
         for way, run in runs.items():
-            on_step(f"{way}: {photo.name}")
+            on_step(f"{way}: {photo.photo.name}")
             graphs, breaks = counts()
             output, first[way] = _timed(ways[way], photo)
             run.outputs.append(output)
@@ -64,7 +62,7 @@ def measure(
 def _timed(tower: Callable[..., Any], photo: Patches) -> tuple[Tensor, float]:
     start = time.perf_counter()
     with torch.no_grad():
-        outputs = tower(photo.pixels, grid_thw=photo.grid_thw)
+        outputs = tower(photo.pixels, **photo.keywords)
     features = outputs.get("pooler_output", outputs.last_hidden_state).cpu()  # waits for the device
     return features, time.perf_counter() - start
 

@@ -18,6 +18,10 @@ class Photo:
     size: tuple[int, int]  # width and height, upright
     image: Any  # RGB
 
+    @property
+    def label(self) -> str:
+        return f"{Path(self.name).name}, {self.size[0]}x{self.size[1]}"
+
 
 def read_photos(paths: list[Path]) -> list[Photo]:
     from PIL import Image, UnidentifiedImageError

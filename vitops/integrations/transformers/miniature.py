@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitops.integrations.transformers.families import Family
+from vitops._internals.torch import own_parameters
 
 _WIDTH, _DEPTH = 48, 2
 _SIZES = {
@@ -49,7 +49,7 @@ def tiny_tower(tower_class: type[nn.Module], config: Any) -> nn.Module:
         tower = tower_class(config).eval()
     for module in tower.modules():  # under accelerate's `init_empty_weights` they are on the meta device
         for name, parameter in module.named_parameters(recurse=False):
-            module._parameters[name] = nn.Parameter(torch.empty(parameter.shape, dtype=torch.float32, device="cpu"))
+            own_parameters(module)[name] = nn.Parameter(torch.empty(parameter.shape, dtype=torch.float32, device="cpu"))
     randomise(tower)
     return tower
 
@@ -65,14 +65,6 @@ def randomise(model: nn.Module) -> None:
                 parameter.copy_(0.2 * noise + name.endswith("weight"))
 
 
-def random_pixels(tower: Any, family: Family, grid_thw: Tensor) -> Tensor:
-    """Patches for `grid_thw`, as the family's processor shapes them, in the tower's dtype and on its device."""
-    config, weight = tower.config, next(tower.parameters())
-    # Not from the config where that can be helped: real ones carry stray sizes that the tower ignores.
-    embedding = next((each for each in tower.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
-    patch = (
-        (embedding.in_channels, *embedding.kernel_size) if embedding else (config.in_channels * config.patch_size**2,)
-    )
-    shape = (int(grid_thw.prod(1).sum()), *patch)
-    pixels = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
-    return pixels.unsqueeze(0) if family.patch_dim else pixels.flatten(1)
+def noise_for(tower: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    """The same every time, in the tower's dtype and on its device."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(next(tower.parameters()))

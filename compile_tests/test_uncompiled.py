@@ -1,0 +1,181 @@
+"""Under `vitops.compile`, what cannot be compiled runs as it is, with one warning."""
+
+import inspect
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import vitops
+from tests.support import edits
+from tests.support.towers import (
+    DEVICE,
+    GRIDS,
+    assert_near,
+    blocks_of,
+    gradients,
+    make_inputs,
+    one_warning,
+    run,
+    stock_and_copy,
+)
+
+KINDS = ["qwen2_5_vl", "idefics3"]
+
+
+def add_dora(tower):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=["qkv", "k_proj"], init_lora_weights=False, use_dora=True)
+    peft.inject_adapter_in_model(config, tower)
+
+
+def checkpoint_with_offload(tower):
+    if "offload" not in inspect.signature(tower.gradient_checkpointing_enable).parameters:
+        pytest.skip("this transformers cannot offload checkpoints")
+    tower.train().gradient_checkpointing_enable(offload=True)
+
+
+def branch_on_values(tower):
+    for block in blocks_of(tower):
+        edits.subclass(block.mlp, "Branching", forward=lambda self, x: x if x.sum() > 0 else -x)
+
+
+@pytest.mark.parametrize("options", [{}, {"fullgraph": False}])
+@pytest.mark.parametrize("change", [add_dora, checkpoint_with_offload, branch_on_values])
+@pytest.mark.parametrize("name", KINDS)
+def test_what_dynamo_cannot_trace(name, change, options, graphs, recwarn):
+    stock, tower = stock_and_copy(name)
+    change(stock), change(tower)
+    vitops.compile(tower, backend="aot_eager", **options)
+    attempts = []
+    for grid in (GRIDS[0], GRIDS[2], GRIDS[4]):
+        inputs = make_inputs(stock, grid)
+        assert_near(gradients(tower, inputs), gradients(stock, inputs))
+        attempts.append(torch._dynamo.utils.counters["frames"]["total"])
+    assert attempts[0] == attempts[-1]
+    # Some releases of torch and transformers can trace the first two.
+    assert sum("vitops: a block runs uncompiled" in str(each.message) for each in recwarn) + graphs() == 1
+
+
+def test_an_explicit_fullgraph_raises():
+    _, tower = stock_and_copy()
+    branch_on_values(tower)
+    with pytest.raises(RuntimeError, match=r"(?i)data.dependent"):
+        run(vitops.compile(tower, fullgraph=True), make_inputs(tower))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="these layers run only on a CPU")
+@pytest.mark.parametrize("quantise_first", [True, False])
+@torch.no_grad()
+def test_quantize_dynamic(quantise_first):
+    quantise = pytest.importorskip("torch.ao.quantization").quantize_dynamic
+    stock, tower = stock_and_copy()
+    tower = vitops.compile(quantise(tower)) if quantise_first else quantise(vitops.compile(tower))
+    with one_warning("torch.compile cannot take it"):
+        for grid in GRIDS[:2]:
+            inputs = make_inputs(stock, grid)
+            # A last bit's difference can move a value to the next of 256 steps.
+            assert_near(run(tower, inputs), run(quantise(stock), inputs), tolerance=0.03)
+
+
+@pytest.mark.parametrize("name", KINDS)
+@torch.no_grad()
+def test_flop_counter(name, graphs):
+    stock, tower = stock_and_copy(name, attn_implementation="eager")
+    inputs, totals = make_inputs(stock, GRIDS[7]), []
+    vitops.compile(tower, backend="eager")
+    with one_warning("FlopCounterMode"):
+        for each in (stock, tower):
+            with FlopCounterMode(display=False) as counter:
+                run(each, inputs)
+            totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1]
+    assert graphs() == 0
+    run(tower, inputs)
+    assert graphs() == 1
+
+
+def test_a_compiler_that_fails():
+    def no_toolchain(graph, inputs):
+        raise RuntimeError("No working C++ compiler found\nand more")
+
+    stock, tower = stock_and_copy()
+    with one_warning("No working C++ compiler found"):
+        assert_near(
+            run(vitops.compile(tower, backend=no_toolchain), make_inputs(stock)), run(stock, make_inputs(stock))
+        )
+
+
+def test_a_kernel_that_fails_while_running_raises():
+    def broken(graph, inputs):
+        return lambda *args: 1 / 0
+
+    _, tower = stock_and_copy()
+    with pytest.raises(ZeroDivisionError):
+        run(vitops.compile(tower, backend=broken), make_inputs(tower))
+
+
+def block_arguments(tower):
+    """What the tower gives its first block."""
+    seen = []
+    with blocks_of(tower)[0].register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True):
+        run(tower, make_inputs(tower))
+    return seen[0]
+
+
+@torch.no_grad()
+def test_a_block_called_by_position_and_with_bad_input(graphs):
+    stock, tower = stock_and_copy()
+    (hidden,), keywords = block_arguments(stock)
+    block, arguments = (
+        vitops.compile(tower, backend="eager").blocks[0],
+        [keywords["cu_seqlens"], keywords["position_embeddings"]],
+    )
+    with pytest.raises(RuntimeError, match="must match the size"):  # stock's own error, and no warning
+        block(hidden[:, :40], *arguments)
+    assert_near(block(hidden, *arguments), stock.blocks[0](hidden, *arguments))
+    run(tower, make_inputs(tower))
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "minimax_m3_vl"])
+@torch.no_grad()
+def test_a_subclass_gets_its_own_keyword(name, graphs):
+    stock, tower = stock_and_copy(name)
+    edits.gate_a_block(stock), edits.gate_a_block(tower)
+    vitops.compile(tower, backend="eager")
+    for grid in GRIDS[:5]:
+        inputs = make_inputs(stock, grid)
+        assert_near(run(tower, inputs, gate=0.25), run(stock, inputs, gate=0.25))
+    assert not torch.allclose(run(stock, inputs, gate=0.25)[0], run(stock, inputs)[0], atol=0.01)
+    assert graphs() == 2
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU it is a device-side assertion")
+@torch.no_grad()
+def test_short_offsets_in_one_graph():
+    _, tower = stock_and_copy("qwen2_vl", depth=1)
+    pixels, grid_thw = make_inputs(tower)
+    with pytest.raises(RuntimeError, match="cu_seqlens does not run from 0 to the count of tokens"):
+        torch.compile(vitops.patch(tower), fullgraph=True)(pixels, grid_thw, cu_seqlens=torch.tensor([0, 8]))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_eight_threads_race_the_first_call(name, graphs):
+    stock, tower = stock_and_copy(name)
+    vitops.compile(tower, backend="aot_eager")
+    inputs, start = [make_inputs(stock, grid) for grid in GRIDS[:8]], threading.Barrier(8)
+
+    @torch.no_grad()
+    def call(each):
+        start.wait()
+        return run(tower, each, output_hidden_states=True)
+
+    with ThreadPoolExecutor(8) as pool:
+        outputs = list(pool.map(call, inputs))
+    for each, output in zip(inputs, outputs, strict=True):
+        assert_near(output, run(stock, each, output_hidden_states=True))
+    assert graphs() == 1

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+import vitops
+from tests.support import edits
+from tests.support.models import make_model
+from tests.support.towers import make_inputs, make_tower, run
+
+HEADING = "model.visual: Qwen2_5_VisionTransformerPretrainedModel, of the family qwen2_5_vl"
+
+
+def test_each_stage():
+    model = make_model()
+    assert vitops.describe(model).splitlines() == [HEADING, "  not patched"]
+    heading, parts, blocks = vitops.describe(vitops.patch(model)).splitlines()
+    assert (heading, blocks) == (HEADING, "  blocks 0-1: attention patched; not compiled")
+    assert parts.startswith("  patched: forward, patch_embed.proj, rotary")
+    assert vitops.describe(vitops.compile(model)).endswith("blocks 0-1: attention patched; compiled")
+    assert vitops.describe(vitops.unpatch(model)).endswith("not patched")
+    assert "2 modules use the attention" in vitops.describe(vitops.patch(model.model.visual, attention_only=True))
+
+
+def test_no_tower():
+    assert vitops.describe(torch.nn.ReLU()) == "ReLU holds no vision tower that vitops knows"
+
+
+@pytest.mark.filterwarnings("ignore:vitops")
+def test_why_a_block_is_not_compiled():
+    tower = make_tower(depth=5)
+    edits.gate_attention(tower)
+    vitops.compile(tower, backend="eager")
+    tower.blocks[3].mlp.register_forward_hook(lambda *_: None)
+    tower.blocks[4].mlp.forward = lambda x: x * float(x.sum() > 0) if x.sum() > 0 else x
+    run(tower, make_inputs(tower))
+    plain, gated, hooked, untraceable = vitops.describe(tower).splitlines()[2:6]
+    assert plain == "  blocks 0, 2: attention patched; compiled"
+    assert gated.startswith("  block 1: attention left as it is, because GatedAttention.forward")
+    assert hooked == "  block 3: attention patched; runs uncompiled, because there are hooks inside it"
+    assert untraceable.startswith("  block 4: attention patched; last ran uncompiled, because torch.compile cannot")

@@ -1,0 +1,73 @@
+"""The public functions. Each imports its work at first use, since that brings in Dynamo."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def patch(model: Model, *, attention_only: bool = False) -> Model:
+    """Route a transformers vision tower, or each one that `model` holds, through our ops. Returns `model`.
+
+    It changes this instance alone, in place, and leaves `state_dict` and the outputs as they were. A part that
+    vitops does not understand runs as it is, with a warning. An unknown tower raises `ValueError` before
+    anything changes.
+
+    With `attention_only`, any model that passes `cu_seqlens` to transformers' attention interface gets
+    our attention and nothing else, with no promise that it compiles as one graph.
+    """
+    _check_module(model)
+    from vitops.integrations.transformers.patch import patching
+
+    (patching.patch_attention if attention_only else patching.patch_towers)(model)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch` and `compile` on `model` and all that it holds. Returns `model`."""
+    _check_module(model)
+    from vitops.integrations.transformers.patch.patching import restore
+
+    restore(model)
+    return model
+
+
+def compile(tower: Model, **options: Any) -> Model:
+    """Patch `tower`, or each tower that it holds, and compile it in place. Returns what it was given.
+
+    It compiles during its first call, and after that only for a new dtype, device, grad mode or autocast
+    state. `options` go to `torch.compile`. A block is compiled whole or, with a warning, not at all;
+    with `fullgraph=True`, one that cannot be compiled raises.
+    """
+    _check_module(tower)
+    from vitops.integrations.transformers.compile.compiling import compile_towers
+
+    compile_towers(tower, options)
+    return tower
+
+
+def export(tower: nn.Module) -> "torch.export.ExportedProgram":
+    """Patch `tower`, or the one tower that it holds, and export it.
+
+    The program takes the tower's two inputs, of any size and on its device: `(pixels, grid_thw)`, or for a
+    tower of tiles `(pixels, patch_attention_mask)`. It returns a dict of the outputs under their stock names.
+    """
+    _check_module(tower)
+    from vitops.integrations.transformers.export import export_tower
+
+    return export_tower(tower)
+
+
+def describe(model: nn.Module) -> str:
+    """An account of each tower in `model`: its family, what is patched, what is compiled, and why any part is not."""
+    _check_module(model)
+    from vitops.integrations.transformers.describe import account_of
+
+    return account_of(model)
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

@@ -1,0 +1,1 @@
+"""The ways of feeding a tower, one in each file."""

@@ -1,0 +1,170 @@
+"""Patches of many images in one sequence, with `grid_thw`: the frames, rows and columns of each."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.integrations.transformers.arguments import Arguments
+from vitops.integrations.transformers.layouts.dummy_image import with_dummy_image, without_dummy_image
+from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, patch_shape
+from vitops.integrations.transformers.miniature import noise_for
+from vitops.integrations.transformers.parts.packed import Vouched
+from vitops.integrations.transformers.watch import Watch
+from vitops.meta.grid import check_grid_values
+
+# What a tower takes as keywords in place of reading the grid. It uses a group only if it is given all of it.
+_POSITIONS = ("position_ids",)
+_OFFSETS = ("cu_seqlens",)
+_WINDOWS = ("window_index", "cu_window_seqlens")
+_TAPS = ("interp_indices", "interp_weights")
+
+
+@dataclass(frozen=True)
+class Grid(Layout):
+    windows: bool = False
+    # The module with `num_grid_per_side`, if the tower takes interpolation taps; "" is the tower itself.
+    position_table: str | None = None
+    # The module that resamples a position table by itself, reading lengths back out of the offsets.
+    resampler: str | None = None
+    raster: bool = False  # patches come row by row, not merged token by merged token
+    clips: bool = False  # attention spans a whole video, and time is a third rotary axis
+    patch_dim: int = 0  # of the pixels; 1 means [1, T, channels, height, width]
+
+    def forward(self, call: Pass) -> Any:
+        pixels, keywords, grid_thw = call.pixels, call.keywords, call.keywords.get("grid_thw")
+        missing = [group for group in self._groups() if any(keywords.get(name) is None for name in group)]
+        if grid_thw is None or not missing:
+            return call.run(pixels, self._with_hints(call, keywords, is_vouched=False))
+        if not isinstance(grid_thw, Tensor):
+            raise TypeError(f"grid_thw must be a tensor of shape [images, 3], got {type(grid_thw).__name__}")
+        patches, merge_size = self._count(pixels, math.prod(call.patch_shape)), self._merge_size(call.tower)
+        is_all_ours = len(missing) == len(self._groups())
+        is_vouched = is_all_ours and call.watch.is_route_unobserved()
+
+        # Stock code cannot reshape zero patches, and a program must not assume that its sizes exceed one. A count
+        # that is not whole merged tokens is an error, which a trace must live through for the grid op to report.
+        is_exported = not call.is_readable and torch.compiler.is_exporting() and is_vouched
+        is_padded = (is_exported and call.watch.is_all_unobserved()) or patches == 0 or patches % merge_size**2 != 0
+        if is_padded:
+            pixels, grid_thw = with_dummy_image(self._by_patch(call, patches), grid_thw, self.patch_dim, merge_size)
+            patches, missing = pixels.shape[self.patch_dim], self._groups()
+
+        if call.is_readable:
+            on_host = grid_thw.cpu()
+            check_grid_values(on_host, patches, merge_size)
+            # On another device the tower's own bookkeeping would wait for it several times.
+            does_its_own = not is_padded and (pixels.is_cpu or not is_vouched)
+            worked_out = {} if does_its_own else _tight(self._bookkeeping(call.tower, on_host, patches, missing))
+            if does_its_own or self.resampler:
+                grid_thw = grid_thw.to(pixels.device)
+        else:
+            grid_thw = grid_thw.to(pixels.device)
+            worked_out = self._bookkeeping(call.tower, grid_thw, patches, missing)
+        keywords = keywords | _moved(worked_out, pixels.device, is_vouched) | {"grid_thw": grid_thw}
+        outputs = call.run(pixels, self._with_hints(call, keywords, is_vouched))
+        return without_dummy_image(outputs, patches, merge_size) if is_padded else outputs
+
+    def route(self) -> tuple[str, ...]:
+        return (self.position_table,) if self.position_table else ()
+
+    def replacements(self) -> dict[str, Callable[..., Any]]:
+        return {self.resampler: _resample_per_image} if self.resampler else {}
+
+    def examples(self, tower: Any) -> list[tuple[Tensor, Arguments]]:
+        # Several windows, cut short at both edges; then a second image, or a video where stock takes one.
+        pixels, grid_thw = self.inputs(tower, [(1, 5, 6), (1 if self.resampler else 2, 2, 1)])
+        return [(pixels, {"grid_thw": grid_thw})]
+
+    def inputs(self, tower: Any, sizes: list[tuple[int, int, int]]) -> tuple[Tensor, Tensor]:
+        """Random images of this many frames, and rows and columns of merged tokens."""
+        merge_size = tower.config.spatial_merge_size
+        rows = [(frames, height * merge_size, width * merge_size) for frames, height, width in sizes]
+        pixels = noise_for(tower, (sum(map(math.prod, rows)), *patch_shape(tower)))
+        grid_thw = torch.tensor(rows, dtype=torch.int64, device=pixels.device).view(-1, 3)
+        return pixels.unsqueeze(0) if self.patch_dim else pixels.flatten(1), grid_thw
+
+    def from_processor(self, tower: Any, features: Mapping[str, Tensor]) -> tuple[Tensor, Arguments]:
+        pixels = features["pixel_values"]
+        return pixels.unsqueeze(0) if self.patch_dim else pixels, {"grid_thw": features["image_grid_thw"]}
+
+    def program(self, tower: Any) -> Program:
+        return Program(_Exported(tower), self.inputs(tower, [(1, 2, 3)] * 2), ((self.patch_dim,), (0,)))
+
+    def _groups(self) -> list[tuple[str, ...]]:
+        taps = [] if self.position_table is None else [_TAPS]
+        return [_POSITIONS, _OFFSETS, *([_WINDOWS] if self.windows else []), *taps]
+
+    def _merge_size(self, tower: Any) -> int:
+        return 1 if self.raster else tower.spatial_merge_size
+
+    def _count(self, pixels: Tensor, patch_values: int) -> int:
+        """Stock views the pixels as patches, whatever their shape."""
+        if self.patch_dim:
+            return pixels.shape[0] * pixels.shape[1]
+        if pixels.dim() == 2 and (pixels.shape[1] == patch_values or pixels.shape[1] % patch_values != 0):
+            return pixels.shape[0]
+        return pixels.numel() // patch_values
+
+    def _by_patch(self, call: Pass, patches: int) -> Tensor:
+        if self.patch_dim:
+            return call.pixels.flatten(0, 1).unsqueeze(0)
+        return call.pixels if call.pixels.dim() == 2 else call.pixels.reshape(patches, math.prod(call.patch_shape))
+
+    def _with_hints(self, call: Pass, keywords: Arguments, is_vouched: bool) -> Arguments:
+        names = ("max_seqlen", "max_window_seqlen") if self.windows else ("max_seqlen",)
+        if is_vouched:
+            return keywords | {name: Vouched() for name in names}
+        if call.is_readable:
+            return keywords
+        # A tower that is set to flash attention would read them from the offsets.
+        bound = self._count(call.pixels, math.prod(call.patch_shape))
+        return keywords | {name: bound for name in names if keywords.get(name) is None}
+
+    def _bookkeeping(self, tower: Any, grid_thw: Tensor, patches: int, groups: list[tuple[str, ...]]) -> Arguments:
+        """With offsets that are padded, by empty segments, to a length that follows from the count of patches."""
+        ops, merge_size = torch.ops.vitops, self._merge_size(tower)
+        grid, tensors = (grid_thw, patches, merge_size), {}
+        if _POSITIONS in groups:
+            positions = ops.grid_positions(*grid)
+            tensors["position_ids"] = positions if self.clips and tower.include_temporal else positions[:, 1:]
+        if _OFFSETS in groups:
+            tensors["cu_seqlens"] = ops.grid_cu_seqlens(*grid, not (self.clips and tower.merge_temporal))
+        if _WINDOWS in groups:
+            window_size = tower.window_size // merge_size // tower.patch_size
+            tensors["window_index"], tensors["cu_window_seqlens"] = ops.grid_windows(*grid, window_size)
+        if _TAPS in groups:
+            table = getattr(tower, self.position_table) if self.position_table else tower
+            tensors["interp_indices"], tensors["interp_weights"] = ops.grid_interpolation(
+                *grid, table.num_grid_per_side, table.interpolation_mode, table.interpolation_align_corners
+            )
+        return tensors
+
+
+class _Exported(Exported):
+    def forward(self, pixels: Tensor, grid_thw: Tensor) -> dict[str, Any]:
+        return self.outputs(pixels, grid_thw=grid_thw)
+
+
+def _tight(tensors: Arguments) -> Arguments:
+    return {name: x.unique_consecutive() if name.startswith("cu_") else x for name, x in tensors.items()}
+
+
+def _moved(tensors: Arguments, device: torch.device, is_vouched: bool) -> Arguments:
+    # Other vendors' kernels want lengths on the host, and would copy them there in every layer.
+    keeps_offsets = is_vouched and device.type != "cuda"
+    return {name: x if keeps_offsets and name.startswith("cu_") else x.to(device) for name, x in tensors.items()}
+
+
+def _resample_per_image(
+    module: Any, _: Watch, /, embeddings: Tensor, lengths: Any, image_shapes: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """The module takes each segment for a row of the grid, which padded offsets and a video's frames outnumber."""
+    if len(lengths) > len(image_shapes):
+        lengths = image_shapes.prod(1)
+    elif isinstance(lengths, Tensor):
+        lengths = lengths.to(embeddings.device)
+    return type(module).forward(module, embeddings, lengths, image_shapes, *args, **kwargs)

@@ -1,0 +1,73 @@
+"""A batch of tiles of one size, `[B, channels, height, width]`, with a mask of the patches that are not padding."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from einops import reduce
+from torch import Tensor
+
+from vitops._internals.torch import assert_on_device
+from vitops.integrations.transformers.arguments import Arguments
+from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program
+from vitops.integrations.transformers.miniature import noise_for
+from vitops.integrations.transformers.parts import masked
+from vitops.integrations.transformers.watch import Watch
+
+
+@dataclass(frozen=True)
+class Tiles(Layout):
+    def forward(self, call: Pass) -> Any:
+        if call.is_readable:
+            return call.run(call.pixels, call.keywords)
+        # The tower passes its encoder no keywords, so this is how that learns whose mask it has.
+        call.watch.is_in_traced_pass = True
+        try:
+            return call.run(call.pixels, call.keywords)
+        finally:
+            call.watch.is_in_traced_pass = False
+
+    def replacements(self) -> dict[str, Callable[..., Any]]:
+        return {"encoder": _encode}
+
+    def examples(self, tower: Any) -> list[tuple[Tensor, Arguments]]:
+        pixels, mask = self.inputs(tower, [(3, 5), (2, 4), (3, 1)])
+        return [(pixels, {"patch_attention_mask": mask}), (pixels, {})]
+
+    def inputs(self, tower: Any, sizes: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        """Random tiles that hold this many rows and columns of patches, each padded to the largest."""
+        config, (rows, columns) = tower.config, map(max, zip(*sizes, strict=True))
+        shape = (len(sizes), config.num_channels, rows * config.patch_size, columns * config.patch_size)
+        pixels = noise_for(tower, shape)
+        mask = pixels.new_zeros((len(sizes), rows, columns), dtype=torch.bool)
+        for tile, (height, width) in zip(mask, sizes, strict=True):
+            tile[:height, :width] = True
+        return pixels, mask
+
+    def from_processor(self, tower: Any, features: Mapping[str, Tensor]) -> tuple[Tensor, Arguments]:
+        pattern, size = "image tile (row a) (column b) -> (image tile) row column", tower.config.patch_size
+        mask = reduce(features["pixel_attention_mask"].bool(), pattern, "any", a=size, b=size)
+        return features["pixel_values"].flatten(0, 1), {"patch_attention_mask": mask}
+
+    def program(self, tower: Any) -> Program:
+        return Program(_Exported(tower), self.inputs(tower, [(5, 7), (2, 3)]), ((0, 2, 3), (0, 1, 2)))
+
+
+class _Exported(Exported):
+    def forward(self, pixels: Tensor, patch_attention_mask: Tensor) -> dict[str, Any]:
+        return self.outputs(pixels, patch_attention_mask=patch_attention_mask)
+
+
+def _encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
+    """Turns the mask into segments once, for all the layers."""
+    mask = attention_mask
+    if inputs_embeds.dim() == 3 and watch.is_route_unobserved():
+        is_towers_own = isinstance(mask, Tensor) and watch.is_in_traced_pass
+        if is_towers_own and mask.is_floating_point():
+            assert_on_device(
+                masked.real_tokens(mask).any(1).all(), "with eager attention, each tile needs a real patch"
+            )
+        if is_towers_own or masked.is_padding(encoder, mask, inputs_embeds):
+            mask = masked.segments_of(encoder, mask, inputs_embeds)
+    return type(encoder).forward(encoder, inputs_embeds=inputs_embeds, attention_mask=mask, **kwargs)

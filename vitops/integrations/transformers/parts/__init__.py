@@ -1,0 +1,1 @@
+"""What replaces the methods of the modules inside a tower. All of it can be traced."""

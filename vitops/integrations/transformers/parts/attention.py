@@ -1,0 +1,120 @@
+"""What every kind of attention module shares: the choice between our ops and its own `forward`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from vitops._internals import torch as torch_internals
+from vitops._internals import transformers as internals
+from vitops.integrations.transformers.arguments import Arguments, bind
+from vitops.integrations.transformers.notices import Notices
+
+RUNS_AS_STOCK = "attention runs on transformers' own code"
+
+_collector = internals.collector.or_else(None)
+
+
+@dataclass(frozen=True)
+class BlockCall:
+    """A block's arguments in the one form that serves every size."""
+
+    states: Tensor
+    keywords: Arguments
+    growing: list[tuple[Tensor, int]]  # each tensor and dimension that grows with the input
+
+
+@dataclass(frozen=True)
+class Attention(ABC):
+    """Where an attention module keeps its layers. A subclass knows how it is told of the segments."""
+
+    name: str = "attn"  # in its block
+    projections: tuple[str, ...] = ("qkv",)  # one packed layer, or one each for q, k and v
+    output: str = "proj"
+    norms: tuple[str, ...] = ()  # of q and k
+    scale: str = "scaling"
+    dropout: str = "attention_dropout"
+    returns_weights: bool = False  # it returns (output, weights)
+
+    @abstractmethod
+    def is_vouched(self, arguments: Arguments) -> bool:
+        """Whether we have marked the call: its values are known to be regular, and only library code sees it."""
+
+    @abstractmethod
+    def why_inexpressible(self, module: Any, arguments: Arguments) -> str | None:
+        """What in a call our ops cannot express. A block's arguments will do, too."""
+
+    @abstractmethod
+    def attend(self, module: Any, states: Tensor, arguments: Arguments) -> Tensor:
+        """The input of the output projection."""
+
+    @abstractmethod
+    def as_stock(self, arguments: Arguments) -> Arguments:
+        """With none of our marks or padding."""
+
+    @abstractmethod
+    def block_call(self, block: Any, states: Tensor, arguments: Arguments) -> BlockCall | None:
+        """For a block of transformers' own, whose call is expressible. None if it needs all that it was given."""
+
+    @abstractmethod
+    def growing(self, states: Tensor, arguments: Arguments) -> list[tuple[Tensor, int]]:
+        """What grows with the input, in a block's arguments as they were given."""
+
+    def project(self, module: Any, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v, each `[..., H, D]`."""
+        heads = [getattr(module, name)(states).unflatten(-1, (-1, module.head_dim)) for name in self.projections]
+        if len(heads) == 1:
+            key_heads = (heads[0].shape[-2] - module.num_heads) // 2
+            heads = heads[0].split([module.num_heads, key_heads, key_heads], dim=-2)
+        q, k, v = heads
+        if self.norms:
+            q, k = getattr(module, self.norms[0])(q), getattr(module, self.norms[1])(k)
+        return q, k, v
+
+
+@dataclass(frozen=True)
+class Patched:
+    """What a patched attention module is given."""
+
+    attention: Attention
+    stock_forward: Any
+    names: tuple[str, ...]  # of its positional parameters
+    notices: Notices
+
+    def why_stock(self, module: Any, arguments: Arguments, is_observed: bool) -> str | None:
+        """`is_observed`: whether a user's code may look at what the module returns."""
+        if type(module).forward is not self.stock_forward:
+            return f"{type(module).__name__}.forward is not transformers' own"
+        if getattr(module, self.attention.dropout) and module.training:  # in this order, `train()` compiles nothing
+            return f"vitops has no {self.attention.dropout}"
+        implementation = internals.attention_implementation(module.config)
+        if not is_plain_implementation(implementation):
+            return f"the attention implementation {implementation!r} is not one of transformers' own"
+        if self.attention.returns_weights and ((is_observed and implementation == "eager") or _is_recorded(module)):
+            return "its weights may be wanted, and vitops never forms them"
+        return self.attention.why_inexpressible(module, arguments)
+
+
+def is_plain_implementation(name: str | None) -> bool:
+    return name in (None, "eager", "sdpa", "flex_attention") or is_flash(name)
+
+
+def is_flash(name: str | None) -> bool:
+    return name is not None and "flash" in name and name.startswith(("flash_attention", "kernels-community/", "vitops"))
+
+
+def _is_recorded(module: Any) -> bool:
+    return bool(torch_internals.hooks_of(module)) and (not _collector or internals.records_inside_blocks(_collector))
+
+
+def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:
+    attention, arguments = patched.attention, bind(patched.names, args, kwargs)
+    if arguments is None:
+        return type(module).forward(module, *args, **kwargs)
+    states = arguments[patched.names[0]]
+    if cause := patched.why_stock(module, arguments, is_observed=not attention.is_vouched(arguments)):
+        patched.notices.give(RUNS_AS_STOCK, cause)
+        return type(module).forward(module, **attention.as_stock(arguments))
+    out = getattr(module, attention.output)(attention.attend(module, states, arguments))
+    return (out, None) if attention.returns_weights else out

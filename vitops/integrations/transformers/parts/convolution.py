@@ -1,0 +1,21 @@
+"""The patch embedding."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def forward(module: Any, stock_forward: Any, /, input: Tensor) -> Any:
+    """A convolution over exactly one kernel's worth of input is a matrix product, and much faster as one."""
+    if type(module).forward is stock_forward and _is_plain(module):
+        weight = module.weight
+        if input.dim() == weight.dim() and input.shape[1:] == weight.shape[1:]:
+            out = F.linear(input.flatten(1), weight.flatten(1), module.bias)
+            return out.unflatten(1, (-1, *[1] * (input.dim() - 2)))
+    return type(module).forward(module, input)
+
+
+def _is_plain(module: Any) -> bool:
+    unpadded = module.padding == "valid" or module.padding == (0,) * len(module.dilation)
+    return unpadded and module.dilation == (1,) * len(module.dilation) and module.groups == 1

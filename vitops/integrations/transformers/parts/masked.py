@@ -1,0 +1,118 @@
+"""Attention over a batch of tiles, `[B, N, C]`, which is told of their padding by a mask.
+
+A padded token is no key, but it is still a query: the layers after the tower read its output.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitops._internals.transformers import attention_implementation
+from vitops.integrations.transformers import inspection
+from vitops.integrations.transformers.arguments import Arguments
+from vitops.integrations.transformers.parts.attention import Attention, BlockCall, is_flash
+from vitops.integrations.transformers.tracing import is_readable
+from vitops.ops.attention import varlen_attention
+
+
+class Segments(NamedTuple):
+    """Passed as the mask, where only library code can see it."""
+
+    offsets: Tensor  # of the tiles
+    key_order: Tensor | None = None  # the real tokens, and then the padding; None if there is none
+    key_offsets: Tensor | None = None
+    kept: Tensor | None = None  # [T, 1, 1]: flash kernels give zeros for the other queries
+    mask: Tensor | None = None  # stock's
+
+
+def real_tokens(mask: Tensor) -> Tensor:
+    """`[B, N]`, from any form of a mask of padding: `[B, N]` for flash, else `[B, 1, N, N]` of bools or of terms."""
+    row = mask if mask.dim() == 2 else mask[:, 0, 0]
+    return row == 0 if row.is_floating_point() else row.bool()
+
+
+def is_padding(module: Any, mask: Any, states: Tensor) -> bool:
+    """Whether `mask` is known to do no more than hide some keys from all of a tile's queries."""
+    if mask is None:
+        return True
+    if not isinstance(mask, Tensor) or not is_readable(mask):
+        return False
+    tiles, tokens, _ = states.shape
+    implementation = attention_implementation(module.config)
+    if is_flash(implementation):
+        return mask.shape == (tiles, tokens) and not mask.is_floating_point()
+    if mask.shape not in ((tiles, 1, tokens, tokens), (tiles, 1, 1, tokens)) or mask.requires_grad:
+        return False
+    real = real_tokens(mask)[:, None, None]
+    if mask.dtype == torch.bool and implementation != "eager":  # which would add it to the scores
+        return torch.equal(mask, real.expand_as(mask))
+    if not mask.is_floating_point():
+        return False
+    # Terms that hide every key leave a tile's weights equal, where we would give zeros.
+    return bool(torch.where(real, mask == 0, mask <= torch.finfo(mask.dtype).min).all() & real.any(-1).all())
+
+
+def segments_of(module: Any, mask: Tensor | None, states: Tensor, *, in_full: bool = False) -> Segments:
+    """`in_full` gives tiles with no padding the same form as the others."""
+    tiles, tokens, _ = states.shape
+    offsets = torch.arange(tiles + 1, dtype=torch.int32, device=states.device) * tokens
+    if mask is None and not in_full:
+        return Segments(offsets)
+    real = states.new_ones((tiles, tokens), dtype=torch.bool) if mask is None else real_tokens(mask)
+    key_order = torch.argsort((~real).flatten().to(torch.uint8), stable=True)
+    key_offsets = F.pad(real.sum(1).cumsum(0), (1, 0)).int()
+    kept = real.reshape(-1, 1, 1).clone() if is_flash(attention_implementation(module.config)) else None
+    return Segments(offsets, key_order, key_offsets, kept, mask)
+
+
+@dataclass(frozen=True)
+class Masked(Attention):
+    def is_vouched(self, arguments: Arguments) -> bool:
+        return isinstance(arguments.get("attention_mask"), Segments)
+
+    def why_inexpressible(self, module: Any, arguments: Arguments) -> str | None:
+        states = arguments["hidden_states"]
+        if module.is_causal:
+            return "is_causal is set"
+        if states.dim() != 3:
+            return "its input is not [tiles, tokens, channels]"
+        if not self.is_vouched(arguments) and not is_padding(module, arguments.get("attention_mask"), states):
+            return "its attention_mask may do more than hide padding"
+        return None
+
+    def attend(self, module: Any, states: Tensor, arguments: Arguments) -> Tensor:
+        segments = self._segments(module, states, arguments)
+        q, k, v = [x.flatten(0, 1) for x in self.project(module, states)]
+        if segments.key_order is not None:
+            k, v = k.index_select(0, segments.key_order), v.index_select(0, segments.key_order)
+        out = varlen_attention(q, k, v, segments.offsets, segments.key_offsets, scale=getattr(module, self.scale))
+        if segments.kept is not None:
+            out = torch.where(segments.kept, out, 0)
+        return out.view(states.shape[0], states.shape[1], out.shape[1] * out.shape[2])
+
+    def as_stock(self, arguments: Arguments) -> Arguments:
+        if self.is_vouched(arguments):
+            return arguments | {"attention_mask": arguments["attention_mask"].mask}
+        return arguments
+
+    def block_call(self, block: Any, states: Tensor, arguments: Arguments) -> BlockCall | None:
+        module = getattr(block, self.name)
+        segments = self._segments(module, states, arguments)
+        if segments.key_order is None:
+            segments = segments_of(module, None, states, in_full=True)
+        segments = segments._replace(mask=None)
+        # A batch of one would compile apart from a larger one, so all the tiles go as one row, if no layer can tell.
+        if all(map(inspection.has_stock_forward, block.modules())):
+            states = states.contiguous().view(1, -1, states.shape[2])
+        growing = [(x, 0) for x in segments if x is not None]
+        return BlockCall(states, {"attention_mask": segments}, [(states, 0), (states, 1), *growing])
+
+    def growing(self, states: Tensor, arguments: Arguments) -> list[tuple[Tensor, int]]:
+        return [(states, 0), (states, 1)]
+
+    def _segments(self, module: Any, states: Tensor, arguments: Arguments) -> Segments:
+        mask: Any = arguments.get("attention_mask")
+        return mask if isinstance(mask, Segments) else segments_of(module, mask, states)

@@ -1,0 +1,41 @@
+"""A patched tower's forward: the class's own, through its layout."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops.integrations.transformers.arguments import bind, is_set
+from vitops.integrations.transformers.layouts.layout import Layout, Pass
+from vitops.integrations.transformers.notices import Notices
+from vitops.integrations.transformers.tracing import is_readable
+from vitops.integrations.transformers.watch import Watch
+
+
+@dataclass
+class PatchedTower:
+    layout: Layout
+    stock_forward: Any  # None if the class's is not transformers' own
+    names: tuple[str, ...]  # of its positional parameters, of which the first takes the pixels
+    patch_shape: tuple[int, ...]
+    watch: Watch
+    notices: Notices
+    compiler: Any = None  # of its blocks
+
+
+def forward(tower: Any, patched: PatchedTower, /, *args: Any, **kwargs: Any) -> Any:
+    keywords = bind(patched.names, args, kwargs)
+    # Another `forward` may change the inputs, and then what we work out from them would be stale.
+    if type(tower).forward is not patched.stock_forward or not keywords:
+        return type(tower).forward(tower, *args, **kwargs)
+    pixels = keywords.pop(patched.names[0])
+    if not isinstance(pixels, Tensor):
+        raise TypeError(f"{patched.names[0]} must be a tensor, got {type(pixels).__name__}")
+    if torch.compiler.is_dynamo_compiling():
+        for name in ("output_hidden_states", "output_attentions"):
+            if is_set(keywords.get(name, getattr(tower.config, name))):
+                patched.watch.install_output_hooks()
+    return patched.layout.forward(
+        Pass(tower, pixels, keywords, patched.watch, patched.patch_shape, is_readable(pixels))
+    )

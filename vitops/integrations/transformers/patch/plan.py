@@ -1,0 +1,83 @@
+"""Which methods of a tower's modules are replaced, and by what."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from torch import nn
+
+from vitops._internals.torch import CONVERT
+from vitops.integrations.transformers import inspection, overrides
+from vitops.integrations.transformers.arguments import positional_names
+from vitops.integrations.transformers.families import Tower
+from vitops.integrations.transformers.layouts.layout import patch_shape
+from vitops.integrations.transformers.notices import Notices
+from vitops.integrations.transformers.parts import attention, convolution, rotary
+from vitops.integrations.transformers.patch import forward
+from vitops.integrations.transformers.watch import Watch
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where a stock tower keeps the parts that we replace."""
+
+    attention_class: type[nn.Module]
+    rotaries: dict[str, type[nn.Module]]  # by path
+    patch_shape: tuple[int, ...]
+
+    @staticmethod
+    def of(stock: Tower) -> "Plan":
+        modules = stock.module.named_modules()
+        rotaries = {path: type(each) for path, each in modules if type(each).__name__.endswith("RotaryEmbedding")}
+        attention_class = type(getattr(stock.blocks()[0], stock.family.attention.name))
+        return Plan(attention_class, rotaries, patch_shape(stock.module))
+
+    def apply(self, tower: Tower) -> forward.PatchedTower:
+        """To each module that is as we expect and not yet patched. The tower's `foreign_parts` are left alone."""
+        patched: forward.PatchedTower = overrides.state_of(tower.module) or self._patch_forward(tower)
+        replacements = tower.family.layout.replacements()
+        for path, module in tower.module.named_modules():
+            if overrides.state_of(module) is not None or not inspection.has_stock_forward(module):
+                continue
+            stock_forward = type(module).forward
+            if stock_forward is self.attention_class.forward:
+                names = positional_names(stock_forward)
+                state = attention.Patched(tower.family.attention, stock_forward, names, patched.notices)
+                overrides.override(module, attention.forward, state)
+            elif type(module) is self.rotaries.get(path):
+                rotary.refill_if_lost(module, patched.notices)
+                overrides.override(module, rotary.forward, patched.notices)
+                overrides.override(module, rotary.convert, patched.notices, CONVERT)
+            elif type(module) in (nn.Conv2d, nn.Conv3d):
+                overrides.override(module, convolution.forward, stock_forward)
+            elif path in replacements:
+                overrides.override(module, replacements[path], patched.watch)
+        return patched
+
+    def _patch_forward(self, tower: Tower) -> forward.PatchedTower:
+        module, family, stock_forward = tower.module, tower.family, tower.stock_class.forward
+        around_blocks = accumulate(family.blocks.split(".")[:-1], "{}.{}".format)
+        route = (*around_blocks, *self.rotaries, *family.layout.route())
+        patched = forward.PatchedTower(
+            family.layout,
+            stock_forward if inspection.is_library_code(stock_forward) else None,
+            positional_names(stock_forward),
+            self.patch_shape,
+            Watch(module, family.blocks, family.attention.name, route),
+            Notices(),
+        )
+        if not overrides.has_foreign_forward(module):
+            overrides.override(module, forward.forward, patched)
+        return patched
+
+
+def foreign_parts(tower: Tower) -> dict[str, str]:
+    """Why some of a patched tower runs as it is, and to what effect."""
+    found = {}
+    if not inspection.has_stock_forward(tower.module):
+        cause = f"{type(tower.module).__name__}.forward is not transformers' own"
+        found[cause] = "the tower may not compile as one graph, or export"
+    for block in tower.blocks():
+        module = getattr(block, tower.family.attention.name, block)
+        if not any(isinstance(overrides.state_of(each), attention.Patched) for each in module.modules()):
+            found[f"{type(module).__name__}.forward is not transformers' own"] = "some attention is left as it is"
+    return found
