@@ -12,7 +12,7 @@ EXAMPLES ?= 500
 # pip compiles no bytecode, since most of it is never imported. Without any, each process would take seconds to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-families test-properties test-package test-docs
+.PHONY: demo test lint test-families test-trained test-properties test-package test-docs
 
 demo: $(INSTALLED)
 	$(PYTHON) -m vitops demo
@@ -30,9 +30,14 @@ lint: $(INSTALLED)
 test-families: $(INSTALLED)
 	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests
 
+# Downloads granite-docling, about 500 MB.
+test-trained: $(INSTALLED)
+	$(PYTHON) -m pytest -q -m slow tests/trained
+
 test-properties: $(INSTALLED) flash-layers
 	VITOPS_TEST_EXAMPLES=$(EXAMPLES) $(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal \
-		tests/test_properties.py tests/cpu/test_cpu_properties.py tests/ops/test_conformance.py
+		tests/test_properties.py tests/cpu/test_cpu_properties.py tests/ops/test_conformance.py \
+		compile_tests/test_differential.py
 
 # Real installs of the wheel and of the last commit, in a temporary environment of about 7 GB.
 test-package: $(INSTALLED)

@@ -44,7 +44,9 @@ def check_outputs(stock, inputs, outputs):
 
 
 def all_inputs(tower):
-    return [make_inputs(tower, grid) for grid in (GRIDS if isinstance(layout_of(tower), Tiles) else [[], *GRIDS])]
+    if isinstance(layout_of(tower), Tiles):  # a tile has at least two patches a side
+        return [inputs for inputs in (make_inputs(tower, grid) for grid in GRIDS) if min(inputs[1].shape[1:]) > 1]
+    return [make_inputs(tower, grid) for grid in [[], *GRIDS]]
 
 
 @pytest.mark.parametrize("name", every_family())

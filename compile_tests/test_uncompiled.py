@@ -17,6 +17,7 @@ from tests.support.towers import (
     blocks_of,
     gradients,
     make_inputs,
+    make_tower,
     one_warning,
     run,
     stock_and_copy,
@@ -33,9 +34,11 @@ def add_dora(tower):
 
 
 def checkpoint_with_offload(tower):
-    if "offload" not in inspect.signature(tower.gradient_checkpointing_enable).parameters:
+    enable = getattr(tower, "activation_checkpointing_enable", tower.gradient_checkpointing_enable)
+    if "offload" not in inspect.signature(enable).parameters:
         pytest.skip("this transformers cannot offload checkpoints")
-    tower.train().gradient_checkpointing_enable(offload=True)
+    enable(offload=True)
+    tower.train()
 
 
 def branch_on_values(tower):
@@ -52,8 +55,8 @@ def test_what_dynamo_cannot_trace(name, change, options, graphs, recwarn):
     vitops.compile(tower, backend="aot_eager", **options)
     attempts = []
     for grid in (GRIDS[0], GRIDS[2], GRIDS[4]):
-        inputs = make_inputs(stock, grid)
-        assert_near(gradients(tower, inputs), gradients(stock, inputs))
+        exact = gradients(stock.double(), make_inputs(stock, grid)).float()
+        assert_near(gradients(tower, make_inputs(tower, grid)), exact)
         attempts.append(torch._dynamo.utils.counters["frames"]["total"])
     assert attempts[0] == attempts[-1]
     # Some releases of torch and transformers can trace the first two.
@@ -84,7 +87,7 @@ def test_quantize_dynamic(quantise_first):
 @pytest.mark.parametrize("name", KINDS)
 @torch.no_grad()
 def test_flop_counter(name, graphs):
-    stock, tower = stock_and_copy(name, attn_implementation="eager")
+    stock, tower = make_tower(name, attn_implementation="eager"), make_tower(name)  # SDPA on a CPU counts for nothing
     inputs, totals = make_inputs(stock, GRIDS[7]), []
     vitops.compile(tower, backend="eager")
     with one_warning("FlopCounterMode"):
@@ -157,10 +160,11 @@ def test_a_subclass_gets_its_own_keyword(name, graphs):
 @pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU it is a device-side assertion")
 @torch.no_grad()
 def test_short_offsets_in_one_graph():
-    _, tower = stock_and_copy("qwen2_vl", depth=1)
-    pixels, grid_thw = make_inputs(tower)
+    tower = vitops.patch(make_tower())
+    (hidden,), keywords = block_arguments(tower)
+    compiled = torch.compile(tower.blocks[0].attn, fullgraph=True)
     with pytest.raises(RuntimeError, match="cu_seqlens does not run from 0 to the count of tokens"):
-        torch.compile(vitops.patch(tower), fullgraph=True)(pixels, grid_thw, cu_seqlens=torch.tensor([0, 8]))
+        compiled(hidden, keywords["cu_seqlens"][:-1], keywords["position_embeddings"])
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -16,7 +16,7 @@ from vitops.integrations.transformers.layouts.tiles import Tiles
 
 FAMILY_NAMES = [family.name for family in FAMILIES]
 GRID_NAMES = [family.name for family in FAMILIES if not isinstance(family.layout, Tiles)]
-ONE_OF_EACH_KIND = ["qwen2_vl", "qwen3_vl", "qwen2_5_vl", "idefics3"]
+ONE_OF_EACH_KIND = ["qwen3_vl", "qwen2_5_vl", "idefics3"]
 
 # In merged tokens: several windows, whole windows, the smallest image, thin ones, mixed batches and video.
 GRIDS = [

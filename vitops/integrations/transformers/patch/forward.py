@@ -9,6 +9,7 @@ from torch import Tensor
 from vitops.integrations.transformers.arguments import bind, is_set
 from vitops.integrations.transformers.layouts.layout import Layout, Pass
 from vitops.integrations.transformers.notices import Notices
+from vitops.integrations.transformers.parts.attention import Patched
 from vitops.integrations.transformers.tracing import is_readable
 from vitops.integrations.transformers.watch import Watch
 
@@ -21,6 +22,7 @@ class PatchedTower:
     patch_shape: tuple[int, ...]
     watch: Watch
     notices: Notices
+    attention: Patched  # one for all its blocks, or they could not share a graph
     compiler: Any = None  # of its blocks
 
 

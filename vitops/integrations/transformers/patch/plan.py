@@ -39,10 +39,8 @@ class Plan:
             if overrides.state_of(module) is not None or not inspection.has_stock_forward(module):
                 continue
             stock_forward = type(module).forward
-            if stock_forward is self.attention_class.forward:
-                names = positional_names(stock_forward)
-                state = attention.Patched(tower.family.attention, stock_forward, names, patched.notices)
-                overrides.override(module, attention.forward, state)
+            if stock_forward is patched.attention.stock_forward:
+                overrides.override(module, attention.forward, patched.attention)
             elif type(module) is self.rotaries.get(path):
                 rotary.refill_if_lost(module, patched.notices)
                 overrides.override(module, rotary.forward, patched.notices)
@@ -57,13 +55,15 @@ class Plan:
         module, family, stock_forward = tower.module, tower.family, tower.stock_class.forward
         around_blocks = accumulate(family.blocks.split(".")[:-1], "{}.{}".format)
         route = (*around_blocks, *self.rotaries, *family.layout.route())
+        notices, attention_forward = Notices(), self.attention_class.forward
         patched = forward.PatchedTower(
             family.layout,
             stock_forward if inspection.is_library_code(stock_forward) else None,
             positional_names(stock_forward),
             self.patch_shape,
             Watch(module, family.blocks, family.attention.name, route),
-            Notices(),
+            notices,
+            attention.Patched(family.attention, attention_forward, positional_names(attention_forward), notices),
         )
         if not overrides.has_foreign_forward(module):
             overrides.override(module, forward.forward, patched)
