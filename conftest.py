@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 
+import pytest
 import torch
 
 if not torch.cuda.is_available():
@@ -14,6 +15,15 @@ def pytest_configure(config):
     # Inductor's disk cache does not notice a changed fake or backward, so each run starts with none.
     if not hasattr(config, "workerinput"):
         cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="vitops-inductor-")
+        os.environ["VITOPS_CACHE"] = f"{cache}/vitops"  # nor may a tuning file of this machine steer the tests
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     else:
         torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def no_choice_outlasts_its_test():
+    """Tests stage backends, chips and packages."""
+    from vitops.kernels.choice import registry
+
+    registry.forget_choices()

@@ -1,9 +1,9 @@
-.PHONY: test-triton sweep-tiles
+.PHONY: test-triton bench-host
 
 # Run the Triton cases in every dtype, and compile every row of the tile table.
 test-triton: $(INSTALLED)
 	$(PYTHON) -m pytest tests/triton_backend
 
-# Tune a row of the Triton tile table on this GPU; SWEEP="--head-size 128" passes options.
-sweep-tiles: $(INSTALLED)
-	$(PYTHON) -m tools.sweep_tiles $(SWEEP)
+# What a call costs the host, with a stand-in for the GPU's driver.
+bench-host: $(INSTALLED)
+	$(PYTHON) -m tools.host_time

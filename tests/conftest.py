@@ -7,8 +7,9 @@ import torch
 import vitops
 from tests.flash.pretend_gpu import PretendGpu
 from tests.support.packs import DEVICE
+from vitops.kernels import known_offsets
 from vitops.kernels.choice import registry
-from vitops.kernels.flash import segments, versions
+from vitops.kernels.flash import versions
 from vitops.testing._triton_interpreter import repaired
 
 HALF = (torch.bfloat16, torch.float16)
@@ -60,7 +61,7 @@ def each_backend(request, monkeypatch):
     subject = SUBJECTS[request.param]
     if subject.library and DEVICE == "cpu":
         request.getfixturevalue("gpu").install(subject.library)
-        monkeypatch.setattr(segments, "on_host", lambda offsets, call: subject.host_offsets)
+        monkeypatch.setattr(known_offsets, "is_on_host", lambda offsets, device: subject.host_offsets)
     if subject.name in ("triton", "flash_attn") and (reason := registry.why_unavailable(registry.find(subject.name))):
         pytest.skip(reason)
     with repaired() if subject.name == "triton" else nullcontext(), vitops.use_backend(subject.name):

@@ -40,7 +40,7 @@ def test_no_private_name_is_used_elsewhere():
     # These two stand in for parts of Triton and of vLLM, and so are written against their insides.
     exempt = ("_internals", "_triton_interpreter.py", "vllm")
     paths = [path for path in ROOT.glob("vitops/**/*.py") if not set(exempt) & set(path.relative_to(ROOT).parts)]
-    ours = {"_replace", *(name for path in paths for name in defined_in(path))}  # the first is a named tuple's
+    ours = {name for path in paths for name in defined_in(path)} | {"_replace", "_asdict", "_fields"}  # a named tuple's
     found = {f"{path.name}: {name}" for path in paths for name in private_uses(path, ours)}
     assert not found
 

@@ -84,11 +84,12 @@ demo: --device --dtype --help --max-tokens --model --prompt -h
 info: --help -h
 check: --backend --case --device --dtype --help --jobs -h
 opcheck: --device --dtype --help --op -h
-bench: --backend --depth --device --dtype --head-size --help --json --patches --peer --rankings --runs --threads --work --workload -h""",
+bench: --backend --depth --device --dtype --head-size --help --json --patches --peer --rankings --runs --threads --work --workload -h
+tune: --device --dtype --head-size --help --patches --threads --tries -h""",
     )
 
 
 def test_backends_and_variables():
-    assert {"cpu", "flash_attn", "reference", "sdpa", "torch_flash", "triton"} <= set(registry._backends)
+    assert {"cpu", "cudnn", "flash_attn", "reference", "sdpa", "torch_flash", "triton"} <= set(registry._backends)
     source = "".join(path.read_text() for path in ROOT.glob("vitops/**/*.py"))
-    assert public(re.findall(r"VITOPS_\w+", source)) == "VITOPS_CPU_ISA VITOPS_VLLM"
+    assert public(re.findall(r"VITOPS_\w+", source)) == "VITOPS_CACHE VITOPS_CPU_ISA VITOPS_VLLM"

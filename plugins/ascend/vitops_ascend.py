@@ -10,7 +10,7 @@ from torch import Tensor
 import vitops
 
 # torch_npu's documented limits.
-_MAX_SEGMENTS = 2000
+_MAX_SEGMENTS = 1000  # its docs give both 1,000 and 2,000
 _MAX_TOKENS = 1_000_000
 _MAX_HEADS = 256
 _MAX_ROTARY_SIZE = 894

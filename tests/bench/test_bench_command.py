@@ -9,13 +9,13 @@ from torch.nn.attention import SDPBackend
 
 import vitops
 from vitops.cli import main
-from vitops.cli.bench import jobs, machine, meters, peers, report, results, tower, workloads
+from vitops.cli.bench import jobs, machine, meters, peers, rankings, results, tower, workloads
 from vitops.cli.bench.peers import pytorch
 from vitops.cli.bench.peers.peer import Peer
 from vitops.cli.bench.race import Race
 from vitops.kernels import reference
 from vitops.kernels.choice import registry
-from vitops.kernels.choice.measured import Shape
+from vitops.kernels.choice.tuning import Shape
 
 CPU = torch.device("cpu")
 SMALL = "--device cpu --patches 100 --runs 2"
@@ -48,7 +48,9 @@ def statuses(result):
 def test_default_plan_on_a_cpu(bench):
     status, run, output = bench("--peer sdpa-loop")
     assert (status, run.machine.threads) == (0, 1)
-    assert [(each.work, each.workload, each.dtype, each.head_size) for each in run.results] == list(jobs._CPU_PLAN)
+    assert [jobs.Job(each.work, each.workload, each.dtype, each.head_size) for each in run.results] == list(
+        jobs._CPU_PLAN
+    )
     for result in run.results:
         assert set(statuses(result).values()) == {"timed"}
         assert ("sdpa-loop" in statuses(result)) == (result.work != "memory")
@@ -168,16 +170,16 @@ def test_gpu_clock_brackets_the_call_alone(monkeypatch):
     assert [name for name, *_ in log.mock_calls] == order
 
 
-def test_rankings_are_rows_of_the_measured_table(bench):
+def test_rankings_are_printed(bench):
     _, run, output = bench(
         "--workload mixed --workload page --backend sdpa --backend reference --peer sdpa-loop --rankings"
     )
     shape = Shape("cpu", "attention", "bfloat16", 80, "short")
-    printed = eval("{" + output.partition("measured.py:")[2] + "}", {"Shape": Shape})
-    assert printed == report.rankings(run)
+    printed = eval("{" + output.partition("such rows:")[2] + "}", {"Shape": Shape})
+    assert printed == rankings.of("cpu", run.results)
     for result, seconds in zip(run.results, [(1, 2), (5, 3)], strict=True):
         result.timed("vitops sdpa").seconds, result.timed("vitops reference").seconds = seconds
-    assert report.rankings(run) == {shape: ("reference", "sdpa")}
+    assert rankings.of("cpu", run.results) == {shape: ("reference", "sdpa")}
 
 
 def test_tower_is_checked_against_the_stock_one(bench, monkeypatch):

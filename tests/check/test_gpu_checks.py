@@ -6,40 +6,16 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import vitops
+from tests.support.graphs import Graph
 from vitops.cli.check import gpu, plan, tasks, tower
 from vitops.kernels import reference
 from vitops.kernels.choice import registry
+from vitops.kernels.devices import cuda_generation
 
 CPU = torch.device("cpu")
 CHECKS = gpu.CHECKS | gpu.CHECKS_WITHOUT_WAITING
-
-
-class Graph(TorchDispatchMode):
-    """Records each op, and replays it on the same buffers."""
-
-    bakes_offsets = False
-
-    def __init__(self):
-        super().__init__()
-        self.nodes = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if self.bakes_offsets:
-            args = [x.clone() if getattr(x, "dtype", None) == torch.int32 else x for x in args]
-        results = op(*args, **kwargs or {})
-        if not op.is_view:
-            self.nodes.append((op, args, kwargs or {}, results))
-        return results
-
-    @torch.no_grad()
-    def replay(self):
-        for op, args, kwargs, results in self.nodes:
-            for buffer, value in zip(tree_leaves(results), tree_leaves(op(*args, **kwargs)), strict=True):
-                buffer.copy_(value)
 
 
 @pytest.fixture
@@ -64,7 +40,7 @@ def cuda(monkeypatch):
         setattr(stand_in, name, mock.create_autospec(getattr(torch.cuda, name), side_effect=effect))
     monkeypatch.setattr(gpu, "torch", mock.Mock(wraps=torch, cuda=stand_in, int32=torch.int32))
     # As on a GPU, the ops do not read the offsets back.
-    monkeypatch.setattr("vitops.ops.attention.meta.read_offsets", lambda *args: None)
+    monkeypatch.setattr("vitops.ops.attention.offsets_within", lambda *args: None)
     return state
 
 
@@ -130,7 +106,7 @@ def test_plan_for_a_gpu(monkeypatch):
     assert extras("torch_flash") == set(CHECKS)
     assert extras("sdpa") == set(gpu.CHECKS)
     default = pickle.loads(pickle.dumps(list(plan.for_default_choice(device, torch.bfloat16))))
-    assert {"compiled tower", "opcheck of rotary_attention_backward"} < {task.name for task in default}
+    assert {"compiled tower", "graph buckets", "opcheck of rotary_attention_backward"} < {task.name for task in default}
 
 
 def test_tower_check_sees_wrong_attention(monkeypatch):
@@ -149,6 +125,10 @@ def test_on_the_real_gpu():
     available = [backend for backend in registry.backends() if not registry.why_unavailable(backend)]
     planned = [task for backend in available for task in plan.for_backend(backend, [device], [torch.bfloat16])]
     planned += plan.for_default_choice(device, torch.bfloat16)
-    outcomes = list(tasks.run_all([task for task in planned if task.group in ("on a GPU", "opcheck")], jobs=1))
+    outcomes = list(
+        tasks.run_all([task for task in planned if task.group in ("on a GPU", "as in a tower", "opcheck")], jobs=1)
+    )
     assert [(each.task.backend, each.task.name, each.reason) for each in outcomes if each.status == "failed"] == []
-    assert any(each.status == "passed" for each in outcomes)
+    # A backend that is available, and declines everything, is broken. cuDNN alone does not suit every GPU.
+    expected = {each.name for each in available} - {"cpu"} - ({"cudnn"} if cuda_generation(device) < 9 else set())
+    assert {each.task.backend for each in outcomes if each.status == "passed"} >= expected | {"default"}

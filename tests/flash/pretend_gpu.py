@@ -4,8 +4,12 @@ import sys
 from dataclasses import replace
 from math import inf
 
+import torch
+from torch.nn.attention import SDPBackend
+
 from tests.flash import libraries
 from tests.flash.strict_kernel import StrictKernel
+from vitops._internals import torch as internals
 from vitops.kernels import devices
 from vitops.kernels.choice import registry
 from vitops.kernels.flash import versions
@@ -16,9 +20,11 @@ class PretendGpu:
 
     def __init__(self, monkeypatch, aten):
         self._monkeypatch, self._aten = monkeypatch, aten
-        kept = {name: registry.find(name) for name in ("flash_attn", "torch_flash", "sdpa", "reference")}
+        kept = {name: registry.find(name) for name in ("flash_attn", "cudnn", "torch_flash", "sdpa", "reference")}
         monkeypatch.setattr(registry, "_backends", kept)
-        monkeypatch.setattr(registry, "_unavailable", {"torch_flash": "not installed by this test"})
+        monkeypatch.setattr(
+            registry, "_unavailable", dict.fromkeys(("torch_flash", "cudnn"), "not installed by this test")
+        )
         for version in versions.ALL:
             for name in version.modules:
                 monkeypatch.setitem(sys.modules, name, None)
@@ -26,6 +32,7 @@ class PretendGpu:
 
     def become(self, architecture):
         self._monkeypatch.setattr(devices, "architecture", lambda device: architecture)
+        registry.forget_choices()
 
     def install(self, library):
         """Install "aten" or a version of flash-attn. Returns its kernel, which records its calls."""
@@ -37,7 +44,30 @@ class PretendGpu:
         else:
             for name, module in getattr(libraries, f"version_{library}")(kernel).items():
                 self._monkeypatch.setitem(sys.modules, name, module)
+        registry.forget_choices()
         return kernel
+
+    def add_cudnn(self):
+        """Behind aten's real schema. As in PyTorch, SDPA chooses it from sm_90 on. Returns the shapes that it gets."""
+        shapes = []
+
+        def forward(q, k, v, bias, with_lse, *options, scale):
+            assert (bias, with_lse, any(options)) == (None, True, False)
+            assert all(x.stride(3) == 1 and x.data_ptr() % 16 == 0 for x in (q, k, v))
+            shapes.append(tuple(q.shape))
+            scores = q.float() @ k.float().mT * scale
+            out, nothing = torch.empty_like(q).copy_(scores.softmax(3) @ v.float()), torch.empty(0)
+            return out, scores.logsumexp(3, keepdim=True), nothing, nothing, 0, 0, nothing, nothing, nothing
+
+        def choice(q, k, v):
+            is_new = devices.cuda_generation(q.device) in (9, 10)
+            return (SDPBackend.CUDNN_ATTENTION if is_new else SDPBackend.FLASH_ATTENTION).value
+
+        self._aten.impl("_scaled_dot_product_cudnn_attention", forward, "CPU")
+        self._monkeypatch.setattr(internals, "sdpa_choice", choice)
+        registry._unavailable["cudnn"] = None
+        registry.forget_choices()
+        return shapes
 
     def add_triton(self):
         """A backend that takes every call, at the rank of `triton`."""

@@ -9,9 +9,9 @@ import torch
 
 import vitops
 from tests.flash.strict_kernel import StrictKernel
-from vitops.kernels.choice import measured, registry
-from vitops.kernels.choice.measured import Shape
-from vitops.kernels.flash import contract
+from vitops.kernels import known_offsets
+from vitops.kernels.choice import registry, tuning
+from vitops.kernels.choice.tuning import Shape
 from vitops.testing._attention_case import AttentionCase
 
 
@@ -52,7 +52,7 @@ def test_triton_gets_what_flash_kernels_serve_badly(full_gpu, call, reason):
 def test_flash_attn_comes_first(full_gpu, monkeypatch):
     assert explain().backend == "flash_attn"
     assert explain((64,) * 40, max_seqlen=64).backend == "flash_attn"
-    monkeypatch.setattr(contract, "on_host", lambda offsets, call: True)
+    monkeypatch.setattr(known_offsets, "is_on_host", lambda offsets, device: True)
     assert explain((64,) * 40).backend == "flash_attn"
 
 
@@ -141,12 +141,13 @@ def test_version_2_before_2_7_is_refused(gpu, monkeypatch):
 
 def test_measurement_outranks_priority_on_its_own_shape_alone(full_gpu, monkeypatch):
     ranking = ("absent", "triton", "torch_flash", "flash_attn")
-    monkeypatch.setitem(measured.RANKINGS, Shape("sm_90", "attention", "bfloat16", 80, "long"), ranking)
+    measured = tuning.Tuning({Shape("sm_90", "attention", "bfloat16", 80, "long"): ranking})
+    monkeypatch.setattr(tuning, "current", lambda device: measured)
     assert explain().backend == "triton"
     assert "triton was measured to be faster" in explain().reasons["flash_attn"]
     with vitops.use_backend("torch_flash"):
         assert explain().backend == "torch_flash"
-    for other in ({"head_size": 72}, {"dtype": torch.float16}, {"lengths": (64, 64)}, {"fused": True}):
+    for other in ({"head_size": 72}, {"dtype": torch.float16}, {"lengths": (65, 65)}, {"fused": True}):
         assert explain(**other).backend == "flash_attn"
     registry._unavailable["triton"] = "not installed"
     assert explain().backend == "torch_flash"

@@ -7,8 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from vitops.kernels import sdpa
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
-from vitops.kernels.choice import registry
-from vitops.kernels.flash import contract
+from vitops.kernels.flash import contract, torch_flash
 
 GPU = "cuda" if torch.__version__ >= "2.11" else "meta"  # before, to index even a fake tensor takes a driver
 
@@ -20,8 +19,7 @@ GPU = "cuda" if torch.__version__ >= "2.11" else "meta"  # before, to index even
 def test_torch_flash_never_reads_the_device(gpu, monkeypatch, hint, separate_keys, reads_past_segments):
     monkeypatch.setattr(torch.cuda, "_exchange_device", lambda index: -1)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", lambda index: -1)
-    aten = registry.find("torch_flash").attention.args[0]
-    kernels = contract.FlashKernels(aten.forward, aten.backward, reads_past_segments)
+    kernels = contract.FlashKernels(torch_flash._forward, torch_flash._backward, reads_past_segments)
     with FakeTensorMode():
         q = torch.empty(2000, 4, 70, dtype=torch.bfloat16, device=GPU)
         k, v = (torch.empty(2000, 2, size, dtype=torch.bfloat16, device=GPU) for size in (70, 24))

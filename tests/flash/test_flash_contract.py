@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import vitops
+from vitops.kernels import known_offsets
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
 from vitops.kernels.choice import registry
 from vitops.kernels.choice.registry import BackendDeclinedError
-from vitops.kernels.flash import segments
 from vitops.testing import CASES
 from vitops.testing._attention_case import AttentionCase
 
@@ -63,7 +63,7 @@ def test_conformance(gpu, library, dtype, case):
 )
 def test_offsets_on_the_host_give_the_exact_bound(gpu, monkeypatch, case):
     kernel = gpu.install("aten")
-    monkeypatch.setattr(segments, "on_host", lambda offsets, call: True)
+    monkeypatch.setattr(known_offsets, "is_on_host", lambda offsets, device: True)
     check_both_ways(case, "aten")
     assert kernel.calls[0]["longest"] == max(2, *case.lengths)
 

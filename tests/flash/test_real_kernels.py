@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from vitops.kernels.choice import registry
 from vitops.kernels.choice.registry import BackendDeclinedError
 from vitops.testing import CASES
 from vitops.testing._attention_case import AttentionCase
@@ -18,7 +19,10 @@ if not torch.cuda.is_available():
 )
 @pytest.mark.parametrize("backend", ["torch_flash", "flash_attn"])
 def test_conformance(backend, case, dtype, backward):
+    if reason := registry.why_unavailable(registry.find(backend)):
+        pytest.skip(reason)
     try:
         case.check(backend, dtype, "cuda", backward=backward)
     except BackendDeclinedError as error:
+        assert case.name != "ragged", "it declines the plainest case"
         pytest.skip(str(error))

@@ -7,9 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from tools import sweep_tiles
+from tools.survey_tiles import survey
 from tools.triton_compile import compile_all, count_kernels
-from vitops.kernels.triton import tiles
+from vitops.cli.tune.tiles import spelled
+from vitops.kernels.choice import tiles
 
 KERNELS = ["short_kernel", "long_kernel", "short_kernel", "grad_q_kernel", "grad_kv_kernel", "rotary_kernel"]
 
@@ -82,12 +83,10 @@ def test_an_architecture_without_rows_takes_a_relatives(architecture, relative):
     assert tiles.key(architecture, torch.float16, 81) == (relative, 16, 128)
 
 
-def test_the_sweep_surveys_a_gpu_that_is_not_here(compiler):
-    options = sweep_tiles.parse(["--tries", "1"])
-    options.target = "sm_90"
-    table = compiler(sweep_tiles.survey, "long", ("sm_90", 16, 80), options)
+def test_a_survey_of_a_gpu_that_is_not_here(compiler):
+    table = compiler(survey, "long", "sm_90", torch.bfloat16, 80, tries=1)
     tile, _, spilled, _, fits = (next(column.cells) for column in table.columns)
-    assert (tile, spilled, fits) == (sweep_tiles.spelled(tiles.TABLE["sm_90", 16, 80].long), "0", "True")
+    assert (tile, spilled, fits) == (spelled(tiles.TABLE["sm_90", 16, 80].long), "0", "True")
 
 
 def table_rows():

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
 from vitops.kernels.choice import registry
-from vitops.kernels.triton import attention, attention_backward, rotary
+from vitops.kernels.triton import attention, attention_backward, launch, rotary
 from vitops.kernels.triton.interpreter import is_interpreted
 from vitops.testing import CASES
 from vitops.testing._attention_case import AttentionCase
@@ -85,6 +85,7 @@ def test_the_unrepaired_interpreter_is_right_in_float16_or_says_that_it_cannot_l
 def test_what_it_declines(monkeypatch, options, chip, reason):
     monkeypatch.setattr("vitops.kernels.triton.interpreter.is_interpreted", lambda: False)
     monkeypatch.setattr("vitops.kernels.devices.architecture", lambda device: chip if device.type == "cuda" else "cpu")
+    monkeypatch.setattr("vitops.kernels.triton.proof.why_failed", lambda call, kernel: None)
     with FakeTensorMode():
         found = registry.find("triton").declines(call_on(**{"device": "cuda", **options}))
     assert found is None if reason is None else reason in found
@@ -101,16 +102,16 @@ def test_every_launch_is_on_the_inputs_gpu_and_reads_no_value_on_the_host(monkey
         yield
         current.pop()
 
-    def record(kernel, programs, tile, *arguments):
-        tensors = [x.data if isinstance(x, tuple) and hasattr(x, "data") else x for x in arguments]
+    def record(each):
+        tensors = [x.data if isinstance(x, tuple) and hasattr(x, "data") else x for x in each.arguments]
         launches.append((current[-1], {str(x.device) for x in tensors if isinstance(x, torch.Tensor)}))
 
     with FakeTensorMode():
         q, table, lse = (torch.empty(shape, device="cuda:1") for shape in [(8, 2, 16), (8, 8), (2, 8)])
         fields = q, q, q, torch.empty(3, dtype=torch.int32), torch.empty(3, dtype=torch.int64), None, 1.0, (-1, -1)
         monkeypatch.setattr(torch.cuda, "device", device)
-        for module in (attention, attention_backward, rotary):
-            monkeypatch.setattr(module, "launch", record)
+        monkeypatch.setattr(launch, "start", record)
+        monkeypatch.setattr(launch.tuning, "current", lambda device: launch.tuning.Tuning())
         attention.run(RotaryAttentionCall(*fields, table, table, False))
         attention_backward.run(AttentionBackwardCall(*fields, q, lse, q, lse))
         rotary.run(RotaryCall((q.unsqueeze(0), q.unsqueeze(0)), table.unsqueeze(0), table.unsqueeze(0), False, False))

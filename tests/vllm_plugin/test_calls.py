@@ -1,4 +1,4 @@
-"""vLLM's offsets and hints, with no vLLM."""
+"""vLLM's offsets, with no vLLM."""
 
 import pytest
 import torch
@@ -15,9 +15,8 @@ def make_qkv(rows, tokens, keys=None):
     return [torch.randn(shape, dtype=torch.float64, device=DEVICE) for shape in shapes]
 
 
-def attend(qkv, offsets, per_row, function=calls.attend):
-    offsets = offsets and torch.tensor(offsets, dtype=torch.int32, device=DEVICE)
-    return function(*qkv, offsets, torch.tensor(0), scale=0.3, offsets_per_row=per_row)
+def attend(qkv, offsets, function=calls.attend):
+    return function(*qkv, offsets and torch.tensor(offsets, dtype=torch.int32, device=DEVICE), scale=0.3)
 
 
 def exact(qkv, lengths, k_lengths=None):
@@ -26,28 +25,26 @@ def exact(qkv, lengths, k_lengths=None):
 
 
 @pytest.mark.parametrize(
-    ("rows", "offsets", "per_row", "lengths"),
+    ("rows", "offsets", "lengths"),
     [
-        pytest.param(3, None, True, (6, 6, 6), id="no offsets"),
-        pytest.param(1, [0, 2, 6], True, (2, 4), id="one row"),
-        pytest.param(2, [0, 2, 6], True, (2, 4, 2, 4), id="the same in each row"),
-        pytest.param(2, [0, 2, 7, 12], False, (2, 5, 5), id="through the batch"),
-        pytest.param(1, [0, 2, 5, 0, 0], False, (2, 3), id="padded with zeros"),
-        pytest.param(1, [0, 0, 2, 5, 0], True, (0, 2, 3), id="zeros at both ends"),
-        pytest.param(1, [0, 2, 5, 5, 5], False, (2, 3), id="padded with the last"),
-        pytest.param(1, [0, 0, 0], False, (), id="all padding"),
+        pytest.param(3, None, (6, 6, 6), id="no offsets"),
+        pytest.param(1, [0, 2, 6], (2, 4), id="one row"),
+        pytest.param(2, [0, 2, 6], (2, 4, 2, 4), id="the same in each row"),
+        pytest.param(1, [0, 0, 2, 5, 0], (0, 2, 3), id="zeros at both ends"),
+        pytest.param(1, [0, 2, 5, 5, 5], (2, 3), id="padded with the last"),
+        pytest.param(1, [0, 0, 0], (), id="all padding"),
     ],
 )
-def test_offsets(rows, offsets, per_row, lengths):
+def test_offsets(rows, offsets, lengths):
     qkv = make_qkv(rows, 6)
-    out = attend(qkv, offsets, per_row)
+    out = attend(qkv, offsets)
     torch.testing.assert_close(out, exact(qkv, lengths))
     assert out.is_contiguous()
 
 
 def test_keys_of_another_length():
     qkv = make_qkv(3, 1, keys=4)
-    torch.testing.assert_close(attend(qkv, None, True), exact(qkv, (1, 1, 1), (4, 4, 4)))
+    torch.testing.assert_close(attend(qkv, None), exact(qkv, (1, 1, 1), (4, 4, 4)))
 
 
 @pytest.mark.parametrize(
@@ -55,35 +52,18 @@ def test_keys_of_another_length():
     [
         ([0, 4, 2, 6], "must never fall, got 2 after 4"),
         ([0, 64, 192], "must end at or before the 6 tokens"),
-        ([0, 64, 192, 0, 192, 576], "must end at or before the 6 tokens"),  # FlashInfer's
     ],
 )
 def test_other_offsets_are_refused(offsets, message):
     with pytest.raises(ValueError, match=message):
-        calls.attend(*make_qkv(1, 6), torch.tensor(offsets), None, scale=1.0, offsets_per_row=False)
+        calls.attend(*make_qkv(1, 6), torch.tensor(offsets), scale=1.0)
 
 
-@pytest.mark.parametrize(
-    ("given", "hint"),
-    [
-        (None, None),
-        (0, None),
-        (torch.zeros([]), None),
-        (torch.tensor(7, device="meta"), None),
-        (torch.tensor(7), 7),
-        (7, 7),
-    ],
-)
-def test_hint(given, hint):
-    assert calls.read_hint(given) == hint
-
-
-@pytest.mark.parametrize("per_row", [False, True])
-def test_one_graph_for_every_size(per_row):
+def test_one_graph_for_every_size():
     graphs = []
     torch.compiler.reset()
     compiled = torch.compile(calls.attend, backend=lambda g, _: graphs.append(g) or g, fullgraph=True, dynamic=True)
-    for offsets, lengths in (([0, 2, 6], (2, 4)), ([0, 3, 4, 9, 0], (3, 1, 5))):
+    for offsets, lengths in (([0, 2, 6], (2, 4)), ([0, 3, 4, 9], (3, 1, 5))):
         qkv = make_qkv(1, sum(lengths))
-        torch.testing.assert_close(attend(qkv, offsets, per_row, compiled), exact(qkv, lengths))
+        torch.testing.assert_close(attend(qkv, offsets, compiled), exact(qkv, lengths))
     assert len(graphs) == 1

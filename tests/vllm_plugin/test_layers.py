@@ -80,24 +80,29 @@ def test_attention(rows, keys, offsets, lengths, k_lengths, kv_heads, flat, dtyp
     assert kernel_calls == {"attention": 1}
 
 
-@pytest.mark.parametrize("forward", FORWARDS)
-@pytest.mark.parametrize("backend", ["FLASH_ATTN", "ROCM_AITER_FA", "TRITON_ATTN"])
-def test_offsets_of_the_gpu_backends(backend, forward):
-    """They count through the batch, and a CUDA graph pads them with zeros and the tokens with anything."""
-    q, k, v = make_qkv(rows=2)
-    v[1, 15:] = torch.nan
-    out = getattr(attention_layers(backend)[1], forward)(q, k, v, int32([0, 7, 35, 0, 0]), int32(28))
-    exact = oracle.attention(*(x.flatten(0, 1).double() for x in (q, k, v)), (7, 28), (7, 28), scale=0.3)[0]
-    torch.testing.assert_close(out, exact.view(q.shape).float())
-
-
-def test_flashinfer_is_left_to_vllm(kernel_calls):
-    layer = attention_layers("FLASHINFER")[1]
-    offsets = int32([0, 7 * 96, 20 * 96, 0, 7 * 288, 20 * 288])
-    with patch.object(layer, "_forward_flashinfer") as own:
-        assert layer.forward_cuda(*make_qkv(), offsets, int32(1024)) is own.return_value
+@pytest.mark.parametrize(
+    ("backend", "kernel"),
+    [
+        ("FLASH_ATTN", "_forward_fa"),
+        ("ROCM_AITER_FA", "_forward_fa"),
+        ("TRITON_ATTN", "_forward_triton"),
+        ("FLASHINFER", "_forward_flashinfer"),
+    ],
+)
+def test_fused_kernels_are_left_to_vllm(backend, kernel, kernel_calls):
+    layer, offsets = attention_layers(backend)[1], int32([0, 7, 20])
+    with patch.object(layer, kernel) as own:
+        assert layer.forward_cuda(*make_qkv(), offsets, int32(13)) is own.return_value
     assert own.call_args.args[3] is offsets
     assert not kernel_calls
+
+
+def test_off_the_cpu_rotary_and_dense_batches_are_left_to_vllm():
+    q, k, v = (x.to("meta") for x in make_qkv())
+    attention, rotary = attention_layers()[1], rotary_layers(enforce_enable=True)[1]
+    assert attention.with_vitops(q, k, v) is None
+    assert attention.with_vitops(q, k, v, int32([0, 20]).to("meta")) is not None
+    assert rotary.with_vitops(q, *(table.to("meta") for table in make_tables(20, 12))) is None
 
 
 def test_fp8_is_left_to_vllm(monkeypatch, kernel_calls):
@@ -108,20 +113,13 @@ def test_fp8_is_left_to_vllm(monkeypatch, kernel_calls):
     assert not kernel_calls
 
 
-def test_sequence_lengths_are_left_to_vllm(kernel_calls):
-    layer = attention_layers("TRITON_ATTN")[1]
-    with patch.object(layer, "_forward_triton") as own:
-        assert layer.forward_cuda(*make_qkv(), int32([0, 10, 20]), int32(10), int32([8, 9])) is own.return_value
-    assert not kernel_calls
-
-
 def test_batch_invariance_is_left_to_vllm_and_logged(monkeypatch, kernel_calls):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     monkeypatch.setattr("vitops.integrations.vllm.layers._logger", logger := Mock())
     stock, ours = (layer(*make_qkv()) for layer in attention_layers())
     assert torch.equal(ours, stock)
     assert not kernel_calls
-    assert "VLLM_BATCH_INVARIANT" in logger.warning_once.call_args.args[1]
+    assert "VLLM_BATCH_INVARIANT" in logger.info_once.call_args.args[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

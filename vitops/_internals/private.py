@@ -3,6 +3,7 @@
 import sys
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,12 +17,16 @@ class MissingNameError(RuntimeError):
 
 @dataclass(frozen=True)
 class Private:
-    """Looked up at each use, so that defining one imports nothing."""
+    """Looked up at first use, so that defining one imports nothing."""
 
     path: str  # "module:attribute"
     cost: str  # of its absence: the end of a sentence
 
     def get(self) -> Any:
+        return self._found
+
+    @cached_property
+    def _found(self) -> Any:
         try:
             return resolve_name(self.path)
         except (ImportError, AttributeError) as error:

@@ -37,6 +37,8 @@ cpu_attention = Private("torch:ops.aten._scaled_dot_product_flash_attention_for_
 cpu_attention_backward = Private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward", _NO_FUSED_SDPA)
 flash_attention = Private("torch:ops.aten._flash_attention_forward", "its flash kernel is out of reach")
 flash_attention_backward = Private("torch:ops.aten._flash_attention_backward", "its flash kernel is out of reach")
+cudnn_attention = Private("torch:ops.aten._scaled_dot_product_cudnn_attention", "cuDNN is out of reach")
+sdpa_choice = Private("torch:_fused_sdp_choice", "cuDNN is out of reach")
 extension_file = Private("torch._C:__file__", "its OpenMP runtime cannot be found")
 may_use_amx = Private("torch.cpu:_init_amx", "vitops takes it that PyTorch does not use AMX")
 _NO_WIDENING = "half-precision products stay as they are on every processor"
@@ -70,6 +72,8 @@ in_func_transform = Private(
 _NO_PASS = "compiled blocks go without the Inductor pass of vitops"
 graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", _NO_PASS)
 mode_options = Private("torch._inductor:list_mode_options", _NO_PASS)
+_donated_buffer = Private("torch._functorch.config:donated_buffer", "a compiled backward may refuse retain_graph=True")
+list_options = Private("torch._inductor:list_options", "training on a GPU may compile again for a large image")
 _size_oblivious = Private(
     "torch.fx.experimental._config:backed_size_oblivious", "a program cannot be exported for every size"
 )
@@ -79,6 +83,13 @@ def graphs_allowed() -> Callable[[int], AbstractContextManager[Any]]:
     if dynamo_config.or_else(None) is None:
         return nullcontext
     return lambda count: torch._dynamo.config.patch(recompile_limit=count)
+
+
+def keeping_saved_tensors() -> Callable[[], AbstractContextManager[Any]]:
+    """A compiled backward would otherwise reuse their memory, and so could run only once."""
+    if _donated_buffer.or_else(None) is None:
+        return nullcontext
+    return lambda: torch._functorch.config.patch(donated_buffer=False)
 
 
 def is_from_compiling(error: BaseException, dynamo_error: Any) -> bool:
@@ -120,8 +131,11 @@ def modules_inside(module: nn.Module) -> list[nn.Module]:
     """Several times as fast as `modules()`, which also names them."""
     try:
         found = [each for each in module._modules.values() if each is not None]
+        seen = {module, *found}
         for parent in found:  # it grows as we go
-            found += [each for each in parent._modules.values() if each is not None]
+            children = [each for each in parent._modules.values() if each is not None and each not in seen]
+            found += children
+            seen.update(children)
     except AttributeError:
         _, *found = module.modules()
     return found
@@ -146,10 +160,13 @@ pytree = Private("torch.utils._pytree", _NO_OPCHECK)
 # The public setter imports Inductor, which takes seconds.
 set_deterministic = Private("torch._C:_set_deterministic_algorithms", "the conformance cases start more slowly")
 keep_gpu_busy = Private("torch.cuda:_sleep", "the GPU cannot be timed or its streams checked")
-functorch_config = Private("torch._functorch.config", "the backward pass cannot be timed")
 dynamo_counters = Private("torch._dynamo.utils:counters", "the demo cannot count graphs")
 set_logs = Private("torch._logging:set_logs", "the compiler's log is shown")
 
 
 def overload_of_custom_op(op: Any) -> Any:
     return getattr(op, "_opoverload", op)
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema

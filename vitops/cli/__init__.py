@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from vitops._internals.private import MissingNameError
-from vitops.cli import bench, check, demo, info, opcheck
+from vitops.cli import bench, check, demo, info, opcheck, tune
 from vitops.cli.errors import UsageError
 
 _COMMANDS: dict[str, ModuleType] = {
@@ -15,6 +15,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "check": check,
     "opcheck": opcheck,
     "bench": bench,
+    "tune": tune,
 }
 
 

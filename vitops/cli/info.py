@@ -7,9 +7,10 @@ import torch
 from rich.table import Table
 
 import vitops
+from vitops.cli.options import default_device
 from vitops.cli.output import plain_console
 from vitops.cli.packages import OPTIONAL_PACKAGES, versions_of
-from vitops.kernels.choice import registry
+from vitops.kernels.choice import registry, tuning
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +36,12 @@ def _system() -> Table:
     capability = torch.backends.cpu.get_cpu_capability()
     table.add_row("CPU", f"{platform.machine()}, {torch.get_num_threads()} threads; torch uses {capability}")
     table.add_row("GPU", ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))) or "none")
+    for device in dict.fromkeys([default_device(), torch.device("cpu")]):
+        found = tuning.current(device)
+        is_tuned = found.rankings or found.tiles
+        table.add_row(
+            f"tuning, {device.type}", str(tuning.path(device)) if is_tuned else "none: `vitops tune` measures it"
+        )
     return table
 
 

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from vitops.cli.check import registration, report, tasks
 from vitops.cli.options import DTYPES, chosen_dtypes, default_device, usable_device
+from vitops.cli.output import with_progress
 from vitops.testing._samples import op_names
 
 
@@ -16,6 +17,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     names = list(dict.fromkeys(arguments.op or op_names()))
     planned = list(registration.plan(names, chosen_dtypes(arguments.dtype), arguments.device or default_device()))
-    outcomes = list(report.with_progress(tasks.run_all(planned, jobs=1), len(planned)))
+    outcomes = list(with_progress(tasks.run_all(planned, jobs=1), len(planned), "checking"))
     report.show(outcomes, unavailable={})
     return int(any(outcome.status != "passed" for outcome in outcomes))

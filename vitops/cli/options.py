@@ -9,7 +9,7 @@ from vitops.cli.errors import UsageError, first_line
 from vitops.kernels.backend import Backend
 from vitops.kernels.choice import registry
 
-GPU_BACKENDS = ("flash_attn", "torch_flash", "triton")
+GPU_BACKENDS = ("flash_attn", "cudnn", "torch_flash", "triton")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -37,6 +37,17 @@ def usable_device(text: str) -> torch.device:
 
 def default_device() -> torch.device:
     return usable_device(str(torch.accelerator.current_accelerator(check_available=True) or "cpu"))
+
+
+def ready_to_time(device: torch.device | None, threads: int | None) -> torch.device:
+    device = device or default_device()
+    if device.type not in ("cpu", "cuda"):
+        raise UsageError(f"only a CPU or a CUDA or ROCm GPU can be timed, got {device}: pass --device cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    elif threads:
+        torch.set_num_threads(threads)
+    return device
 
 
 def available_backend(name: str) -> Backend:

@@ -1,8 +1,18 @@
 """Where the commands print."""
 
+from collections.abc import Iterable
+from typing import TypeVar
+
 from rich.console import Console
+from rich.progress import track
+
+Item = TypeVar("Item")
 
 
 def plain_console(*, stderr: bool = False) -> Console:
     """File names and other packages' errors stay text: nothing in them is read as markup."""
     return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
+
+
+def with_progress(items: Iterable[Item], count: int, doing: str) -> Iterable[Item]:
+    return track(items, doing, count, console=plain_console(stderr=True), transient=True)

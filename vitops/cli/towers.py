@@ -41,8 +41,8 @@ def random_tower(depth: int, dtype: torch.dtype = torch.float32, device: torch.d
         return model_from_config.get().__func__(_tower_class(), _config(depth), dtype=dtype).eval().to(device)
 
 
-def tiny_tower(device: torch.device | str = "cpu") -> Any:
-    return miniature.tiny_tower(_tower_class(), miniature.tiny_config(_config(FULL_DEPTH))).to(device)
+def tiny_tower(device: torch.device | str = "cpu", **sizes: Any) -> Any:
+    return miniature.tiny_tower(_tower_class(), miniature.tiny_config(_config(FULL_DEPTH), **sizes)).to(device)
 
 
 def random_inputs(tower: Any, sizes: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from vitops.kernels.cpu import products
 
 _aten = torch.ops.aten
 _convert = torch.ops.prims.convert_element_type.default
+_ANY_ROW_COUNT = "triton.mix_order_reduction_non_strict_mode"
 
 
 def with_our_pass(compile_options: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +32,9 @@ def with_our_pass(compile_options: dict[str, Any]) -> dict[str, Any]:
     # `torch.compile` takes a mode or options, not both.
     mode_options = list_mode_options(keywords.pop("mode", None) or "default")
     base.register(_Widen)  # Inductor caches a graph only if its passes are of this class
-    ours = {"post_grad_custom_post_pass": _Widen(products.dtypes_slower_than_float32())}
+    ours: dict[str, Any] = {"post_grad_custom_post_pass": _Widen(products.dtypes_slower_than_float32())}
+    # Or training on a GPU would compile again at 4,096 patches.
+    ours |= {name: True for name in (_ANY_ROW_COUNT,) if name in internals.list_options.or_else(list)()}
     keywords["options"] = ours | mode_options | (keywords.get("options") or {})
     return keywords
 

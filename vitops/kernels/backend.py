@@ -15,7 +15,7 @@ RotaryKernel = Callable[[RotaryCall], tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class Backend:
-    """A set of kernels, and three checks that each return a reason or None."""
+    """A set of kernels, and the checks that each return a reason or None."""
 
     name: str
     priority: int  # the highest that takes a call gets it
@@ -24,11 +24,18 @@ class Backend:
     rotary_attention: RotaryAttentionKernel | None = None
     attention_backward: AttentionBackwardKernel | None = None
     rotary: RotaryKernel | None = None
+    # Whether `rotary` also takes tensors with no batch dimension. To add one costs as much as a small call.
+    takes_unbatched: bool = False
     # Why it cannot run in this process at all. Asked once, at first need: the place for a lazy import.
     unavailable: Callable[[], str | None] | None = None
     # Why it cannot run this call. Asked before `unavailable`, so that a CPU call imports no GPU package.
     declines: Callable[[Call], str | None] | None = None
     # Why it should not be the default for a call that it can run. `use_backend` overrides this.
     defers: Callable[[Call], str | None] | None = None
+    # Another backend that should serve a call better, and why. That one gets it if it takes it, unless the two
+    # have been measured on this machine.
+    yields_to: Callable[[Call], tuple[str, str] | None] | None = None
+    # Whether its checks look at no more than `calls.kind_of` does, so that their answers can be kept.
+    is_steady: bool = True
     # One line for `vitops info`, such as a version or an instruction set. Asked only if available.
     describe: Callable[[], str] | None = None

@@ -6,6 +6,7 @@ empty tensor or a pack of no segments. It returns fresh, contiguous tensors.
 Plugins get these objects, so each of their attributes is public.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from math import inf
 from typing import Any, ClassVar
@@ -13,6 +14,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from vitops.kernels import devices
+from vitops.kernels.known_offsets import known
 from vitops.meta.attention import attention_gradients, attention_outputs, read_offsets
 
 
@@ -36,11 +39,11 @@ class AttentionCall:
     @property
     def lengths(self) -> list[int]:
         """Of each segment. It waits for the device if the offsets are on one."""
-        return self.cu_seqlens.diff().tolist()
+        return _lengths(self.cu_seqlens)
 
     @property
     def lengths_k(self) -> list[int]:
-        return self.cu_seqlens_k.diff().tolist()
+        return _lengths(self.cu_seqlens_k)
 
     @property
     def device(self) -> torch.device:
@@ -96,6 +99,37 @@ class RotaryCall:
 Call = AttentionCall | RotaryCall
 
 
+def with_one_batch(call: RotaryCall) -> RotaryCall:
+    """From the op's own tensors, which may have any number of batch dimensions. A plugin sees no others."""
+    batch = call.xs[0].shape[:-3]
+    size = batch.numel()
+    cos, sin = (table.expand(*batch, -1, -1).reshape(size, *table.shape[-2:]) for table in (call.cos, call.sin))
+    return RotaryCall(
+        tuple([x.reshape(size, *x.shape[-3:]) for x in call.xs]), cos, sin, call.interleaved, call.inverse
+    )
+
+
+def _lengths(offsets: Tensor) -> list[int]:
+    return list(found.lengths) if (found := known(offsets)) else offsets.diff().tolist()
+
+
+def kind_of(call: Call) -> Hashable:
+    """Calls of one kind get the same backend. None where the choice may depend on the values of the offsets."""
+    if isinstance(call, RotaryCall):
+        x, cos = call.xs[0], call.cos
+        return x.device, x.dtype, x.shape, call.xs[-1].shape, cos.shape, cos.dtype, call.interleaved, call.inverse
+    q, offsets = call.q, call.cu_seqlens
+    segments = known(offsets) or (None if offsets.is_cpu else offsets.shape)
+    if segments is None or call.cu_seqlens_k is not offsets:
+        return None
+    more: Hashable = None
+    if isinstance(call, RotaryAttentionCall):
+        more = call.cos.shape, call.cos.dtype, call.interleaved
+    elif isinstance(call, AttentionBackwardCall):
+        more = call.grad_lse is None, devices.must_be_deterministic()
+    return q.device, q.dtype, q.shape, call.v.shape, segments, call.max_seqlen, call.scale, call.window, more
+
+
 def widest_head(call: Call) -> int:
     return call.xs[0].shape[-1] if isinstance(call, RotaryCall) else max(call.q.shape[2], call.v.shape[2])
 
@@ -110,7 +144,12 @@ def blank_results(call: AttentionCall) -> Any:
 
 def checked_offsets(call: AttentionCall) -> tuple[list[int], list[int]]:
     """Of the queries and of the keys, read on the host. They are one list if they are one tensor."""
-    offsets = read_offsets("cu_seqlens", call.cu_seqlens, len(call.q))
+    offsets = offsets_within("cu_seqlens", call.cu_seqlens, len(call.q))
     if call.cu_seqlens_k is call.cu_seqlens:
         return offsets, offsets
-    return offsets, read_offsets("cu_seqlens_k", call.cu_seqlens_k, len(call.k))
+    return offsets, offsets_within("cu_seqlens_k", call.cu_seqlens_k, len(call.k))
+
+
+def offsets_within(name: str, offsets: Tensor, tokens: int) -> list[int]:
+    found = known(offsets)
+    return found.values if found and found.values[-1] <= tokens else read_offsets(name, offsets, tokens)

@@ -1,6 +1,9 @@
 """What kind of chip a device is."""
 
+import platform
+import re
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -17,6 +20,27 @@ def architecture(device: torch.device) -> str:
     if torch.version.hip:
         return str(properties.gcnArchName).partition(":")[0]
     return f"sm_{properties.major}{properties.minor}"
+
+
+def name(device: torch.device) -> str:
+    """The maker's name for the chip of a GPU or CPU."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", info.read_text() if info.exists() else ""))
+    if len(fields) < 3:
+        return platform.processor() or platform.machine()
+    # A virtual machine may give several generations one name.
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def must_be_deterministic() -> bool:
+    """As PyTorch's own flash kernel decides it."""
+    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
 
 
 def cuda_generation(device: torch.device) -> int:

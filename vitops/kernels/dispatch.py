@@ -2,13 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from vitops.kernels.backend import AttentionBackwardKernel, AttentionKernel, RotaryKernel
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall, blank_results
+from vitops.kernels.backend import AttentionBackwardKernel, AttentionKernel
+from vitops.kernels.calls import (
+    AttentionBackwardCall,
+    AttentionCall,
+    RotaryAttentionCall,
+    RotaryCall,
+    blank_results,
+    with_one_batch,
+)
 from vitops.kernels.choice.registry import choose
 from vitops.kernels.reference import rotary_table_gradients
 from vitops.meta.rotary import rotary_outputs, table_gradients
@@ -40,16 +47,15 @@ def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Ten
 def rotary(
     xs: Sequence[Tensor], cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool = False
 ) -> tuple[Tensor, ...]:
-    """Rotate each of `xs`, `[..., T, H, D]`. Kernels see exactly one batch dimension."""
-    batch = xs[0].shape[:-3]
-    size = batch.numel()
-    cos, sin = (table.expand(*batch, -1, -1).reshape(size, *table.shape[-2:]) for table in (cos, sin))
-    call = RotaryCall(tuple([x.reshape(size, *x.shape[-3:]) for x in xs]), cos, sin, interleaved, inverse)
+    """Rotate each of `xs`, `[..., T, H, D]`."""
+    call = RotaryCall(tuple(xs), cos, sin, interleaved, inverse)
     backend = choose(call)
-    if cos.numel() == 0:
+    if cos.numel() == 0 or xs[0].numel() == 0:
         return tuple([out.copy_(x) for out, x in zip(rotary_outputs(xs), xs, strict=True)])
-    results = cast(RotaryKernel, backend.rotary)(call)
-    return tuple([result.view(x.shape) for result, x in zip(results, xs, strict=True)])
+    kernel: Any = backend.rotary
+    if backend.takes_unbatched and xs[0].dim() == 3:
+        return kernel(call)
+    return tuple([result.view(x.shape) for result, x in zip(kernel(with_one_batch(call)), xs, strict=True)])
 
 
 def rotary_backward(

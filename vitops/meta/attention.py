@@ -94,7 +94,7 @@ def check_attention_gradients(
 def attention_outputs(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Uninitialised `out` and `lse`."""
     tokens, heads, _ = q.shape
-    return q.new_empty((tokens, heads, v.shape[2])), q.new_empty((heads, tokens), dtype=compute_dtype(q.dtype))
+    return q.new_empty(tokens, heads, v.shape[2]), q.new_empty(heads, tokens, dtype=compute_dtype(q.dtype))
 
 
 def attention_gradients(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from vitops.meta.checks import check_alike, check_device, check_float, check_shape
@@ -68,7 +69,7 @@ def _check_input(name: str, x: Tensor | None, grad_name: str, grad: Tensor) -> N
 
 def rotary_outputs(xs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """One uninitialised result for each of `xs`."""
-    return tuple([x.new_empty(x.shape) for x in xs])
+    return tuple([torch.empty_like(x, memory_format=torch.contiguous_format) for x in xs])
 
 
 def table_gradients(cos: Tensor, wanted: bool) -> tuple[Tensor, Tensor]:

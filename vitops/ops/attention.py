@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from vitops.kernels import dispatch
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, offsets_within
+from vitops.kernels.known_offsets import known
 from vitops.meta import attention as meta
 from vitops.ops.autograd import Derivative
 from vitops.ops.library import define
@@ -95,12 +96,15 @@ def checked_call(
     """A call of `kind`, from `varlen_attention`'s real arguments and the fields that only that kind has."""
     meta.check_attention(q, k, v, cu_seqlens, cu_seqlens_k, max_seqlen, scale, causal, window)
     tokens, _, head_size = q.shape
-    if cu_seqlens.is_cpu:
-        meta.read_offsets("cu_seqlens", cu_seqlens, tokens)
+    found = known(cu_seqlens)
+    if found or cu_seqlens.is_cpu:
+        offsets_within("cu_seqlens", cu_seqlens, tokens)
+    if cu_seqlens_k is not None and found and (keys := known(cu_seqlens_k)) and keys.values == found.values:
+        cu_seqlens_k = None if k.shape[0] == tokens else cu_seqlens_k
     if cu_seqlens_k is None:
-        cu_seqlens_k = cu_seqlens
-    elif cu_seqlens_k.is_cpu:
-        meta.read_offsets("cu_seqlens_k", cu_seqlens_k, k.shape[0])
+        cu_seqlens_k, max_seqlen = cu_seqlens, found.longest if found else max_seqlen
+    elif cu_seqlens_k.is_cpu or known(cu_seqlens_k):
+        offsets_within("cu_seqlens_k", cu_seqlens_k, k.shape[0])
     if q.is_cuda and (cu_seqlens.is_cpu or cu_seqlens_k.is_cpu) and torch.cuda.is_current_stream_capturing():
         raise ValueError(f"a CUDA graph cannot follow cu_seqlens on the CPU: move them to {q.device} before capture")
     left = right = -1

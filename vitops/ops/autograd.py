@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, DispatchKeySet, Tensor  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from vitops._internals import torch as internals
@@ -74,12 +74,12 @@ def register_autograd(
         rule = _Rule(op.name(), defaults, derivative, skipped=0)
         torch.library.register_autograd(op, rule.backward, setup_context=rule.save, lib=library)
         return lambda *args: _refuse_tangents(op, args) or run(*args)
-    kernel = _kernel(op, _Rule(op.name(), defaults, derivative, skipped=1), parts)
+    kernel = _kernel(op, _Rule(op.name(), defaults, derivative, skipped=1), parts, run)
     library.impl(op, kernel, "Autograd", with_keyset=True)
     return run
 
 
-def _kernel(op: Any, rule: _Rule, parts: Any) -> Callable[..., Any]:
+def _kernel(op: Any, rule: _Rule, parts: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
         # Applying a function turns both modes off, but an outer `torch.func` transform must still see the call.
         with torch.enable_grad(), parts.set_forward_mode(True), parts.below():
@@ -90,12 +90,19 @@ def _kernel(op: Any, rule: _Rule, parts: Any) -> Callable[..., Any]:
     members = {"forward": staticmethod(forward), "backward": staticmethod(rule.backward)}
     function: Any = type(op.name().replace("::", "_"), (parts.function,), members)
 
+    plain_keysets = {
+        DispatchKeySet(getattr(DispatchKey, device)).add(getattr(DispatchKey, f"Autograd{device}")).raw_repr()
+        for device in ("CPU", "CUDA")
+    }
+
     def kernel(keyset: Any, *args: Any) -> Any:
         if parts.in_forward_mode():
             _refuse_tangents(op, args)
         if torch.is_grad_enabled() and parts.any_requires_grad(*args):
             with parts.allow_function():
                 return function.apply(keyset & parts.keys_below, *args)
+        if keyset.raw_repr() in plain_keysets:  # a second trip through the dispatcher would end at `run`
+            return run(*args)
         with parts.below():
             return op.redispatch(keyset & parts.keys_below, *args)
 

@@ -1,5 +1,6 @@
 """A conformance case: its inputs, and how a backend's results are judged."""
 
+import reprlib
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vitops._internals import torch as internals
-from vitops.kernels.choice.registry import forcing
+from vitops.kernels.choice.registry import BackendDeclinedError, forcing
 from vitops.testing._accuracy import assert_accurate
 from vitops.testing._layouts import SHARING, Layout, lay_out
 
@@ -50,6 +51,25 @@ class Case(ABC):
         """
         values = self._values(dtype, device)
         inputs = self._given(values)
+        try:
+            self._check(backend, dtype, values, inputs, backward)
+        except BackendDeclinedError:
+            raise
+        except Exception as error:
+            account = self._account(inputs)
+            if isinstance(error, AssertionError):
+                raise AssertionError(f"{error}\n{account}") from error
+            vars(error).setdefault("__notes__", []).append(account)  # `add_note`, which Python 3.10 lacks
+            raise
+
+    def _account(self, inputs: Tensors) -> str:
+        """The call, for whoever must reproduce it."""
+        op = getattr(torch.ops.vitops, self.op).default
+        names = [argument.name for argument in internals.schema_of(op).arguments]
+        given = zip(names, self._arguments(inputs), strict=False)
+        return "\n".join([f"in {self.op}, with", *(f"  {name}: {_spelled(x)}" for name, x in given if x is not None)])
+
+    def _check(self, backend: str | None, dtype: torch.dtype, values: Tensors, inputs: Tensors, backward: bool) -> None:
         before = {name: x.clone() for name, x in inputs.items()}
         upstream = self._upstream(values) if backward else None
         given_upstream = upstream and self._given_upstream(upstream)
@@ -135,6 +155,15 @@ class Case(ABC):
 
     def _generator(self, purpose: str) -> torch.Generator:
         return torch.Generator().manual_seed(zlib.crc32(f"{self.name} {purpose}".encode()))
+
+
+def _spelled(x: Any) -> str:
+    if not isinstance(x, Tensor):
+        return repr(x)
+    layout = f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)} on {x.device}"
+    if x.is_floating_point():
+        return f"{layout}, strides {list(x.stride())}, storage offset {x.storage_offset()}"
+    return f"{layout}, {reprlib.repr(x.tolist())}" if x.is_cpu else layout  # a failed device may not answer
 
 
 def normal(generator: torch.Generator, shape: Sequence[int]) -> Tensor:

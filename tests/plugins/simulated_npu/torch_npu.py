@@ -74,7 +74,7 @@ def _attention(query, key, value, head_num, input_layout, *positional, **keyword
     lengths = []
     for ends, x in ((options["actual_seq_qlen"], query), (options["actual_seq_kvlen"], key)):
         lengths.append(tuple(end - start for start, end in zip([0, *ends], ends, strict=False)))
-        assert 1 <= len(ends) <= 2048
+        assert 1 <= len(ends) <= 1000
         assert ends[-1] == len(x)
         assert min(lengths[-1]) > 0
     log.append("attention")

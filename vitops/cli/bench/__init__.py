@@ -3,11 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-import torch
-
 from vitops.cli.bench import attention, jobs, machine, peers, report, results, tower, workloads
 from vitops.cli.errors import UsageError
-from vitops.cli.options import DTYPES, GPU_BACKENDS, available_backend, count_up_to, default_device, usable_device
+from vitops.cli.options import DTYPES, GPU_BACKENDS, available_backend, count_up_to, ready_to_time, usable_device
 from vitops.cli.output import plain_console
 from vitops.cli.towers import FULL_DEPTH
 from vitops.kernels.choice import registry
@@ -33,13 +31,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--runs", type=count_up_to(10**6), default=50, metavar="N", help="timings to take the median of, at most"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
-    parser.add_argument("--rankings", action="store_true", help="print rows for the table of the default choice")
+    parser.add_argument("--rankings", action="store_true", help="print the order of the backends on each shape")
 
 
 def run(arguments: Namespace) -> int:
-    device = arguments.device or default_device()
-    if device.type not in ("cpu", "cuda"):
-        raise UsageError(f"only a CPU or a CUDA or ROCm GPU can be timed, got {device}: pass --device cpu")
+    device = ready_to_time(arguments.device, arguments.threads)
     planned = jobs.plan(device, arguments.work, arguments.workload, arguments.dtype, arguments.head_size)
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise UsageError(f"--json must name a file in a folder that exists, got {arguments.json}")
@@ -48,10 +44,6 @@ def run(arguments: Namespace) -> int:
         backends = [name for name in GPU_BACKENDS if not registry.why_unavailable(registry.find(name))]
     if any(job.work == "tower" for job in planned):
         tower.require_transformers()
-    if device.type == "cpu":
-        torch.set_num_threads(arguments.threads)
-    else:
-        torch.cuda.set_device(device)
 
     console = plain_console()
     present, absent = peers.find(arguments.peer, device) if any(job.has_peers for job in planned) else ({}, {})
@@ -59,9 +51,9 @@ def run(arguments: Namespace) -> int:
     report.show_machine(console, saved.machine, absent)
     for job in planned:
         if job.work == "tower":
-            result = tower.measure(job, device, arguments.depth, arguments.patches, arguments.runs)
+            result = tower.measure(job, device, arguments.depth, arguments.patches or job.patches, arguments.runs)
         else:
-            result = attention.measure(job, device, present, backends, arguments.patches, arguments.runs)
+            result = attention.measure(job, device, present, backends, arguments.patches or job.patches, arguments.runs)
         report.show_result(console, saved.machine, result)
         saved.results.append(result)
         if arguments.json:  # after every job, so that a run that is cut short keeps what it has

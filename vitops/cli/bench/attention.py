@@ -18,6 +18,8 @@ from vitops.cli.bench.race import Race, Settings, UnsuitedError, Work
 from vitops.cli.bench.results import OURS, Result
 from vitops.cli.bench.workloads import Pack
 from vitops.cli.options import DTYPES
+from vitops.kernels.choice import registry
+from vitops.kernels.known_offsets import known_offsets
 
 _HEADS = 16
 # The work's arithmetic in forward passes, and its traffic in tensors of q's size.
@@ -26,7 +28,13 @@ _FORWARD_COST = (1, 4)
 
 
 def measure(
-    job: Job, device: torch.device, peers: Mapping[str, Peer], backends: Sequence[str], patches: int | None, runs: int
+    job: Job,
+    device: torch.device,
+    peers: Mapping[str, Peer],
+    backends: Sequence[str],
+    patches: int | None,
+    runs: int,
+    with_default: bool = True,
 ) -> Result:
     dtype, differentiated, fused = DTYPES[job.dtype], job.work in _COSTS, job.work == "fused"
     # One head in one segment is the worst case for scratch memory that is kept per segment and head.
@@ -37,8 +45,8 @@ def measure(
     as_work = partial(_as_work, job.work, pack, grad_out)
 
     contenders: dict[str, Settings] = {}
-    for backend in (None, *backends):
-        contenders[f"{OURS} {backend}" if backend else OURS] = {"": partial(as_work, partial(_ours, fused, backend))}
+    for backend in (None, *backends) if with_default else backends:
+        contenders[f"{OURS} {backend}" if backend else OURS] = {"": partial(as_work, partial(_ours, job.work, backend))}
     for name, peer in peers.items():
         if job.has_peers and (job.work != "call" or name == LOOP or device.type == "cuda"):
             rotate = None if not fused else _eager_rotary if name == LOOP else vitops.rotary_qk
@@ -49,7 +57,7 @@ def measure(
 
     peak = machine.peak_flops(dtype, device)
     expected = Expected(pack, fused, grad_out)
-    entries = Race(device, expected.error_of, TOLERANCES[dtype], runs, with_launches=job.work == "call").run(contenders)
+    entries = Race(device, expected.error_of, TOLERANCES[dtype], runs).run(contenders)
     forwards, tensors = _COSTS.get(job.work, _FORWARD_COST)
     return Result(
         job.work,
@@ -67,13 +75,17 @@ def measure(
     )
 
 
-def _ours(fused: bool, backend: str | None, pack: Pack) -> Attend:
-    longest = max(pack.lengths)
+def _ours(work: str, backend: str | None, pack: Pack) -> Attend:
+    """With offsets as a patched tower gives them."""
+    kernel = "attention_backward" if work in _COSTS else "attention"
+    if backend and getattr(registry.find(backend), kernel) is None:  # the default would be timed in its name
+        raise UnsuitedError(f"has no {kernel} kernel")
+    offsets = known_offsets(pack.offsets.tolist(), pack.offsets.device)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if fused:
-            return vitops.rotary_attention(q, k, v, pack.cos, pack.sin, pack.offsets, max_seqlen=longest)
-        return vitops.varlen_attention(q, k, v, pack.offsets, max_seqlen=longest)
+        if work == "fused":
+            return vitops.rotary_attention(q, k, v, pack.cos, pack.sin, offsets)
+        return vitops.varlen_attention(q, k, v, offsets)
 
     return vitops.use_backend(backend)(attend) if backend else attend
 
@@ -108,10 +120,15 @@ def _as_work(work: str, pack: Pack, grad_out: Tensor | None, prepare: Callable[[
     attend = prepare(pack)
     q, k, v = (x.detach().requires_grad_(grad_out is not None) for x in pack.qkv.unbind(1))
     if work == "backward":
-        # A compiled backward may otherwise reuse its saved tensors' memory, and so run only once.
-        keeping_saved_tensors = internals.functorch_config.get().patch(donated_buffer=False)
-        out = keeping_saved_tensors(attend)(q, k, v)
-        return keeping_saved_tensors(lambda: torch.autograd.grad(out, (q, k, v), grad_out, retain_graph=True))
+        keeping_saved_tensors = internals.keeping_saved_tensors()
+        with keeping_saved_tensors():
+            out = attend(q, k, v)
+
+        def backward() -> Sequence[Tensor]:
+            with keeping_saved_tensors():
+                return torch.autograd.grad(out, (q, k, v), grad_out, retain_graph=True)
+
+        return backward
     if work == "training":
         return lambda: (out := attend(q, k, v), *torch.autograd.grad(out, (q, k, v), grad_out))
     return lambda: (attend(q, k, v),)

@@ -27,6 +27,7 @@ class Job(NamedTuple):
     workload: str
     dtype: str = "bfloat16"
     head_size: int = 80
+    patches: int | None = None  # in place of the workload's own count
 
     @property
     def has_peers(self) -> bool:
@@ -48,7 +49,8 @@ _GPU_PLAN = (
     *(Job("fused", "windows", head_size=size) for size in (72, 80)),
     *(Job("backward", workload, head_size=size) for workload in ("video", "windows") for size in (72, 80)),
     Job("call", "16 tokens"),
-    Job("tower", "page"),
+    *(Job("fused", workload, patches=count) for workload in ("windows", "page") for count in (256, 1000)),
+    *(Job("tower", "page", patches=count) for count in (256, 1000, 4000, None)),
 )
 
 

@@ -1,9 +1,5 @@
 """The machine's names, and its two ceilings as measured."""
 
-import platform
-import re
-from pathlib import Path
-
 import torch
 
 import vitops
@@ -22,19 +18,13 @@ _TRIES = 5
 def describe(device: torch.device) -> Machine:
     software = {"vitops": vitops.__version__, "torch": str(torch.__version__)}
     software |= versions_of(*OPTIONAL_PACKAGES, "openvino", "onnxruntime", "zentorch")
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        name, backend = _cpu_name(), registry.find("cpu")
+    if device.type == "cpu":
+        backend = registry.find("cpu")
         software["torch's kernels"] = torch.backends.cpu.get_cpu_capability()
         software["cpu backend"] = registry.why_unavailable(backend) or (backend.describe() if backend.describe else "")
-    return Machine(name, devices.architecture(device), torch.get_num_threads(), software, _copy_rate(device))
-
-
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    return str(names[0]) if names else platform.processor() or platform.machine()
+    return Machine(
+        devices.name(device), devices.architecture(device), torch.get_num_threads(), software, _copy_rate(device)
+    )
 
 
 def _copy_rate(device: torch.device) -> float:

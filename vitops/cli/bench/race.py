@@ -38,7 +38,6 @@ class Race:
     error_of: Callable[[Sequence[Tensor]], float]
     tolerance: float
     max_runs: int
-    with_launches: bool  # on a GPU, whether the host's time counts
 
     def run(self, contenders: Mapping[str, Settings]) -> list[Entry]:
         fastest = [self._fastest(name, settings) for name, settings in contenders.items()]
@@ -82,8 +81,6 @@ class Race:
         return _Runner(Entry(name, "timed", setting, error=error, memory_bytes=memory), work, seconds)
 
     def _sample(self, work: Work, rough_seconds: float) -> float:
-        if self.device.type == "cuda" and not self.with_launches:
-            return meters.gpu_seconds(work, self.device)
         return meters.wall_seconds(work, self.device, calls=max(int(_MIN_WALL_SAMPLE / rough_seconds), 1))
 
 

@@ -1,17 +1,14 @@
 """The tables that `vitops bench` prints."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from vitops.cli.bench import rankings
 from vitops.cli.bench.jobs import WORKS
 from vitops.cli.bench.results import OURS, Entry, Machine, Result, Run
-from vitops.kernels.choice import measured
-
-_KERNELS = {"forward": "attention", "fused": "rotary_attention", "backward": "attention_backward"}
 
 
 def describe_machine(machine: Machine) -> str:
@@ -85,25 +82,8 @@ def show_result(console: Console, machine: Machine, result: Result) -> None:
             )
 
 
-def rankings(run: Run) -> dict[measured.Shape, tuple[str, ...]]:
-    """The forced backends by their total time on each shape, among those that ran all of its jobs."""
-    times: dict[measured.Shape, list[dict[str, float]]] = defaultdict(list)
-    for result in run.results:
-        if result.work in _KERNELS:
-            sizes = result.head_size, result.tokens, result.segments
-            shape = measured.shape_of(run.machine.architecture, _KERNELS[result.work], result.dtype, *sizes)
-            forced = [each for each in result.entries if each.status == "timed" and each.name.startswith(f"{OURS} ")]
-            times[shape].append({each.name.removeprefix(f"{OURS} "): each.seconds for each in forced})
-    rows = {}
-    for shape, jobs in times.items():
-        totals = {name: sum(job[name] for job in jobs) for name in jobs[0] if all(name in job for job in jobs)}
-        if len(totals) > 1:
-            rows[shape] = tuple(sorted(totals, key=totals.__getitem__))
-    return rows
-
-
 def show_rankings(console: Console, run: Run) -> None:
-    rows = rankings(run)
-    console.print("\nRows for RANKINGS in kernels/choice/measured.py:" if rows else "\nNo two backends were timed.")
+    rows = rankings.of(run.machine.architecture, run.results)
+    console.print("\nFastest first. `vitops tune` saves such rows:" if rows else "\nNo two backends were timed.")
     for shape, names in rows.items():
         console.print(f"    Shape{tuple(shape)}: {names},".replace("'", '"'), soft_wrap=True)

@@ -44,6 +44,7 @@ def measure(job: Job, device: torch.device, depth: int, patches: int | None, run
             if not isinstance(versions.load(version), str):
                 changes[f"stock flash-attn {version.number}"] = partial(_using, f"flash_attention_{version.number}")
         changes[f"{STOCK}, compiled"] = torch.compile
+        changes[f"{OURS} reduce-overhead"] = partial(vitops.compile, mode="reduce-overhead")
     contenders: dict[str, Settings] = {
         name: {"": partial(_prepare, stock, change, inputs)} for name, change in changes.items()
     }
@@ -55,7 +56,7 @@ def measure(job: Job, device: torch.device, depth: int, patches: int | None, run
         return max(map(relative_error, results, reference))
 
     torch.compiler.reset()
-    entries = Race(device, error_of, _TOLERANCES[dtype], runs, with_launches=True).run(contenders)
+    entries = Race(device, error_of, _TOLERANCES[dtype], runs).run(contenders)
     if entries[0].status != "timed":
         raise UsageError(f"the stock tower does not run here, so nothing can be checked against it: {entries[0].note}")
     entries.sort(key=lambda entry: entry.name != OURS)
@@ -76,4 +77,6 @@ def _prepare(stock: Any, change: Callable[[Any], Any], inputs: Sequence[Tensor])
         outputs = tower(*inputs)
         return outputs.last_hidden_state, outputs.pooler_output
 
+    if inputs[0].is_cuda:  # a CUDA graph is recorded in the second call
+        work()
     return work

@@ -9,6 +9,7 @@ import torch
 from vitops.cli.check import plan, report, tasks
 from vitops.cli.errors import UsageError
 from vitops.cli.options import DTYPES, available_backend, chosen_dtypes, count_up_to, default_device, usable_device
+from vitops.cli.output import with_progress
 from vitops.kernels.choice import registry
 from vitops.testing import CASES
 
@@ -46,7 +47,7 @@ def run(arguments: Namespace) -> int:
         raise UsageError(f"no check has {arguments.case!r} in its name; one of them is {CASES[0].name!r}")
 
     jobs = arguments.jobs or (min(_MAX_DEFAULT_JOBS, os.cpu_count() or 1) if devices[0].type == "cuda" else 1)
-    outcomes = list(report.with_progress(tasks.run_all(planned, jobs), len(planned)))
+    outcomes = list(with_progress(tasks.run_all(planned, jobs), len(planned), "checking"))
     report.show(outcomes, unavailable)
 
     passed = {outcome.task.backend for outcome in outcomes if outcome.status == "passed"}

@@ -6,9 +6,8 @@ from itertools import product
 
 import torch
 
-from vitops.cli.check import gpu, registration, tower
+from vitops.cli.check import gpu, registration, tower, tower_calls
 from vitops.cli.check.tasks import NotApplicableError, Task
-from vitops.cli.options import GPU_BACKENDS
 from vitops.kernels.backend import Backend
 from vitops.kernels.choice import registry
 from vitops.kernels.choice.explain import explain
@@ -19,15 +18,21 @@ from vitops.testing._rotary_case import RotaryCase
 from vitops.testing._samples import op_names
 from vitops.testing._triton_interpreter import repaired
 
+_WITHOUT_WAITING = ("flash_attn", "torch_flash", "triton")
+
 
 def for_backend(backend: Backend, devices: Sequence[torch.device], dtypes: Sequence[torch.dtype]) -> Iterator[Task]:
     device = next((each for each in devices if _takes_a_case(backend, each, dtypes)), devices[0])
     for dtype, group, case in product(dtypes, ("forward", "backward"), CASES):
         check = partial(_check_case, case, backend.name, dtype, device, group == "backward")
         yield Task(backend.name, device, dtype, group, case.name, check)
+    if backend.attention is not None:
+        for dtype, name in product(dtypes, tower_calls.LENGTHS):
+            check = partial(tower_calls.check, name, backend.name, dtype, device)
+            yield Task(backend.name, device, dtype, "as in a tower", f"a tower's {name}", check)
     if device.type == "cuda" and backend.attention is not None and not _is_interpreted(backend.name):
         # Other backends read the offsets on the host, or may, so they wait and cannot be captured in a graph.
-        checks = gpu.CHECKS | (gpu.CHECKS_WITHOUT_WAITING if backend.name in GPU_BACKENDS else {})
+        checks = gpu.CHECKS | (gpu.CHECKS_WITHOUT_WAITING if backend.name in _WITHOUT_WAITING else {})
         for dtype, (name, function) in product(dtypes, checks.items()):
             yield Task(backend.name, device, dtype, "on a GPU", name, partial(function, backend.name, dtype, device))
 
@@ -36,10 +41,13 @@ def for_default_choice(device: torch.device, dtype: torch.dtype) -> Iterator[Tas
     if device.type != "cuda":
         return
     yield Task("default", device, dtype, "on a GPU", "compiled tower", partial(tower.compiled_tower, dtype, device))
+    yield Task("default", device, dtype, "on a GPU", "graph buckets", partial(tower.buckets, dtype, device))
     yield from registration.plan(op_names(), [dtype], device)
 
 
 def _takes_a_case(backend: Backend, device: torch.device, dtypes: Sequence[torch.dtype]) -> bool:
+    if backend.name == "cudnn":  # which wants a tower's offsets, and is asked on a GPU alone
+        return device.type == "cuda"
     with registry.use_backend(backend.name), repaired():
         return any(
             explain(getattr(torch.ops.vitops, case.op), *case.arguments(dtype, device)).backend == backend.name

@@ -1,10 +1,9 @@
 """The tables that `vitops check` and `vitops opcheck` print."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rich import box
-from rich.progress import track
 from rich.table import Column, Table
 
 from vitops.cli.check.tasks import Outcome, Status
@@ -13,10 +12,6 @@ from vitops.kernels.devices import architecture
 
 _STATUSES = ("passed", "failed", "declined")
 _EXAMPLES = 3
-
-
-def with_progress(outcomes: Iterable[Outcome], count: int) -> Iterable[Outcome]:
-    return track(outcomes, "checking", count, console=plain_console(stderr=True), transient=True)
 
 
 def show(outcomes: Sequence[Outcome], unavailable: Mapping[str, str]) -> None:

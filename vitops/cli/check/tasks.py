@@ -25,7 +25,7 @@ class Task:
     backend: str
     device: torch.device
     dtype: torch.dtype
-    group: str  # "forward", "backward", "opcheck" or "on a GPU"
+    group: str  # "forward", "backward", "as in a tower", "opcheck" or "on a GPU"
     name: str
     check: Callable[[], None]  # raises unless all is well; can be pickled
 
@@ -62,7 +62,7 @@ def _run(task: Task) -> tuple[Status, str]:
     except NotApplicableError as error:
         return "declined", str(error)
     except AssertionError as error:
-        return "failed", first_line(error)
+        return "failed", str(error).strip() or first_line(error)
     except Exception as error:  # a kernel that raises fails this check, and the others still run
-        return "failed", f"{type(error).__name__}: {first_line(error)}"
+        return "failed", "\n".join([f"{type(error).__name__}: {first_line(error)}", *getattr(error, "__notes__", ())])
     return "passed", ""

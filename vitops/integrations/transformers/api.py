@@ -39,7 +39,8 @@ def compile(tower: Model, **options: Any) -> Model:
 
     It compiles during its first call, and after that only for a new dtype, device, grad mode or autocast
     state. `options` go to `torch.compile`. A block is compiled whole or, with a warning, not at all;
-    with `fullgraph=True`, one that cannot be compiled raises.
+    with `fullgraph=True`, one that cannot be compiled raises. On a GPU, `mode="reduce-overhead"` and
+    `"max-autotune"` replay one CUDA graph for each bucket of small sizes.
     """
     _check_module(tower)
     from vitops.integrations.transformers.compile.compiling import compile_towers

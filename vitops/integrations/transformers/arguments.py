@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 Arguments = dict[str, Any]
 
 
@@ -17,6 +19,17 @@ def bind(names: tuple[str, ...], args: tuple[Any, ...], kwargs: Arguments) -> Ar
     # Not `zip`: Dynamo in torch 2.9 takes `strict=False` for true.
     arguments = {name: args[index] for index, name in enumerate(names[: len(args)])} | kwargs
     return arguments if len(arguments) == len(args) + len(kwargs) and names and names[0] in arguments else None
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], outputs: Any) -> Any:
+    """Over a tower's outputs, in the same structure."""
+    if isinstance(outputs, Tensor):
+        return function(outputs)
+    if isinstance(outputs, (tuple, list)):  # Dynamo in torch 2.9 cannot trace a union
+        return type(outputs)([map_tensors(function, each) for each in outputs])
+    if outputs is None:
+        return None
+    return type(outputs)(**{name: map_tensors(function, each) for name, each in outputs.items()})
 
 
 def is_set(value: Any) -> bool:

@@ -12,13 +12,11 @@ from torch import Tensor, nn
 from vitops._internals import transformers as internals
 from vitops.integrations.transformers.arguments import Arguments, is_set
 from vitops.integrations.transformers.notices import Notices
-from vitops.integrations.transformers.parts.attention import RUNS_AS_STOCK, is_flash, is_plain_implementation
+from vitops.integrations.transformers.parts.attention import OUR_NAME, RUNS_AS_STOCK, is_flash, is_plain_implementation
 from vitops.integrations.transformers.parts.packed import covers
 from vitops.integrations.transformers.tracing import is_readable
 from vitops.ops.attention import varlen_attention
 
-# With "flash" in the name, attention modules pass their offsets on rather than slice by them.
-_NAME = "vitops_flash"
 _MARKER = "_vitops_stock"
 _INEXPRESSIBLE = ("sliding_window", "softcap", "s_aux", "position_bias")
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -39,7 +37,7 @@ def _registered(config: Any, notices: Notices) -> _Stock:
     """Also run when a pickle is loaded, in a process that may not know the name yet."""
     from transformers import AttentionInterface
 
-    AttentionInterface.register(_NAME, _attention)
+    AttentionInterface.register(OUR_NAME, _attention)
     return _Stock(config, notices)
 
 
@@ -54,7 +52,7 @@ def select_ours(modules: list[nn.Module]) -> None:
     for module in modules:
         if not is_selected(module):
             config: Any = copy.copy(module.config)
-            internals.set_attention_implementation(config, _NAME)
+            internals.set_attention_implementation(config, OUR_NAME)
             setattr(module, _MARKER, _registered(module.config, notices))
             module.config = config
 

@@ -42,6 +42,9 @@ def _tower_lines(tower: Tower) -> Iterator[str]:
         blocks_by_status[f"{_attention_status(tower, block)}; {_compile_status(block)}"].append(index)
     for status, indices in blocks_by_status.items():
         yield f"{'block' if len(indices) == 1 else 'blocks'} {_ranges(indices)}: {status}"
+    if (patched := overrides.state_of(tower.module)) and patched.watch.graph_notices:
+        graphs = (findings := patched.watch.latest.findings) and findings.kept.get("graphs")
+        yield f"CUDA graphs: {len(graphs.recorded) if graphs else 0} recorded"
     notices = next((state.notices for state in states.values() if hasattr(state, "notices")), None)
     for cause, effect in notices.given.items() if notices else ():
         if effect != RUNS_UNCOMPILED or not any(cause in status for status in blocks_by_status):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from torch import nn
@@ -11,8 +11,20 @@ from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as internals
 from vitops.integrations.transformers import overrides
 
-# Their layers treat each token alike, and their blocks pass on the offsets and tables that they are given.
+# Their blocks pass on the offsets and tables that they are given.
 _LIBRARIES = ("transformers.", "torch.", "peft.")
+# Of torch's own layers, those that are found in towers. Others, such as a softmax or a batch norm, may mix tokens.
+_FOR_EACH_TOKEN = (
+    *(nn.Linear, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity),
+    *(nn.GELU, nn.SiLU, nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterDict),
+)
+
+
+@cache
+def attention_functions() -> Any:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS
 
 
 @lru_cache(maxsize=1024)
@@ -26,6 +38,18 @@ def is_library_code(function: Callable[..., Any]) -> bool:
 def has_stock_forward(module: nn.Module) -> bool:
     """Its library's, or ours in place of that."""
     return is_library_code(type(module).forward) and not overrides.has_foreign_forward(module)
+
+
+def treats_tokens_alike(module: nn.Module) -> bool:
+    """Whether it is known not to tell where a token stands, or which others there are. Ask its children too."""
+    is_torch_layer = type(module).forward.__module__.startswith("torch.nn.modules.")
+    return has_stock_forward(module) and (
+        not is_torch_layer or isinstance(module, _FOR_EACH_TOKEN) or _has_no_forward(module)
+    )
+
+
+def _has_no_forward(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward
 
 
 def has_stock_methods(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ An override is `partial(function, module, ...)` in the instance's `__dict__`. Th
 pickle and fullgraph tracing; a closure, a bound method or a swapped class each fails one of them.
 """
 
+import copyreg
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -44,6 +45,7 @@ def override(module: nn.Module, function: Callable[..., Any], state: Any, name: 
     method.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
     vars(module)[_slot(module, name)] = method
     vars(module)[REPLICATE] = partial(_replicate, module)
+    vars(module)["__reduce_ex__"] = partial(_reduce, module)
 
 
 def restore(module: nn.Module) -> None:
@@ -61,3 +63,22 @@ def _replicate(module: nn.Module) -> nn.Module:
         if is_ours(value):
             vars(replica)[name] = partial(value.func, replica, *value.args[1:])
     return replica
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    """So does a shallow copy, which therefore goes without them."""
+    constructor, *rest = type(module).__reduce_ex__(module, max(protocol, 2))
+    return _blank if constructor is copyreg.__newobj__ else constructor, *rest  # type: ignore[attr-defined]
+
+
+def _blank(kind: type[nn.Module]) -> nn.Module:
+    module = kind.__new__(kind)
+    vars(module)["__setstate__"] = partial(_set_state, module)
+    return module
+
+
+def _set_state(module: nn.Module, state: dict[str, Any]) -> None:
+    del vars(module)["__setstate__"]
+    module.__setstate__(state)
+    if any(is_ours(value) and value.args and value.args[0] is not module for value in state.values()):
+        restore(module)

@@ -1,5 +1,7 @@
 """What a patched tower asks about itself at the start of a pass."""
 
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +11,27 @@ from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as internals
 from vitops._internals.private import MissingNameError
 from vitops.integrations.transformers import inspection, overrides
+from vitops.integrations.transformers.notices import Notices
+from vitops.integrations.transformers.snapshot import Snapshot
+
+
+@dataclass
+class Findings:
+    """All that holds for as long as the tower stays as it is."""
+
+    snapshot: Snapshot
+    is_route_unobserved: bool
+    is_all_unobserved: bool  # so nothing can change during a pass
+    kept: dict[Hashable, Any] = field(default_factory=dict)  # for other parts to fill
+
+
+class Latest:
+    """The findings of a tower's last pass. A copy has none, so a copy of a block does not drag the tower along."""
+
+    findings: Findings | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Latest, ()
 
 
 class Watch:
@@ -18,29 +41,50 @@ class Watch:
         """`route` names the modules, outside the blocks, that make or carry what attention is given."""
         self._tower, self._blocks, self._attention, self._route = tower, blocks, attention, route
         self.is_in_traced_pass = False
+        self.has_compiled_blocks = False
+        self.graph_notices: Notices | None = None  # the tower's, if it is to use CUDA graphs
+        self.latest = Latest()
 
     @torch.compiler.assume_constant_result
     def is_route_unobserved(self) -> bool:
         """Whether only library code stands between the tower's `forward` and our attention."""
-        try:
-            if torch_internals.has_global_hooks():
-                return False
-            for module in map(self._tower.get_submodule, self._route):
-                if not inspection.is_unobserved(module) or not inspection.has_stock_methods(module):
-                    return False
-            return all(map(self._is_block_unobserved, self._tower.get_submodule(self._blocks).children()))
-        except (AttributeError, MissingNameError):  # a module has been taken out, or hooks cannot be seen
-            return False
+        return (findings := self.look()) is not None and findings.is_route_unobserved
 
     @torch.compiler.assume_constant_result
     def is_all_unobserved(self) -> bool:
-        _, *inside = self._tower.modules()
-        return self.is_route_unobserved() and all(map(inspection.is_unobserved, inside))
+        return (findings := self.look()) is not None and findings.is_all_unobserved
 
     @torch.compiler.assume_constant_result
     def install_output_hooks(self) -> None:
         """transformers installs them at first use, under a lock that cannot be traced."""
         internals.install_output_hooks.or_else(id)(self._tower)
+
+    def weights(self) -> list[torch.Tensor]:
+        return [*self._tower.parameters(), *self._tower.buffers()]
+
+    def look(self) -> Findings | None:
+        """None where any module may be observed."""
+        findings = self.latest.findings
+        try:
+            if torch_internals.has_global_hooks():
+                findings = None
+            elif findings is None or not findings.snapshot.is_current():
+                snapshot, is_route_unobserved = Snapshot(self._tower), self._is_route_unobserved()
+                inside = torch_internals.modules_inside(self._tower)
+                is_all_unobserved = is_route_unobserved and all(
+                    inspection.is_unobserved(each) and inspection.treats_tokens_alike(each) for each in inside
+                )
+                findings = Findings(snapshot, is_route_unobserved, is_all_unobserved)
+        except (AttributeError, MissingNameError):  # a module has been taken out, or hooks cannot be seen
+            findings = None
+        self.latest.findings = findings
+        return findings
+
+    def _is_route_unobserved(self) -> bool:
+        for module in map(self._tower.get_submodule, self._route):
+            if not inspection.is_unobserved(module) or not inspection.has_stock_methods(module):
+                return False
+        return all(map(self._is_block_unobserved, self._tower.get_submodule(self._blocks).children()))
 
     def _is_block_unobserved(self, wrapper: nn.Module) -> bool:
         block = torch_internals.inside_checkpoint_wrapper(wrapper)

@@ -1,33 +1,17 @@
-"""vLLM's calls in the terms of our ops. Nothing here waits for a device, so all of it traces and captures."""
+"""vLLM's calls in the terms of our ops. Nothing here reads a value, so all of it traces."""
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens: Tensor | None,
-    max_seqlen: Tensor | int | None,
-    *,
-    scale: float,
-    offsets_per_row: bool,
-) -> Tensor:
-    """Attention on `[B, T, H, D]`. Without offsets, each row of the batch is a segment.
-
-    vLLM's SDPA path cuts every row at the same offsets (`offsets_per_row`); its others count through the batch.
-    """
-    if cu_seqlens is None:
-        rows = torch.arange(q.shape[0] + 1, dtype=torch.int32, device=q.device)
-        offsets, hint = rows * q.shape[1], q.shape[1]
-        k_offsets = None if k.shape[1] == q.shape[1] else rows * k.shape[1]
-        return _attend_through_batch(q, k, v, offsets, k_offsets, hint, scale)
-    offsets, longest = without_zero_padding(cu_seqlens), read_hint(max_seqlen)
-    if offsets_per_row:
-        return _attend_per_row(q, k, v, offsets, None, longest, scale)
-    return _attend_through_batch(q, k, v, offsets, None, longest, scale)
+def attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, *, scale: float) -> Tensor:
+    """Attention on `[B, T, H, D]`, as vLLM's SDPA path has it: every row is cut at the same offsets, or is whole."""
+    if cu_seqlens is not None:
+        return _attend_per_row(q, k, v, _without_zero_padding(cu_seqlens), None, None, scale)
+    rows = torch.arange(q.shape[0] + 1, dtype=torch.int32, device=q.device)
+    k_offsets = None if k.shape[1] == q.shape[1] else rows * k.shape[1]
+    return _attend_through_batch(q, k, v, rows * q.shape[1], k_offsets, None, scale)
 
 
 def _attend_through_batch(q: Tensor, k: Tensor, v: Tensor, *arguments: object) -> Tensor:
@@ -41,18 +25,9 @@ def _attend_per_row(q: Tensor, k: Tensor, v: Tensor, *arguments: object) -> Tens
     return rearrange(out, "token (row head) d -> row token head d", head=q.shape[2]).contiguous()
 
 
-def without_zero_padding(cu_seqlens: Tensor) -> Tensor:
+def _without_zero_padding(cu_seqlens: Tensor) -> Tensor:
     """Turn the zeros that fill a CUDA graph's buffer into empty segments. Any other fall is left for the op to name."""
     return torch.where(cu_seqlens == 0, cu_seqlens.cummax(0).values, cu_seqlens)
-
-
-def read_hint(max_seqlen: Tensor | int | None) -> int | None:
-    """The longest segment, if it can be read with no sync and no graph break. vLLM passes 0 for unknown."""
-    if max_seqlen is None or torch.compiler.is_compiling():
-        return None
-    if isinstance(max_seqlen, Tensor) and not max_seqlen.is_cpu:
-        return None
-    return int(max_seqlen) or None
 
 
 def has_row_per_token(x: Tensor, table: Tensor) -> bool:

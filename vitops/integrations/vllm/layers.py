@@ -18,8 +18,6 @@ _logger = init_logger("vllm.vitops")  # vLLM prints only the loggers under its o
 
 # Models call some of these directly, so overriding `forward` would not do.
 _FORWARDS = ("forward_native", "forward_cpu", "forward_cuda", "forward_hip", "forward_xpu", "forward_oot")
-# FlashInfer's are not: they count elements, once for q and k and again for v.
-_BACKENDS_WITH_TOKEN_OFFSETS = ("TORCH_SDPA", "FLASH_ATTN", "ROCM_AITER_FA", "TRITON_ATTN")
 
 
 def _routed(layer: Any) -> Any:
@@ -43,17 +41,16 @@ class VitopsEncoderAttention(MMEncoderAttention):
         super().__init__(*args, **kwargs)
         reason = self._reason_to_decline()
         if reason:
-            _logger.warning_once("vitops leaves MMEncoderAttention to vLLM: %s", reason)
+            _logger.info_once("vitops leaves MMEncoderAttention to vLLM: %s", reason)
         else:
             _logger.info_once("vitops runs MMEncoderAttention")
         self.uses_vitops = reason is None
-        self.offsets_per_row = self.attn_backend.name == "TORCH_SDPA"
 
     def _reason_to_decline(self) -> str | None:
         if self.fp8_enabled:
             return "it has no FP8 attention"
-        if self.attn_backend.name not in _BACKENDS_WITH_TOKEN_OFFSETS:
-            return f"it does not read the offsets of the {self.attn_backend.name} backend"
+        if self.attn_backend.name != "TORCH_SDPA":
+            return f"its {self.attn_backend.name} backend is a fused kernel for packed sequences already"
         if envs.VLLM_BATCH_INVARIANT:
             return "VLLM_BATCH_INVARIANT is set, and only its cpu backend promises that"
         return None
@@ -67,10 +64,10 @@ class VitopsEncoderAttention(MMEncoderAttention):
         max_seqlen: Tensor | int | None = None,
         sequence_lengths: Tensor | None = None,
     ) -> Tensor | None:
-        if sequence_lengths is not None:  # vLLM's Triton kernel lets these end a segment before the next offset
+        if cu_seqlens is None and not query.is_cpu:  # one call to SDPA, which has the device's best dense kernel
             return None
         q, k, v = self.view_qkv_to_4d(query, key, value, query.shape[0], query.shape[1], key.shape[1])
-        out = calls.attend(q, k, v, cu_seqlens, max_seqlen, scale=self.scale, offsets_per_row=self.offsets_per_row)
+        out = calls.attend(q, k, v, cu_seqlens, scale=self.scale)
         return out if query.dim() == 4 else out.flatten(2)
 
 
@@ -82,7 +79,8 @@ class VitopsRotary(ApplyRotaryEmb):
         self.uses_vitops = self._enforce_enable or self.enabled()
 
     def with_vitops(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
-        if not calls.has_row_per_token(x, cos):
+        # On a GPU, vLLM has a fused kernel of its own.
+        if not x.is_cpu or not calls.has_row_per_token(x, cos):
             return None
         return rotary(x, cos, sin, interleaved=not self.is_neox_style)
 

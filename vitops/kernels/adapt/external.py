@@ -16,7 +16,7 @@ from vitops.kernels.backend import (
     RotaryAttentionKernel,
     RotaryKernel,
 )
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryCall, widest_head
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryCall, widest_head, with_one_batch
 from vitops.kernels.choice import registry
 from vitops.meta.attention import attention_gradients, attention_outputs
 from vitops.meta.checks import check_positive
@@ -79,7 +79,7 @@ def register_backend(
             return reason
         if head_size and isinstance(call, AttentionCall) and widest_head(call) > head_size:
             return f"takes head sizes up to {head_size}, not {widest_head(call)}"
-        return declines(call) if declines else None
+        return declines(with_one_batch(call) if isinstance(call, RotaryCall) else call) if declines else None
 
     registry.add(
         Backend(
@@ -91,6 +91,7 @@ def register_backend(
             rotary=adapted(rotary, attends=False, rotates=True),
             unavailable=unavailable,
             declines=why_declined,
+            is_steady=False,
             describe=lambda: "registered from outside vitops",
         )
     )

@@ -1,40 +1,32 @@
-"""Which backend is fastest where, as measured. Where no row applies, priority decides."""
-
-from typing import NamedTuple
+"""Which backend is fastest where, as `vitops tune` measured it. Where nothing was measured, priority decides."""
 
 from vitops.kernels import devices
 from vitops.kernels.calls import AttentionCall, Call, RotaryAttentionCall
+from vitops.kernels.choice import tuning
+from vitops.kernels.choice.tuning import Shape
+from vitops.kernels.known_offsets import known
 
 # Segments that are shorter than this on average are bound by memory traffic, and longer ones by arithmetic.
 _LONG = 256
-
-
-class Shape(NamedTuple):
-    """What a measurement speaks for. All of it is known without reading a tensor."""
-
-    architecture: str
-    kernel: str  # "attention", "rotary_attention" or "attention_backward"
-    dtype: str
-    head_size: int
-    segments: str  # "short" or "long"
-
-
-# The backends that were measured on a shape, fastest first. `vitops bench --rankings` prints rows to paste here.
-# There are none yet, as nothing has been measured on a GPU.
-RANKINGS: dict[Shape, tuple[str, ...]] = {}
 
 
 def shape_of(architecture: str, kernel: str, dtype: str, head_size: int, tokens: int, segments: int) -> Shape:
     return Shape(architecture, kernel, dtype, head_size, "short" if tokens < _LONG * segments else "long")
 
 
-def faster_than(name: str, call: Call) -> tuple[str, ...]:
-    """The backends that were measured to beat backend `name` on calls like `call`."""
-    if not RANKINGS or not isinstance(call, AttentionCall):
+def ranking(call: Call) -> tuple[str, ...]:
+    """The backends that were measured on calls like `call`, fastest first."""
+    rankings = tuning.current(call.device).rankings
+    # Only self-attention with no mask is measured.
+    if not rankings or not isinstance(call, AttentionCall) or call.window != (-1, -1):
         return ()
+    if call.cu_seqlens_k is not call.cu_seqlens:
+        return ()
+    is_readable = call.cu_seqlens.is_cpu or known(call.cu_seqlens) is not None
+    segments = sum(map(bool, call.lengths)) if is_readable else len(call.cu_seqlens) - 1
     tokens, _, head_size = call.q.shape
     kernel = "rotary_attention" if isinstance(call, RotaryAttentionCall) else call.kernel
     dtype = str(call.dtype).removeprefix("torch.")
-    shape = shape_of(devices.architecture(call.device), kernel, dtype, head_size, tokens, len(call.cu_seqlens) - 1)
-    ranking = RANKINGS.get(shape, ())
-    return ranking[: ranking.index(name)] if name in ranking else ()
+    names = rankings.get(shape_of(devices.architecture(call.device), kernel, dtype, head_size, tokens, segments), ())
+    # `sdpa` was timed on offsets that it had no need to wait for.
+    return names if is_readable else tuple(name for name in names if name != "sdpa")

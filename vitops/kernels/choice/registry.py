@@ -1,18 +1,21 @@
 """The one place that picks a backend."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from threading import RLock
 
 import torch
 
+from vitops.kernels import devices
 from vitops.kernels.backend import Backend
-from vitops.kernels.calls import Call
+from vitops.kernels.calls import Call, kind_of
 from vitops.kernels.choice import measured, plugins
 
 _backends: dict[str, Backend] = {}  # highest priority first
 _unavailable: dict[str, str | None] = {}
+_chosen: dict[Hashable, Backend] = {}  # for each kind of call
+_MAX_KINDS = 256
 _plugins_loaded = False
 _plugins_started = False
 _plugin_lock = RLock()
@@ -34,6 +37,7 @@ def add(backend: Backend) -> None:
     # Rebound rather than mutated: another thread may be walking the old table.
     ranked = sorted([backend, *_backends.values()], key=lambda each: -each.priority)
     _backends = {each.name: each for each in ranked}
+    forget_choices()
 
 
 def _load_plugins() -> None:
@@ -83,18 +87,37 @@ def why_unable(backend: Backend, call: Call) -> str | None:
 
 
 def why_not_default(backend: Backend, call: Call) -> str | None:
-    return why_unable(backend, call) or (backend.defers and backend.defers(call)) or _why_slower(backend, call)
+    return _why_unsuited(backend, call) or _why_slower(backend, call)
+
+
+def _why_unsuited(backend: Backend, call: Call) -> str | None:
+    return why_unable(backend, call) or (backend.defers and backend.defers(call))
 
 
 def _why_slower(backend: Backend, call: Call) -> str | None:
-    for name in measured.faster_than(backend.name, call):
-        if name in _backends and why_not_default(_backends[name], call) is None:
+    ranking = measured.ranking(call)
+    is_ranked = backend.name in ranking
+    for name in ranking[: ranking.index(backend.name)] if is_ranked else ():
+        if _is_suited(name, call):
             return f"{name} was measured to be faster on calls of this shape"
+    if backend.yields_to and (better := backend.yields_to(call)):
+        name, reason = better
+        if not (is_ranked and name in ranking) and _is_suited(name, call):
+            return reason
     return None
+
+
+def _is_suited(name: str, call: Call) -> bool:
+    return name in _backends and not _why_unsuited(_backends[name], call)
 
 
 def forced_name() -> str | None:
     return _forced.get()
+
+
+def is_steered() -> bool:
+    """By `use_backend` or `explain`."""
+    return _forced.get() is not None or _dry_run.get()
 
 
 def forced_for(call: Call) -> Backend | None:
@@ -113,10 +136,27 @@ def choose(call: Call) -> Backend:
         if reason := why_unable(backend, call):
             raise BackendDeclinedError(f"backend {backend.name!r} declines this call: {reason}")
         return backend
+    kind = kind_of(call)
+    return _chosen.get(kind) or _choose_anew(call, kind)
+
+
+def _choose_anew(call: Call, kind: Hashable) -> Backend:
+    is_steady = kind is not None
     for backend in _backends.values():
+        is_steady = is_steady and backend.is_steady
         if why_not_default(backend, call) is None:
+            if is_steady and not devices.is_capturing(call.device):  # where Triton has had no chance to be checked
+                if len(_chosen) >= _MAX_KINDS:
+                    _chosen.clear()
+                _chosen[kind] = backend
             return backend
     raise AssertionError("the reference backend takes every call")
+
+
+def forget_choices(unavailable: str | None = None) -> None:
+    """After anything that may change one. The backend named `unavailable` is asked again whether it is."""
+    _unavailable.pop(unavailable or "", None)
+    _chosen.clear()
 
 
 class BackendDeclinedError(RuntimeError):

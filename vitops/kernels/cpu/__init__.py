@@ -4,7 +4,7 @@ from vitops.kernels.backend import Backend
 from vitops.kernels.calls import Call, widest_head
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import abi, library
-from vitops.kernels.cpu.defers import why_sdpa_is_faster
+from vitops.kernels.cpu.defers import yields_to_sdpa
 
 
 def _unavailable() -> str | None:
@@ -39,9 +39,10 @@ registry.add(
         rotary_attention=abi.rotary_attention,
         attention_backward=abi.attention_backward,
         rotary=abi.rotary,
+        takes_unbatched=True,
         unavailable=_unavailable,
         declines=_declines,
-        defers=why_sdpa_is_faster,
+        yields_to=yields_to_sdpa,
         describe=_describe,
     )
 )

@@ -1,24 +1,21 @@
-"""The kernels: each packs a call into a struct of csrc/abi.h, field by field, and hands it to the library."""
+"""The kernels: each packs a call into a struct of structs.py, field by field, and hands it to the library.
 
-from struct import Struct
+The fields are written out, because each Python call here shows in a call on a few tokens.
+"""
 
 import torch
 from torch import Tensor
 
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
-from vitops.kernels.cpu import library
+from vitops.kernels.cpu import library, structs
+from vitops.kernels.cpu.library import DTYPES, Library
 from vitops.meta.attention import attention_gradients, attention_outputs
 from vitops.meta.rotary import rotary_outputs
 
 LARGEST_HEAD = 1 << 24
 
-# One `pack` is quicker than filling a ctypes.Structure, which shows on a call of a few tokens.
-_LAUNCH, _TENSOR, _ROW_VALUES, _OFFSETS, _TABLES = "3qP", "P3q", "P2q", "P2q", "2P4q"
-_ATTENTION = f"{_LAUNCH} 9qd {_TENSOR * 3} {_OFFSETS * 2}"
-_FORWARD = Struct(f"{_ATTENTION} {_TABLES} 2P")
-_BACKWARD = Struct(f"{_ATTENTION} {_TENSOR * 2} {_ROW_VALUES * 2} 3P")
-_ROTARY = Struct(f"{_LAUNCH} 8q {_TENSOR} {_TABLES} P")
-_NO_TABLES = (0,) * 6
+_NO_TABLES = (0,) * len(structs.TABLES)
+_NO_ROW_VALUES = (0,) * len(structs.ROW_VALUES)
 _ERRORS = {
     1: (MemoryError, "the cpu backend could not allocate its working memory"),
     2: (ValueError, "cu_seqlens and cu_seqlens_k must start at 0, never fall, and end at or before the tokens given"),
@@ -27,86 +24,84 @@ _ERRORS = {
 
 
 def attention(call: AttentionCall, tables: tuple[int, ...] = _NO_TABLES) -> tuple[Tensor, Tensor]:
-    out, lse = attention_outputs(call.q, call.v)
-    _check(library.load().forward(_FORWARD.pack(*_attention_fields(call), *tables, out.data_ptr(), lse.data_ptr())))
+    loaded, (out, lse) = library.load(), attention_outputs(call.q, call.v)
+    fields = structs.FORWARD.pack(*_attention_fields(loaded, call), *tables, out.data_ptr(), lse.data_ptr())
+    if status := loaded.forward(fields):
+        raise _error(status)
     return out, lse
 
 
 def rotary_attention(call: RotaryAttentionCall) -> tuple[Tensor, Tensor]:
-    cos, sin = _table(call.cos), _table(call.sin)
-    return attention(call, _table_fields(cos, sin, call.interleaved))
+    (cos, cos_strides), (sin, sin_strides) = _table(call.cos), _table(call.sin)
+    tables = cos.data_ptr(), sin.data_ptr(), cos_strides[0], sin_strides[0], cos.shape[1], call.interleaved
+    return attention(call, tables)
 
 
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
-    grads = attention_gradients(call.q, call.k, call.v)
-    fields = _BACKWARD.pack(
-        *_attention_fields(call),
+    loaded, grads = library.load(), attention_gradients(call.q, call.k, call.v)
+    fields = structs.BACKWARD.pack(
+        *_attention_fields(loaded, call),
         *_strided(call.out),
         *_strided(call.grad_out),
         *_strided(call.lse),
-        *((0, 0, 0) if call.grad_lse is None else _strided(call.grad_lse)),
+        *(_NO_ROW_VALUES if call.grad_lse is None else _strided(call.grad_lse)),
         *(grad.data_ptr() for grad in grads),
     )
-    _check(library.load().backward(fields))
+    if status := loaded.backward(fields):
+        raise _error(status)
     return grads
 
 
 def rotary(call: RotaryCall) -> tuple[Tensor, ...]:
-    cos, sin = _table(call.cos), _table(call.sin)
-    outs = rotary_outputs(call.xs)
-    for x, out in zip(call.xs, outs, strict=True):
-        fields = _ROTARY.pack(
-            *_launch(x.dtype),
-            *x.shape,
-            call.inverse,
-            *(each.stride(0) for each in (x, cos, sin)),
-            x.data_ptr(),
-            *x.stride()[1:],
-            *_table_fields(cos, sin, call.interleaved),
-            out.data_ptr(),
-        )
-        _check(library.load().rotary(fields))
+    loaded, outs = library.load(), rotary_outputs(call.xs)
+    (cos, cos_strides), (sin, sin_strides) = _table(call.cos), _table(call.sin)
+    for index, x in enumerate(call.xs):
+        strides = x.stride()
+        # With no batch dimension, the first strides stand in for its own, and are never used.
+        fields = structs.ROTARY.pack(
+            loaded.isa, DTYPES[x.dtype], torch.get_num_threads(), loaded.parallel,
+            *(1, *x.shape)[-4:], call.inverse,
+            strides[0], cos_strides[0], sin_strides[0],
+            x.data_ptr(), *strides[-3:],
+            cos.data_ptr(), sin.data_ptr(), cos_strides[-2], sin_strides[-2], cos.shape[-1], call.interleaved,
+            outs[index].data_ptr(),
+        )  # fmt: skip
+        if status := loaded.rotary(fields):
+            raise _error(status)
     return outs
 
 
 def spin(dtype: torch.dtype, rounds: int) -> int:
     """Keep one core at its peak for `rounds` rounds. Returns the floating-point operations done."""
-    operations: int = library.load().spin(Struct(_LAUNCH).pack(*_launch(dtype)), rounds)
+    loaded = library.load()
+    operations: int = loaded.spin(structs.LAUNCH.pack(loaded.isa, DTYPES[dtype], 1, loaded.parallel), rounds)
     return operations
 
 
-def _check(status: int) -> None:
-    if status:
-        error, message = _ERRORS[status]
-        raise error(message)
-
-
-def _launch(dtype: torch.dtype) -> tuple[int, ...]:
-    loaded = library.load()
-    return loaded.isa, library.DTYPES[dtype], torch.get_num_threads(), loaded.parallel
+def _error(status: int) -> Exception:
+    error, message = _ERRORS[status]
+    return error(message)
 
 
 def _strided(x: Tensor) -> tuple[int, ...]:
     return x.data_ptr(), *x.stride()
 
 
-def _attention_fields(call: AttentionCall) -> tuple[float, ...]:
+def _attention_fields(loaded: Library, call: AttentionCall) -> tuple[float, ...]:
     q, k, v, q_offsets, k_offsets = call.q, call.k, call.v, call.cu_seqlens, call.cu_seqlens_k
-    # Written out, because each Python call here shows in a call on a few tokens.
     return (
-        *_launch(q.dtype), *q.shape, *v.shape, q_offsets.numel() - 1, *call.window, call.scale,
+        loaded.isa, DTYPES[q.dtype], torch.get_num_threads(), loaded.parallel,
+        *q.shape, *v.shape, q_offsets.numel() - 1, *call.window, call.scale,
         q.data_ptr(), *q.stride(), k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride(),
         q_offsets.data_ptr(), *q_offsets.stride(), q_offsets.itemsize,
         k_offsets.data_ptr(), *k_offsets.stride(), k_offsets.itemsize,
     )  # fmt: skip
 
 
-def _table(table: Tensor) -> Tensor:
-    """In float32 with neighbouring columns. A table is smaller than one head of x, so a copy costs little."""
-    table = table.float()
-    return table if table.stride(-1) == 1 else table.contiguous()
-
-
-def _table_fields(cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[int, ...]:
-    """The caller keeps the tables alive."""
-    return cos.data_ptr(), sin.data_ptr(), cos.stride(-2), sin.stride(-2), cos.shape[-1], interleaved
+def _table(table: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """In float32 with neighbouring columns, and its strides. It is smaller than a head, so a copy costs little."""
+    strides = table.stride()
+    if table.dtype is torch.float32 and strides[-1] == 1:
+        return table, strides
+    table = table.float().contiguous()
+    return table, table.stride()

@@ -1,5 +1,7 @@
 """The calls that PyTorch's own kernel runs faster than ours. The rule reads shapes, never a clock, so it is steady."""
 
+from typing import TypeGuard
+
 import torch
 
 from vitops.kernels.calls import AttentionCall, Call, RotaryCall
@@ -11,11 +13,15 @@ _MANY_KEYS = 128
 _FEW_QUERIES = 16
 
 
-def why_sdpa_is_faster(call: Call) -> str | None:
+def _suits_sdpa(call: Call) -> TypeGuard[AttentionCall]:
     if isinstance(call, RotaryCall) or call.k.shape[0] < _MANY_KEYS:
-        return None
-    # In these cases `sdpa` has no fused kernel, or skips masked blocks less finely than we do.
-    if call.scale <= 0 or call.window[0] >= 0 or getattr(call, "grad_lse", None) is not None:
+        return False
+    # Otherwise `sdpa` has no fused kernel, or skips masked blocks less finely than we do.
+    return call.scale > 0 and call.window[0] < 0 and getattr(call, "grad_lse", None) is None
+
+
+def yields_to_sdpa(call: Call) -> tuple[str, str] | None:
+    if not _suits_sdpa(call):
         return None
     faster_product = _faster_product(call.dtype)
     may_have_few_queries = (
@@ -30,8 +36,8 @@ def why_sdpa_is_faster(call: Call) -> str | None:
     if keys < _MANY_KEYS:
         return None
     if may_have_few_queries and queries < _FEW_QUERIES:
-        return f"segments have under {_FEW_QUERIES} queries, too few to pay for packing their keys"
-    return faster_product and f"on segments of {_MANY_KEYS} keys and more, {faster_product}"
+        return "sdpa", f"segments have under {_FEW_QUERIES} queries, too few to pay for packing their keys"
+    return ("sdpa", f"on segments of {_MANY_KEYS} keys and more, {faster_product}") if faster_product else None
 
 
 def _faster_product(dtype: torch.dtype) -> str | None:

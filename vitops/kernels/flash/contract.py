@@ -12,14 +12,15 @@ from torch import Tensor
 
 from vitops.kernels import devices
 from vitops.kernels.adapt import adapters
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, widest_head
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryAttentionCall, widest_head
 from vitops.kernels.devices import MAX_GRID_SIDE
-from vitops.kernels.flash.segments import FEW_SEGMENTS, Segments, has_usable_hint, on_host, segments_of
+from vitops.kernels.flash.segments import FEW_SEGMENTS, Segments, has_usable_hint, known_offsets_of, segments_of
 
 MAX_HEAD_SIZE = 256
 _MAX_TOKENS = 2**31 - 1 - 128 * (MAX_GRID_SIDE + 1)  # int32 indexes the tokens and 128 spare rows a segment
 # Every segment costs at least one block, and 128 float32 rows of scratch in the backward pass.
 _MIN_MEAN_LENGTH = 16
+_WINDOW = 64  # the longest segment that our fused kernel does in one step
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,11 @@ class FlashKernels:
     """
 
     forward: Callable[[AttentionCall, Segments], Sequence[Tensor]]
-    backward: Callable[[AttentionBackwardCall, Segments], Sequence[Tensor]]
+    backward: Callable[[AttentionBackwardCall, Segments], Sequence[Tensor]] | None
     # Whether a tile is loaded whole where it runs past its segment's end, with zero weights to cancel the excess.
     # Zero times NaN is NaN, so such a kernel lets a NaN into the segment before.
     reads_past_segments: bool = False
+    source: str = ""  # if not the usual package
 
 
 def declines(call: Call) -> str | None:
@@ -56,15 +58,22 @@ def declines(call: Call) -> str | None:
     return None
 
 
-def defers(call: Call) -> str | None:
+def yields_to_triton(call: Call) -> tuple[str, str] | None:
     assert isinstance(call, AttentionCall)
     count, tokens = len(call.cu_seqlens) - 1, max(call.q.shape[0], call.k.shape[0])
+    known, known_keys = known_offsets_of(call)
+    longest = known.longest if known else call.max_seqlen if has_usable_hint(call) else None
+    if isinstance(call, RotaryAttentionCall) and longest is not None and longest <= _WINDOW:
+        return "triton", "on windows, rotary and attention in one kernel move half the bytes"
     if count <= FEW_SEGMENTS:
         return None
     if tokens < _MIN_MEAN_LENGTH * count:
-        return f"{count:,} segments for {tokens:,} tokens: it pays for every segment, empty ones too"
-    if not has_usable_hint(call) and not (on_host(call.cu_seqlens, call) and on_host(call.cu_seqlens_k, call)):
-        return f"without max_seqlen it would launch blocks for all {tokens:,} tokens in each of {count:,} segments"
+        return "triton", f"{count:,} segments for {tokens:,} tokens: it pays for every segment, empty ones too"
+    if not has_usable_hint(call) and not (known and known_keys):
+        return (
+            "triton",
+            f"without max_seqlen it would launch blocks for {tokens:,} tokens in each of {count:,} segments",
+        )
     return None
 
 
@@ -85,7 +94,7 @@ def _padded_size(size: int) -> int:
 
 def _forward(kernels: FlashKernels, call: AttentionCall) -> tuple[Tensor, Tensor]:
     segments = segments_of(call)
-    if kernels.reads_past_segments:
+    if kernels.reads_past_segments and not segments.is_whole:
         # Keys past the end are masked by assignment, so a value's NaN can move to its key: from there it still
         # reaches the queries that see it, and no others.
         call = replace(call, k=call.k + _nan_unless_finite(call.v).to(call.dtype), v=_finite(call.v, None))
@@ -99,7 +108,7 @@ def _forward(kernels: FlashKernels, call: AttentionCall) -> tuple[Tensor, Tensor
 def _backward(kernels: FlashKernels, call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
     segments = segments_of(call)
     queries, keys = segments.blank_queries, segments.blank_keys
-    if kernels.reads_past_segments:
+    if kernels.reads_past_segments and not segments.is_whole:
         # A NaN moves to its row's lse, which is read by segment and spreads it to all three gradients.
         marks = _nan_unless_finite(call.out) + _nan_unless_finite(call.grad_out)
         lse = _fill_lse(call.lse + rearrange(marks, "token head 1 -> head token"), segments, 0)
@@ -109,6 +118,7 @@ def _backward(kernels: FlashKernels, call: AttentionBackwardCall) -> tuple[Tenso
         # A query that sees no key shares a tile with others that do, so its row must be finite.
         q, grad_out = call.q.masked_fill(queries, 0), call.grad_out.masked_fill(queries, 0)
         call = replace(call, q=q, grad_out=grad_out, lse=_fill_lse(call.lse.clone(), segments, 0))
+    assert kernels.backward is not None
     grads = kernels.backward(replace(call, lse=call.lse.contiguous()), segments)
     grad_q, grad_k, grad_v = (grad.contiguous() for grad in grads)
     return _fill(grad_q, queries, 0), _fill(grad_k, keys, 0), _fill(grad_v, keys, 0)

@@ -1,6 +1,5 @@
 """The `flash_attn` backend: the best installed version of flash-attn for each call."""
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 from vitops.kernels import devices
@@ -24,16 +23,51 @@ _VERSIONS_BY_GENERATION = {
 def _kernels_for(call: AttentionCall) -> FlashKernels | str:
     """The kernels for `call`, or why there are none."""
     suited = _VERSIONS_BY_GENERATION.get(devices.cuda_generation(call.device), (VERSION_2,))
-    suited = tuple(version for version in suited if widest_head(call) <= version.max_head_size)
+    states = []
     for version in suited:
-        if isinstance(kernels := load(version), FlashKernels):
+        kernels = load(version)
+        state = kernels if isinstance(kernels, str) else _refusal(version, kernels, call)
+        if state is None:
             return kernels
-    return f"for head size {widest_head(call)} on {devices.architecture(call.device)}, {_states(suited)}"
+        states.append(f"version {version.number} {state}")
+    return f"on {devices.architecture(call.device)}, {'; '.join(states)}"
 
 
-def _states(versions: Sequence[Version]) -> str:
-    states = [(version.number, load(version)) for version in versions]
-    return "; ".join(f"version {number} {state if isinstance(state, str) else 'is loaded'}" for number, state in states)
+def _refusal(version: Version, kernels: FlashKernels, call: AttentionCall) -> str | None:
+    """Where the real kernel would raise."""
+    if widest_head(call) > version.max_head_size:
+        return f"takes head sizes up to {version.max_head_size}"
+    if call.kernel == "attention":
+        return None
+    if kernels.backward is None:
+        return f"from {kernels.source} has no backward"
+    if devices.must_be_deterministic():
+        if version is VERSION_3 and widest_head(call) > 192:
+            return "has no deterministic backward past head size 192"
+        if version is VERSION_4 and devices.cuda_generation(call.device) == 12:
+            return "has no deterministic backward on this GPU"
+    return None
+
+
+def _states() -> str:
+    def state(kernels: FlashKernels | str) -> str:
+        return kernels if isinstance(kernels, str) else f"is loaded{kernels.source and f' from {kernels.source}'}"
+
+    return "; ".join(f"version {version.number} {state(load(version))}" for version in ALL)
+
+
+def _yields_to(call: Call) -> tuple[str, str] | None:
+    if better := contract.yields_to_triton(call):
+        return better
+    if devices.cuda_generation(call.device) >= 9 and _kernels_for(cast(AttentionCall, call)) is load(VERSION_2):
+        return "cudnn", "version 2 was written for older GPUs, and cuDNN for this one"
+    return None
+
+
+def look_again() -> None:
+    """For kernels that have been loaded since the last look."""
+    load.cache_clear()
+    registry.forget_choices(unavailable="flash_attn")
 
 
 def _declines(call: Call) -> str | None:
@@ -42,7 +76,7 @@ def _declines(call: Call) -> str | None:
 
 
 def _unavailable() -> str | None:
-    return None if any(isinstance(load(version), FlashKernels) for version in ALL) else _states(ALL)
+    return None if any(isinstance(load(version), FlashKernels) for version in ALL) else _states()
 
 
 def _run(call: AttentionCall) -> Any:
@@ -57,7 +91,7 @@ registry.add(
         attention_backward=_run,
         unavailable=_unavailable,
         declines=_declines,
-        defers=contract.defers,
-        describe=lambda: _states(ALL),
+        yields_to=_yields_to,
+        describe=_states,
     )
 )

@@ -1,7 +1,6 @@
 """The `torch_flash` backend: the varlen flash kernel that is built into PyTorch."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +16,9 @@ from vitops.kernels.flash.segments import Segments
 
 
 def _shared_arguments(call: AttentionCall, segments: Segments) -> dict[str, Any]:
+    causal = call.window == (-1, 0)
+    # Version 4, where it has been put behind these ops, refuses -1 for an open side.
+    left, right = (None if side < 0 or causal else side for side in call.window)
     return {
         "query": call.q,
         "key": call.k,
@@ -26,10 +28,10 @@ def _shared_arguments(call: AttentionCall, segments: Segments) -> dict[str, Any]
         "max_q": segments.longest,
         "max_k": segments.longest,
         "dropout_p": 0.0,
-        "is_causal": call.window == (-1, 0),
+        "is_causal": causal,
         "scale": call.scale,
-        "window_size_left": call.window[0],
-        "window_size_right": call.window[1],
+        "window_size_left": left,
+        "window_size_right": right,
     }
 
 
@@ -66,7 +68,11 @@ def _unavailable() -> str | None:
     return internals.flash_attention.why_missing() or internals.flash_attention_backward.why_missing()
 
 
-_run = partial(contract.run, contract.FlashKernels(_forward, _backward))
+def _run(call: AttentionCall) -> Any:
+    # `activate_flash_attention_impl` puts version 3 or 4 behind these ops, with their way of reading past a segment.
+    is_replaced = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)() is not None
+    return contract.run(contract.FlashKernels(_forward, _backward, reads_past_segments=is_replaced), call)
+
 
 registry.add(
     Backend(
@@ -76,7 +82,7 @@ registry.add(
         attention_backward=_run,
         unavailable=_unavailable,
         declines=_declines,
-        defers=contract.defers,
+        yields_to=contract.yields_to_triton,
         describe=lambda: f"the varlen flash kernel of PyTorch {torch.__version__}",
     )
 )

@@ -7,14 +7,16 @@ that lacks a name which matters is refused when it is loaded.
 
 import importlib
 import inspect
+import re
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from vitops.kernels import devices
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
 from vitops.kernels.flash.contract import MAX_HEAD_SIZE, FlashKernels
 from vitops.kernels.flash.segments import Segments
@@ -67,20 +69,53 @@ _BACKWARD_NEEDS = ("dout", "out", "softmax_lse or lse", "dq", "dk", "dv", "deter
 
 @cache
 def load(version: Version) -> FlashKernels | str:
-    """The kernels of `version`, or why there are none."""
+    """The kernels of `version`, or why the package has none. A copy that is already in the process will do."""
+    own = _tried(lambda: _from_module(version, first_installed(version.modules)))
+    if isinstance(own, FlashKernels):
+        return own
+    copies = (_tried(partial(find, version)) for find in (_from_the_hub, _from_vllm))
+    return next((each for each in copies if isinstance(each, FlashKernels)), own)
+
+
+def _tried(find: Callable[[], FlashKernels | str]) -> FlashKernels | str:
     try:
-        module = first_installed(version.modules)
-        if module is None:
-            return "is not installed"
-        if getattr(module, "USE_TRITON_ROCM", False):
-            return "is the Triton build for ROCm, some releases of which ignore a window"
-        forward = _by_name(module, version.forward, _NEEDS + version.forward_needs)
-        backward = _by_name(module, version.backward, _NEEDS + _BACKWARD_NEEDS)
+        return find()
     except Exception as error:  # a broken optional package can raise anything on import
         return f"fails to load ({type(error).__name__}: {error})"
-    return FlashKernels(
-        partial(_forward, version, forward), partial(_backward, version, backward), version.reads_past_segments
-    )
+
+
+def _from_module(version: Version, module: Any, source: str = "") -> FlashKernels | str:
+    if module is None:
+        return "is not installed"
+    if getattr(module, "USE_TRITON_ROCM", False):
+        return "is the Triton build for ROCm, some releases of which ignore a window"
+    forward = partial(_forward, version, _by_name(module, version.forward, _NEEDS + version.forward_needs))
+    backward = partial(_backward, version, _by_name(module, version.backward, _NEEDS + _BACKWARD_NEEDS))
+    return FlashKernels(forward, backward, version.reads_past_segments, source)
+
+
+def _from_the_hub(version: Version) -> FlashKernels | str:
+    """Hugging Face's `kernels` imports one under a name of its own making, such as `_flash_attn3_cuda_1a2b3c`."""
+    pattern = re.compile(rf"_?flash_attn{version.number}_\w+\.(flash_attn_)?interface")
+    module = next((module for name, module in list(sys.modules.items()) if pattern.fullmatch(name)), None)
+    if module is None and version.number == 3:  # transformers picks vLLM's fork, whose forward alone is used
+        pattern = re.compile(r"_?vllm_flash_attn3_\w+\.flash_attn_interface")
+        fork = next((module for name, module in list(sys.modules.items()) if pattern.fullmatch(name)), None)
+        forward = fork and partial(_forward, version, _by_name(fork, version.forward, _NEEDS))
+        return FlashKernels(forward, None, True, "the hub") if forward else "is not loaded"
+    return _from_module(version, module, "the hub")
+
+
+def _from_vllm(version: Version) -> FlashKernels | str:
+    """Only if vLLM is imported, which changes a process's settings. Its version 2 adds nothing to PyTorch's."""
+    if "vllm" not in sys.modules or version.number == 2:
+        return "is not loaded"
+    module = importlib.import_module("vllm.vllm_flash_attn.flash_attn_interface")
+    if not module.is_fa_version_supported(version.number):
+        return "does not suit this GPU"
+    function = _by_name(module, "flash_attn_varlen_func", (*_NEEDS, "return_softmax_lse", "fa_version"))
+    function = partial(function, return_softmax_lse=True, fa_version=version.number)
+    return FlashKernels(partial(_forward, replace(version, open_side=-1), function), None, True, "vLLM")
 
 
 def first_installed(names: Sequence[str]) -> Any:
@@ -147,8 +182,6 @@ def _backward(
         dq=grad_q,
         dk=grad_k,
         dv=grad_v,
-        # As PyTorch's own flash kernel decides it.
-        deterministic=torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled(),
+        deterministic=devices.must_be_deterministic(),
     )
     return grad_q, grad_k, grad_v

@@ -11,7 +11,7 @@ from vitops.kernels import devices
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import Call, RotaryCall, widest_head
 from vitops.kernels.choice import registry
-from vitops.kernels.triton import interpreter
+from vitops.kernels.triton import interpreter, proof
 
 MAX_HEAD_SIZE = 256
 # Kernels count rows and segments in 32 bits, and add up to three such counts. Addresses have 64.
@@ -41,10 +41,19 @@ def _unavailable() -> str | None:
 
 def _declines(call: Call) -> str | None:
     if not interpreter.is_interpreted():
-        return devices.why_not_a_recent_gpu(call.device) or _shape_limit(call)
+        reason = devices.why_not_a_recent_gpu(call.device) or _shape_limit(call)
+        return reason or registry.why_unavailable(_BACKEND) or _why_unproved(call)
     if call.device.type not in ("cpu", "cuda"):
         return f"the interpreter takes CPU and GPU tensors, got {call.device.type}"
     return _shape_limit(call) or registry.why_unavailable(_BACKEND) or interpreter.fault(call)
+
+
+def _why_unproved(call: Call) -> str | None:
+    had_failed = call.device in proof.failures
+    reason = proof.why_failed(call, getattr(_BACKEND, call.kernel))
+    if reason and not had_failed:
+        registry.forget_choices()
+    return reason
 
 
 def _shape_limit(call: Call) -> str | None:
@@ -76,6 +85,7 @@ _BACKEND = Backend(
     rotary_attention=_kernel("attention"),
     attention_backward=_kernel("attention_backward"),
     rotary=_kernel("rotary"),
+    takes_unbatched=True,
     unavailable=_unavailable,
     declines=_declines,
     defers=_defers,

@@ -1,16 +1,17 @@
 """Attention forward, with or without rotary, in two launches.
 
-The host does not know how long the segments are, and short and long ones want different kernels. So both
-run, and each skips the other's segments.
+Short and long segments want different kernels. Unless the host knows the lengths, both run, and each skips
+the other's segments.
 
 - A short segment is bound by memory. It is read once, rotated in registers and done in one step.
 - A long one is bound by matrix products, and reads each key many times. The first launch writes its q and k
   out rotated, so that the loop of the second feeds keys straight to the tensor cores.
 """
 
+from collections.abc import Iterator
 from math import e, log2
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,8 +19,17 @@ from torch.torch_version import TorchVersion
 
 from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
+from vitops.kernels.known_offsets import known
 from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program
-from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, tiles_for
+from vitops.kernels.triton.launch import (
+    PACK_ARGUMENTS,
+    Launch,
+    launch_all,
+    offsets_of,
+    pack_arguments,
+    precision,
+    tiles_for,
+)
 from vitops.kernels.triton.pieces import (
     View,
     add_weighted,
@@ -36,6 +46,7 @@ from vitops.kernels.triton.pieces import (
 )
 from vitops.kernels.triton.rotary import rotary_spans, rotate
 from vitops.meta.attention import attention_outputs
+from vitops.meta.rotary import rotary_outputs
 
 LOG2_E = tl.constexpr(log2(e))
 # The running maximum starts here: from -inf, a row that has seen no key yet would give NaN.
@@ -136,27 +147,44 @@ def long_kernel(
 
 
 def run(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    tokens, heads, size = call.q.shape
-    out, lse = attention_outputs(call.q, call.v)
+    q, k = call.q, call.k
+    out, lse = attention_outputs(q, call.v)
     sign, scale = sign_and_size(call.scale)
-    q, k, v = view_of(call.q if sign == 1 else call.q * sign), view_of(call.k), view_of(call.v)
-    spans, v_spans = spans_of(0, size), spans_of(0, call.v.shape[2])
-    if isinstance(call, RotaryAttentionCall) and (pairs := call.cos.shape[1]):
-        long_q, long_k = (view_of(x.new_empty(x.shape)) for x in (call.q, call.k))
-        rotary: list[View | None] = [view_of(call.cos), view_of(call.sin), long_q, long_k]
-        head_layout = rotary_spans(size, pairs, call.interleaved), v_spans, spans_of(0, pairs), call.interleaved
-    else:
-        long_q, long_k, rotary, head_layout = q, k, [None] * 4, (spans, v_spans, (), False)
-    with torch.cuda.device(out.get_device()):
-        short, long, *_ = tiles_for(call)
-        pack, out_view, dot_precision = pack_arguments(call), view_of(out), precision(call)
-        launch(
-            short_kernel, -(-tokens // short.rows) * heads, short,
-            q, k, v, out_view, lse, *rotary, *pack, scale, *head_layout, dot_precision, short.rows,
-        )  # fmt: skip
-        launch(
-            long_kernel, -(-tokens // long.rows) * heads, long,
-            long_q, long_k, v, out_view, lse, *pack, scale, spans, v_spans, dot_precision,
-            short.rows, long.rows, long.visited, _HOISTING_SPILLS and long.registers is not None,
-        )  # fmt: skip
+    short, long, *_ = tiles_for(call)
+    has_short = has_long = True
+    if call.cu_seqlens_k is call.cu_seqlens and (found := known(call.cu_seqlens)) and found.values[-1] == q.shape[0]:
+        has_short, has_long = found.shortest <= short.rows, found.longest > short.rows
+    rotary: tuple[Tensor, ...] = ()
+    interleaved = False
+    if isinstance(call, RotaryAttentionCall) and call.cos.shape[1]:
+        scratch = rotary_outputs((q, k)) if has_long else ()
+        rotary, interleaved, has_short = (call.cos, call.sin, *scratch), call.interleaved, True
+    tensors = q if sign == 1 else q * sign, k, call.v, out, lse, *rotary, *offsets_of(call)
+    options = len(rotary), interleaved, call.window, scale, precision(call), short, long, has_short, has_long
+    launch_all(_launches, tensors, options)
     return out, lse
+
+
+def _launches(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Iterator[Launch]:
+    *tensors, (rotary_count, interleaved, window, scale, dot_precision, short, long, has_short, has_long) = rest
+    tokens, heads, size = q.shape
+    pack, spans, v_spans = (
+        pack_arguments(q, k, tensors[rotary_count:], window),
+        spans_of(0, size),
+        spans_of(0, v.shape[2]),
+    )
+    rotary: list[View | None] = [None] * 4
+    long_q, long_k, head_layout = q, k, (spans, v_spans, (), False)
+    if rotary_count:
+        cos, sin, *scratch = tensors[:rotary_count]
+        long_q, long_k = scratch or (q, k)  # with no long segment, nothing is written there
+        rotary = [view_of(x) for x in (cos, sin, long_q, long_k)]
+        head_layout = rotary_spans(size, cos.shape[1], interleaved), v_spans, spans_of(0, cos.shape[1]), interleaved
+    if has_short:
+        arguments = *map(view_of, (q, k, v, out)), lse, *rotary, *pack, scale, *head_layout, dot_precision, short.rows
+        yield Launch(short_kernel, -(-tokens // short.rows) * heads, short, arguments)
+    if has_long:
+        constants = spans, v_spans, dot_precision, short.rows, long.rows, long.visited
+        recompute = _HOISTING_SPILLS and long.registers is not None
+        arguments = *map(view_of, (long_q, long_k, v, out)), lse, *pack, scale, *constants, recompute
+        yield Launch(long_kernel, -(-tokens // long.rows) * heads, long, arguments)

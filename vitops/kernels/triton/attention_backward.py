@@ -4,6 +4,9 @@ Each element of a gradient is summed by one program in a fixed order, with no at
 bit for bit. The price is that both launches compute the scores: seven matrix products in place of five.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +16,15 @@ from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.kernels.calls import AttentionBackwardCall
 from vitops.kernels.triton.attention import LOG2_E
 from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program
-from vitops.kernels.triton.launch import PACK_ARGUMENTS, launch, pack_arguments, precision, tiles_for
+from vitops.kernels.triton.launch import (
+    PACK_ARGUMENTS,
+    Launch,
+    launch_all,
+    offsets_of,
+    pack_arguments,
+    precision,
+    tiles_for,
+)
 from vitops.kernels.triton.pieces import (
     add_weighted,
     inner_products,
@@ -144,26 +155,38 @@ def grad_kv_kernel(
 
 
 def run(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
-    (tokens, heads, size), (keys, k_heads, v_size) = call.q.shape, call.v.shape
-    grad_q, grad_k, grad_v = attention_gradients(call.q, call.k, call.v)
+    tokens, heads, _ = call.q.shape
+    grads = attention_gradients(call.q, call.k, call.v)
     sign, scale = sign_and_size(call.scale)
-    q, k, v, grad_out = map(view_of, (call.q if sign == 1 else call.q * sign, call.k, call.v, call.grad_out))
     # One number a row: cheaper to copy, in the rare call that has them strided, than to give strides.
-    lse, grad_lse = call.lse.contiguous(), None if call.grad_lse is None else call.grad_lse.contiguous()
-    row_terms = lse.new_empty((heads, tokens, 2))
+    lse = call.lse.contiguous()
+    tensors = {
+        "q": call.q if sign == 1 else call.q * sign, "k": call.k, "v": call.v,
+        "out": call.out, "grad_out": call.grad_out, "grad_q": grads[0], "grad_k": grads[1], "grad_v": grads[2],
+        "lse": lse, "row_terms": lse.new_empty((heads, tokens, 2)),
+    }  # fmt: skip
+    if call.grad_lse is not None:
+        tensors["grad_lse"] = call.grad_lse.contiguous()
     # lse is rounded, so a row's weights do not quite sum to 1. Only float32 can tell, and has that corrected.
-    corrections = torch.empty_like(lse) if call.dtype == torch.float32 else None
-    with torch.cuda.device(lse.get_device()):
-        *_, q_tile, kv_tile = tiles_for(call)
-        pack, constants = pack_arguments(call), (spans_of(0, size), spans_of(0, v_size), precision(call))
-        launch(
-            grad_q_kernel, -(-tokens // q_tile.rows) * heads, q_tile,
-            q, k, v, view_of(call.out), grad_out, view_of(grad_q), lse, grad_lse, row_terms, corrections,
-            *pack, scale, sign * scale, *constants, q_tile.rows, q_tile.visited,
-        )  # fmt: skip
-        launch(
-            grad_kv_kernel, -(-keys // kv_tile.rows) * k_heads, kv_tile,
-            q, k, v, grad_out, view_of(grad_k), view_of(grad_v), row_terms, corrections,
-            *pack, scale, *constants, kv_tile.rows, kv_tile.visited,
-        )  # fmt: skip
-    return grad_q, grad_k, grad_v
+    if call.dtype == torch.float32:
+        tensors["corrections"] = torch.empty_like(lse)
+    options = tuple(tensors), call.window, sign, scale, precision(call), tiles_for(call)
+    launch_all(_launches, (*tensors.values(), *offsets_of(call)), options)
+    return grads
+
+
+def _launches(*given: Any) -> Iterator[Launch]:
+    *tensors, (names, window, sign, scale, dot_precision, tiles) = given
+    named = dict(zip(names, tensors, strict=False))
+    q, k, v, out, grad_out, grad_q, grad_k, grad_v = map(view_of, tensors[:8])
+    (tokens, heads, size), (keys, k_heads, v_size) = q.data.shape, v.data.shape
+    pack = pack_arguments(q.data, k.data, tensors[len(names) :], window)
+    shared = named["row_terms"], named.get("corrections"), *pack, scale
+    constants = spans_of(0, size), spans_of(0, v_size), dot_precision
+
+    tile, own = tiles.grad_q, (out, grad_out, grad_q, named["lse"], named.get("grad_lse"))
+    arguments = q, k, v, *own, *shared, sign * scale, *constants, tile.rows, tile.visited
+    yield Launch(grad_q_kernel, -(-tokens // tile.rows) * heads, tile, arguments)
+    tile = tiles.grad_kv
+    arguments = q, k, v, grad_out, grad_k, grad_v, *shared, *constants, tile.rows, tile.visited
+    yield Launch(grad_kv_kernel, -(-keys // tile.rows) * k_heads, tile, arguments)

@@ -10,12 +10,14 @@ from vitops.kernels.calls import AttentionCall, Call, RotaryAttentionCall, Rotar
 
 # True inside `vitops.testing._triton_interpreter.repaired`.
 is_repaired = False
-# Triton decides when a kernel is defined, so unsetting the variable afterwards changes nothing.
-holds_the_kernels = False
+# Triton decides when a kernel is defined, so changing the variable afterwards changes nothing.
+holds_the_kernels: bool | None = None
 
 
 def is_interpreted() -> bool:
-    return holds_the_kernels or os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    if holds_the_kernels is not None:
+        return holds_the_kernels
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def fault(call: Call) -> str | None:

@@ -1,35 +1,104 @@
-"""What the launchers share. All of it runs with the inputs' GPU as the current one."""
+"""What the launchers share."""
 
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vitops.kernels import devices
 from vitops.kernels.calls import AttentionCall, widest_head
-from vitops.kernels.triton import tiles
-from vitops.kernels.triton.interpreter import is_interpreted
+from vitops.kernels.choice import tiles, tuning
+from vitops.kernels.triton import interpreter
+from vitops.kernels.triton.pieces import View
 
 # The attention kernels' integers. Triton would otherwise compile again for 1 and for multiples of 16.
 PACK_ARGUMENTS = ["cu_seqlens", "cu_seqlens_k", "segments", "tokens", "keys", "left", "right", "heads", "group"]
+_MAX_PLANS = 256
 
 
-def launch(kernel: Any, programs: int, tile: tiles.Tile, *arguments: Any) -> None:
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    tile: tiles.Tile
+    arguments: tuple[Any, ...]
+
+
+class _Replay(NamedTuple):
+    """A launch with its kernel looked up, and holes for the tensors' addresses."""
+
+    run: Callable[..., None]
+    arguments: list[Any]
+    holes: list[tuple[int, int, tuple[Any, ...]]]  # which argument, which tensor, and the rest of its `View`
+
+
+plans: dict[Hashable, list[_Replay]] = {}
+
+
+def launch_all(launches: Callable[..., Iterable[Launch]], tensors: Sequence[Tensor], options: Hashable) -> None:
+    """Start `launches(*tensors, options)`, which depends on no more than the options and the tensors' layouts.
+
+    A tower's layers repeat a call on other addresses. To work its arguments out again, and for Triton to find the
+    kernel from them, would take the host longer than the GPU needs for a layer of windows.
+    """
+    addresses = [x.data_ptr() for x in tensors]
+    device = tensors[0].get_device()
+    layouts = [(x.shape, x.stride(), x.dtype) for x in tensors]
+    kind = (launches, device, options, *layouts, *[address & 15 for address in addresses])
+    with torch.cuda.device(device):
+        plan = plans.get(kind)
+        if plan is None:
+            _launch_and_plan(kind, launches, tensors, options)
+            return
+        for run, template, holes in plan:
+            arguments = template.copy()
+            for place, tensor, rest in holes:
+                arguments[place] = (addresses[tensor], *rest) if rest else addresses[tensor]
+            run(*arguments)
+
+
+def _launch_and_plan(
+    kind: Hashable, launches: Callable[..., Iterable[Launch]], tensors: Sequence[Tensor], options: Hashable
+) -> None:
+    aliases = [x.detach() for x in tensors]  # one tensor may be given twice now, and two next time
+    places = {id(x): index for index, x in enumerate(aliases)}
+    started = [(each, start(each)) for each in launches(*aliases, options)]
+    if any(compiled is None for _, compiled in started):  # as under the interpreter
+        return
+    plan = []
+    for (_, programs, _, arguments), compiled in started:
+        holes = [(place, places[id(x)], ()) for place, x in enumerate(arguments) if isinstance(x, Tensor)]
+        holes += [(place, places[id(x.data)], x[1:]) for place, x in enumerate(arguments) if isinstance(x, View)]
+        template = [None if isinstance(x, Tensor | View) else x for x in arguments]
+        plan.append(_Replay(compiled[programs, 1, 1], template, holes))
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[kind] = plan
+
+
+def start(launch: Launch) -> Any:
+    """Returns the compiled kernel."""
     # With a * b - c fused, a large score no longer cancels against its own lse, and q would be rotated
     # differently in the forward and the backward. Matrix products are not affected.
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
-    if tile.registers:
-        options["maxnreg"] = tile.registers
-    kernel[(programs,)](*arguments, **options)
+    options = {"num_warps": launch.tile.warps, "num_stages": launch.tile.stages, "enable_fp_fusion": False}
+    if launch.tile.registers:
+        options["maxnreg"] = launch.tile.registers
+    return launch.kernel[(launch.programs,)](*launch.arguments, **options)
 
 
 def tile_architecture(device: torch.device) -> str:
     """The interpreter runs the tiles of sm_90."""
-    return "sm_90" if is_interpreted() else devices.architecture(device)
+    return "sm_90" if interpreter.is_interpreted() else devices.architecture(device)
+
+
+def tiles_at(device: torch.device, dtype: torch.dtype, head_size: int) -> tiles.Tiles:
+    tuned = tuning.current(device).tiles
+    row = tuned.get((str(dtype).removeprefix("torch."), head_size)) if tuned else None
+    return row or tiles.TABLE[tiles.key(tile_architecture(device), dtype, head_size)]
 
 
 def tiles_for(call: AttentionCall) -> tiles.Tiles:
-    return tiles.TABLE[tiles.key(tile_architecture(call.device), call.dtype, widest_head(call))]
+    return tiles_at(call.device, call.dtype, widest_head(call))
 
 
 def precision(call: AttentionCall) -> str:
@@ -38,14 +107,19 @@ def precision(call: AttentionCall) -> str:
     return "tf32" if allowed and tile_architecture(call.device).startswith(("sm_", "gfx942")) else "ieee"
 
 
-def pack_arguments(call: AttentionCall) -> tuple[Any, ...]:
+def offsets_of(call: AttentionCall) -> tuple[Tensor, ...]:
+    """Of the queries, and of the keys if they have their own. On the device."""
+    offsets = _on_device(call.cu_seqlens, call.device)
+    if call.cu_seqlens_k is call.cu_seqlens:
+        return (offsets,)
+    return offsets, _on_device(call.cu_seqlens_k, call.device)
+
+
+def pack_arguments(q: Tensor, k: Tensor, offsets: Sequence[Tensor], window: tuple[int, int]) -> tuple[Any, ...]:
     """The values of `PACK_ARGUMENTS`."""
-    (tokens, heads, _), (keys, k_heads, _) = call.q.shape, call.k.shape
-    offsets = k_offsets = _on_device(call.cu_seqlens, call.device)
-    if call.cu_seqlens_k is not call.cu_seqlens:
-        k_offsets = _on_device(call.cu_seqlens_k, call.device)
-    left, right = (max(tokens, keys) if side < 0 else side for side in call.window)
-    return offsets, k_offsets, offsets.shape[0] - 1, tokens, keys, left, right, heads, heads // k_heads
+    (tokens, heads, _), (keys, k_heads, _) = q.shape, k.shape
+    left, right = (max(tokens, keys) if side < 0 else side for side in window)
+    return offsets[0], offsets[-1], offsets[0].shape[0] - 1, tokens, keys, left, right, heads, heads // k_heads
 
 
 def _on_device(offsets: Tensor, device: torch.device) -> Tensor:

@@ -1,16 +1,17 @@
 """Rotary: one launch for one tensor or two, forward or inverse."""
 
+from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vitops.kernels.calls import RotaryCall
-from vitops.kernels.triton.launch import launch
+from vitops.kernels.choice.tiles import ROTARY
+from vitops.kernels.triton.launch import Launch, launch_all
 from vitops.kernels.triton.pieces import Spans, View, load, rows_at, spans_of, store, view_of
-from vitops.kernels.triton.tiles import ROTARY
 from vitops.meta.rotary import rotary_outputs
 
 
@@ -95,24 +96,26 @@ def rotary_kernel(
         )
 
 
-def _batched_view(x: Tensor) -> View:
+def _batched_view(x: Tensor, batches: int, row_dims: int) -> View:
     # The stride of a lone batch follows T, and a change in its alignment would compile again.
     view = view_of(x)
-    return view if x.shape[0] > 1 else View(x, (0, *view.row_strides[1:]), view.channel_stride)
+    return View(x, (0, *view.row_strides[-row_dims:]), view.channel_stride) if batches == 1 else view
 
 
 def run(call: RotaryCall) -> tuple[Tensor, ...]:
     outs = rotary_outputs(call.xs)
-    q, k = call.xs[0], call.xs[-1]  # one tensor stands for both, and no block of the second is launched
-    batches, tokens, _, size = q.shape
-    pairs = call.cos.shape[2]
-    blocks = [-(-batches * tokens * x.shape[2] // ROTARY.rows) for x in call.xs]
-    views = [_batched_view(x) for x in (q, outs[0], k, outs[-1], call.cos, call.sin)]
-    with torch.cuda.device(q.get_device()):
-        launch(
-            rotary_kernel, sum(blocks), ROTARY,
-            *views, batches, tokens, q.shape[2], k.shape[2], blocks[0],
-            rotary_spans(size, pairs, call.interleaved), spans_of(0, pairs), call.interleaved, call.inverse,
-            ROTARY.rows,
-        )  # fmt: skip
+    launch_all(_launches, (call.cos, call.sin, *call.xs, *outs), (call.interleaved, call.inverse))
     return outs
+
+
+def _launches(cos: Tensor, sin: Tensor, *rest: Any) -> Iterator[Launch]:
+    *tensors, (interleaved, inverse) = rest
+    xs, outs = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    q, k = xs[0], xs[-1]  # one tensor stands for both, and no block of the second is launched
+    batches, (tokens, _, size) = q.shape[:-3].numel(), q.shape[-3:]
+    blocks = [-(-batches * tokens * x.shape[-2] // ROTARY.rows) for x in xs]
+    views = [_batched_view(x, batches, 2) for x in (q, outs[0], k, outs[-1])]
+    views += [_batched_view(table, batches, 1) for table in (cos, sin)]
+    counts = batches, tokens, q.shape[-2], k.shape[-2], blocks[0]
+    spans = rotary_spans(size, cos.shape[-1], interleaved), spans_of(0, cos.shape[-1])
+    yield Launch(rotary_kernel, sum(blocks), ROTARY, (*views, *counts, *spans, interleaved, inverse, ROTARY.rows))

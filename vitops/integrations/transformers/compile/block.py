@@ -15,7 +15,8 @@ from vitops.integrations.transformers.compile import obstacles
 from vitops.integrations.transformers.compile.compiler import Compiler
 from vitops.integrations.transformers.notices import Notices
 from vitops.integrations.transformers.parts.attention import Attention
-from vitops.integrations.transformers.tracing import is_traced
+from vitops.integrations.transformers.tracing import Recording, is_traced
+from vitops.integrations.transformers.watch import Latest
 
 RUNS_UNCOMPILED = "a block runs uncompiled"
 
@@ -29,6 +30,8 @@ class CompiledBlock:
     attention: Attention
     names: tuple[str, ...]  # of the block's positional parameters
     notices: Notices
+    latest: Latest
+    recording: Recording
     why_uncompiled: str | None = None  # in its last call
 
 
@@ -39,15 +42,27 @@ def forward(block: Any, state: CompiledBlock, /, *args: Any, **kwargs: Any) -> A
     if not arguments or not isinstance(states, Tensor) or is_traced(states) or states.shape[:-1].numel() < 2:
         return type(block).forward(block, *args, **kwargs)
     arguments["hidden_states"] = states
-    cause = _why_uncompiled(block, state, arguments)
+    # A vouched call comes from a pass that has just looked at the tower.
+    findings = state.latest.findings if state.attention.is_vouched(arguments) else None
+    settled = findings.kept if findings and findings.is_all_unobserved else {}
+    mark = id(block), torch.is_grad_enabled(), states.dtype
+    is_settled = mark in settled and not state.compiler.failures
+    if is_settled:
+        cause = obstacles.in_the_process(block, state.recording) or state.attention.why_inexpressible(
+            settled[mark], arguments
+        )
+    else:
+        cause = _why_uncompiled(block, state, arguments)
     if cause is None:
         try:
-            out = _run_compiled(block, state, arguments, args, kwargs)
+            out = _run_compiled(block, state, arguments, args, kwargs, is_settled)
         except Exception as error:
             if state.compiler.is_strict or not internals.is_from_compiling(error, _CompileError):
                 raise
             cause = f"torch.compile cannot take it ({_first_line(error)})"
         else:
+            if not is_settled:
+                settled[mark] = getattr(block, state.attention.name)
             state.why_uncompiled = None
             return out
         out = type(block).forward(block, *args, **kwargs)  # if this raises too, the fault was the input's
@@ -59,7 +74,7 @@ def forward(block: Any, state: CompiledBlock, /, *args: Any, **kwargs: Any) -> A
 
 
 def _why_uncompiled(block: nn.Module, state: CompiledBlock, arguments: Arguments) -> str | None:
-    if cause := obstacles.in_the_process() or obstacles.in_the_block(block, state.attention):
+    if cause := obstacles.in_the_process(block, state.recording) or obstacles.in_the_block(block, state.attention):
         return cause
     module = getattr(block, state.attention.name)
     # What another kind of block hands its attention is found out by tracing it.
@@ -70,12 +85,20 @@ def _why_uncompiled(block: nn.Module, state: CompiledBlock, arguments: Arguments
 
 
 def _run_compiled(
-    block: nn.Module, state: CompiledBlock, arguments: Arguments, args: tuple[Any, ...], kwargs: Arguments
+    block: nn.Module,
+    state: CompiledBlock,
+    arguments: Arguments,
+    args: tuple[Any, ...],
+    kwargs: Arguments,
+    is_settled: bool,
 ) -> Any:
-    states, attention = arguments["hidden_states"], state.attention
-    call = attention.block_call(block, states, arguments) if inspection.is_library_code(type(block).forward) else None
-    for x, dim in call.growing if call else attention.growing(states, arguments):
-        _mark_dynamic(x, dim)
+    """`is_settled`: it has run compiled before, holds only library code, and has not changed since."""
+    states, attention, call = arguments["hidden_states"], state.attention, None
+    if is_settled or inspection.is_library_code(type(block).forward):
+        call = attention.block_call(block, states, arguments, is_all_stock=is_settled)
+    if not is_settled:
+        for x, dim in attention.growing(*call) if call else attention.growing(states, arguments):
+            _mark_dynamic(x, dim)
     if call is None:
         return state.compiler.function(block, args, kwargs)
     out = state.compiler.function(block, (call.states,), call.keywords)

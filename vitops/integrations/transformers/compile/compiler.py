@@ -15,13 +15,17 @@ from vitops._internals import torch as internals
 from vitops.integrations.inductor import with_our_pass
 from vitops.integrations.transformers import overrides
 from vitops.integrations.transformers.arguments import Arguments
-from vitops.integrations.transformers.compile.obstacles import collector
+from vitops.integrations.transformers.tracing import collector
 
 # Dynamo's default, 8, is soon spent on dtypes, modes, LoRA adapters and layers that differ in shape.
 _MAX_GRAPHS = 256
 
+_CUDA_GRAPHS = "triton.cudagraphs"
+_MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
+
 _serial = count()
 _graphs_allowed = internals.graphs_allowed()
+_keeping_saved_tensors = internals.keeping_saved_tensors()
 
 
 class Compiler:
@@ -29,6 +33,7 @@ class Compiler:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options, self.is_strict = options, bool(options.get("fullgraph"))
+        options, self.wants_graphs = _without_cuda_graphs(options)
         # The parts of a block after a graph break would compile again for every size.
         keywords = with_our_pass(options | {"fullgraph": True})
         if not keywords.get("mode"):  # which `torch.compile` will not take together with options
@@ -51,12 +56,24 @@ class Compiler:
         if kind not in self._warm:
             with self._first_pass:
                 if kind not in self._warm:
-                    with _graphs_allowed(_MAX_GRAPHS):
+                    with _graphs_allowed(_MAX_GRAPHS), _keeping_saved_tensors():
                         yield
                     self._warm.add(kind)
                     return
-        with _graphs_allowed(_MAX_GRAPHS):
+        with _graphs_allowed(_MAX_GRAPHS), _keeping_saved_tensors():
             yield
+
+
+def _without_cuda_graphs(options: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The options less Inductor's CUDA graphs, and whether they asked for those."""
+    mode, own = options.get("mode"), options.get("options") or {}
+    if mode in _MODES_WITHOUT_GRAPHS:
+        return options | {"mode": _MODES_WITHOUT_GRAPHS[mode]}, True
+    if options.get("backend") == "cudagraphs":
+        return options | {"backend": "aot_eager"}, True
+    if own.get(_CUDA_GRAPHS):
+        return options | {"options": own | {_CUDA_GRAPHS: False}}, True
+    return options, False
 
 
 def _guards_to_keep(callers_filter: Callable[[Any], list[bool]] | None, guards: list[Any]) -> list[bool]:

@@ -16,7 +16,8 @@ from vitops.integrations.transformers.patch.patching import patch_towers
 def compile_towers(model: nn.Module, options: dict[str, Any]) -> None:
     compiler = Compiler(options)  # a bad option fails before any change
     for tower, patched in patch_towers(model):
-        patched.compiler = compiler
+        patched.compiler, patched.watch.has_compiled_blocks = compiler, True
+        patched.watch.graph_notices = patched.notices if compiler.wants_graphs else None
         if overrides.state_of(tower.module) is patched:
             overrides.override(tower.module, _forward, patched)
         for block in tower.blocks():
@@ -25,7 +26,14 @@ def compile_towers(model: nn.Module, options: dict[str, Any]) -> None:
                 patched.notices.give(compiled_block.RUNS_UNCOMPILED, cause)
                 continue
             names = positional_names(type(block).forward)
-            state = compiled_block.CompiledBlock(compiler, tower.family.attention, names, patched.notices)
+            state = compiled_block.CompiledBlock(
+                compiler,
+                tower.family.attention,
+                names,
+                patched.notices,
+                patched.watch.latest,
+                patched.attention.recording,
+            )
             overrides.override(block, compiled_block.forward, state)
 
 

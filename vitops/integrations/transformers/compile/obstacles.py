@@ -7,18 +7,15 @@ from vitops._internals import transformers as internals
 from vitops._internals.private import MissingNameError
 from vitops.integrations.transformers import overrides
 from vitops.integrations.transformers.parts.attention import Attention, Patched
-
-collector = internals.collector.or_else(None)
-_dispatch_modes = torch_internals.dispatch_mode_count.or_else(int)
-_in_transform = torch_internals.in_func_transform.or_else(bool)
+from vitops.integrations.transformers.tracing import Recording, collector, dispatch_modes, in_func_transform
 
 
-def in_the_process() -> str | None:
-    if _dispatch_modes():
+def in_the_process(block: nn.Module, recording: Recording) -> str | None:
+    if dispatch_modes():
         return "a dispatch mode, such as FlopCounterMode, is active"
-    if _in_transform():
+    if in_func_transform():
         return "a torch.func transform is active"
-    if collector and internals.records_inside_blocks(collector):
+    if collector and recording.is_inside_blocks(block):
         return "outputs from inside the blocks were asked for"
     return None
 

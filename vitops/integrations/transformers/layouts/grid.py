@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 from vitops.integrations.transformers.arguments import Arguments
-from vitops.integrations.transformers.layouts.dummy_image import with_dummy_image, without_dummy_image
+from vitops.integrations.transformers.graphs import BUCKETS, graphs_for
+from vitops.integrations.transformers.layouts.dummy_image import filled, with_dummy_image, without_dummy_image
 from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, patch_shape
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.parts.packed import Vouched
+from vitops.integrations.transformers.tracing import in_func_transform, is_traced
 from vitops.integrations.transformers.watch import Watch
+from vitops.kernels.flash.segments import FEW_SEGMENTS
+from vitops.kernels.known_offsets import known_offsets
 from vitops.meta.grid import check_grid_values
 
 # What a tower takes as keywords in place of reading the grid. It uses a group only if it is given all of it.
@@ -21,6 +25,10 @@ _POSITIONS = ("position_ids",)
 _OFFSETS = ("cu_seqlens",)
 _WINDOWS = ("window_index", "cu_window_seqlens")
 _TAPS = ("interp_indices", "interp_weights")
+
+_MAX_REMEMBERED_GRIDS, _MAX_REMEMBERED_PATCHES = 16, 8192
+# Real and blank. Up to this many segments, a flash kernel needs no bound on their lengths.
+_BUCKET_IMAGES = FEW_SEGMENTS
 
 
 @dataclass(frozen=True)
@@ -56,15 +64,20 @@ class Grid(Layout):
         if call.is_readable:
             on_host = grid_thw.cpu()
             check_grid_values(on_host, patches, merge_size)
-            # On another device the tower's own bookkeeping would wait for it several times.
-            does_its_own = not is_padded and (pixels.is_cpu or not is_vouched)
-            worked_out = {} if does_its_own else _tight(self._bookkeeping(call.tower, on_host, patches, missing))
-            if does_its_own or self.resampler:
+            # The tower's own bookkeeping waits for its device several times, and kernels learn nothing from it.
+            if is_vouched and not is_padded and (outputs := self._replayed(call, on_host, patches)) is not None:
+                return outputs
+            if is_vouched:
+                worked_out = self._remembered_bookkeeping(call, on_host, patches)
+            else:
+                worked_out = self._bookkeeping(call.tower, on_host, patches, missing) if is_padded else {}
+            worked_out = _tight(worked_out, pixels.device, is_vouched)
+            if not worked_out or self.resampler:
                 grid_thw = grid_thw.to(pixels.device)
         else:
             grid_thw = grid_thw.to(pixels.device)
             worked_out = self._bookkeeping(call.tower, grid_thw, patches, missing)
-        keywords = keywords | _moved(worked_out, pixels.device, is_vouched) | {"grid_thw": grid_thw}
+        keywords = keywords | worked_out | {"grid_thw": grid_thw}
         outputs = call.run(pixels, self._with_hints(call, keywords, is_vouched))
         return without_dummy_image(outputs, patches, merge_size) if is_padded else outputs
 
@@ -124,6 +137,42 @@ class Grid(Layout):
         bound = self._count(call.pixels, math.prod(call.patch_shape))
         return keywords | {name: bound for name in names if keywords.get(name) is None}
 
+    def _replayed(self, call: Pass, on_host: Tensor, patches: int) -> Any:
+        """The outputs, from the graph of the input's bucket. None if it has none."""
+        graphs = graphs_for(call.watch, call.pixels)
+        if graphs is None or patches > BUCKETS[-1] or len(on_host) >= _BUCKET_IMAGES:
+            return None
+        merge_size = self._merge_size(call.tower)
+        unit = merge_size**2
+        room = (-(-next(size for size in BUCKETS if size >= patches) // unit) + _BUCKET_IMAGES) * unit
+        pixels, grid = filled(self._by_patch(call, patches), on_host, self.patch_dim, merge_size, room, _BUCKET_IMAGES)
+        inputs = self._remembered_bookkeeping(call, grid, room) | {"grid_thw": grid, "pixels": pixels}
+        if grid[:, 0].sum() == _BUCKET_IMAGES:  # no video, so the other offsets are all padding
+            inputs["cu_seqlens"] = inputs["cu_seqlens"][: _BUCKET_IMAGES + 1]
+        keywords = {name: value for name, value in call.keywords.items() if name != "grid_thw"}
+
+        def run(tensors: Arguments) -> Any:
+            given = self._with_hints(call, keywords | tensors, is_vouched=True)
+            return call.run(given.pop("pixels"), given)
+
+        outputs = graphs.run(run, inputs, keywords)
+        return without_dummy_image(outputs, room, merge_size, (room - patches) // unit)
+
+    def _remembered_bookkeeping(self, call: Pass, on_host: Tensor, patches: int) -> Arguments:
+        """For library code alone, which writes to none of it. Beside a small input it takes a good part of the time."""
+        findings = call.watch.latest.findings
+        if findings is None or patches > _MAX_REMEMBERED_PATCHES:
+            return self._bookkeeping(call.tower, on_host, patches, self._groups())
+        remembered = findings.kept.setdefault("grids", {})
+        key = torch.is_inference_mode_enabled(), *on_host.flatten().tolist()
+        if (found := remembered.get(key)) is None:
+            found = self._bookkeeping(call.tower, on_host, patches, self._groups())
+            if all(type(x) is Tensor for x in found.values()) and not in_func_transform():
+                if len(remembered) >= _MAX_REMEMBERED_GRIDS:
+                    remembered.clear()
+                remembered[key] = found
+        return found
+
     def _bookkeeping(self, tower: Any, grid_thw: Tensor, patches: int, groups: list[tuple[str, ...]]) -> Arguments:
         """With offsets that are padded, by empty segments, to a length that follows from the count of patches."""
         ops, merge_size = torch.ops.vitops, self._merge_size(tower)
@@ -149,21 +198,25 @@ class _Exported(Exported):
         return self.outputs(pixels, grid_thw=grid_thw)
 
 
-def _tight(tensors: Arguments) -> Arguments:
-    return {name: x.unique_consecutive() if name.startswith("cu_") else x for name, x in tensors.items()}
-
-
-def _moved(tensors: Arguments, device: torch.device, is_vouched: bool) -> Arguments:
-    # Other vendors' kernels want lengths on the host, and would copy them there in every layer.
-    keeps_offsets = is_vouched and device.type != "cuda"
-    return {name: x if keeps_offsets and name.startswith("cu_") else x.to(device) for name, x in tensors.items()}
+def _tight(on_host: Arguments, device: torch.device, is_vouched: bool) -> Arguments:
+    """On the device, and the offsets with no padding."""
+    moved = {}
+    for name, x in on_host.items():
+        if not name.startswith("cu_"):
+            moved[name] = x.to(device, non_blocking=True)
+        elif is_vouched:
+            # Other vendors' kernels want lengths on the host, and would copy them there in every layer.
+            moved[name] = known_offsets(x.unique_consecutive().tolist(), device if device.type == "cuda" else x.device)
+        else:
+            moved[name] = x.unique_consecutive().to(device)
+    return moved
 
 
 def _resample_per_image(
     module: Any, _: Watch, /, embeddings: Tensor, lengths: Any, image_shapes: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """The module takes each segment for a row of the grid, which padded offsets and a video's frames outnumber."""
-    if len(lengths) > len(image_shapes):
+    if (isinstance(lengths, Tensor) and is_traced(lengths)) or len(lengths) > len(image_shapes):
         lengths = image_shapes.prod(1)
     elif isinstance(lengths, Tensor):
         lengths = lengths.to(embeddings.device)

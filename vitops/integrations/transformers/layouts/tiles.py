@@ -10,9 +10,11 @@ from torch import Tensor
 
 from vitops._internals.torch import assert_on_device
 from vitops.integrations.transformers.arguments import Arguments
+from vitops.integrations.transformers.graphs import BUCKETS, graphs_for
 from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.parts import masked
+from vitops.integrations.transformers.tracing import collector, is_readable
 from vitops.integrations.transformers.watch import Watch
 
 
@@ -69,5 +71,25 @@ def _encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask
                 masked.real_tokens(mask).any(1).all(), "with eager attention, each tile needs a real patch"
             )
         if is_towers_own or masked.is_padding(encoder, mask, inputs_embeds):
-            mask = masked.segments_of(encoder, mask, inputs_embeds)
+            may_read = not watch.is_in_traced_pass and is_readable(inputs_embeds)
+            mask = masked.segments_of(encoder, mask, inputs_embeds, may_read=may_read)
+            if watch.has_compiled_blocks:
+                mask = masked.in_full(encoder, mask, inputs_embeds)
+            if may_read and (outputs := _replayed(encoder, watch, inputs_embeds, mask, kwargs)) is not None:
+                return outputs
     return type(encoder).forward(encoder, inputs_embeds=inputs_embeds, attention_mask=mask, **kwargs)
+
+
+def _replayed(encoder: Any, watch: Watch, states: Tensor, segments: masked.Segments, keywords: Arguments) -> Any:
+    """Tiles come in few shapes, so each is a bucket of its own. None if this one has no graph."""
+    graphs = graphs_for(watch, states)
+    # Hidden states are recorded by hooks, for a caller that is outside the graph.
+    if graphs is None or states.shape[0] * states.shape[1] > BUCKETS[-1] or not collector or collector.get():
+        return None
+    tensors = {name: x for name, x in segments._replace(mask=None)._asdict().items() if x is not None}
+
+    def run(given: Arguments) -> Any:
+        mask = masked.Segments(**{name: given[name] for name in tensors})
+        return type(encoder).forward(encoder, inputs_embeds=given["states"], attention_mask=mask, **keywords)
+
+    return graphs.run(run, tensors | {"states": states}, keywords)

@@ -1,28 +1,29 @@
 """What every kind of attention module shares: the choice between our ops and its own `forward`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as internals
+from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.arguments import Arguments, bind
 from vitops.integrations.transformers.notices import Notices
+from vitops.integrations.transformers.tracing import Recording
 
 RUNS_AS_STOCK = "attention runs on transformers' own code"
+# With "flash" in the name, attention modules pass their offsets on rather than slice by them.
+OUR_NAME = "vitops_flash"
 
-_collector = internals.collector.or_else(None)
 
-
-@dataclass(frozen=True)
-class BlockCall:
+class BlockCall(NamedTuple):
     """A block's arguments in the one form that serves every size."""
 
     states: Tensor
     keywords: Arguments
-    growing: list[tuple[Tensor, int]]  # each tensor and dimension that grows with the input
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,15 @@ class Attention(ABC):
         """With none of our marks or padding."""
 
     @abstractmethod
-    def block_call(self, block: Any, states: Tensor, arguments: Arguments) -> BlockCall | None:
-        """For a block of transformers' own, whose call is expressible. None if it needs all that it was given."""
+    def block_call(self, block: Any, states: Tensor, arguments: Arguments, *, is_all_stock: bool) -> BlockCall | None:
+        """For a block of transformers' own, whose call is expressible. None if it needs all that it was given.
+
+        `is_all_stock`: every module in it is known to run its library's `forward`.
+        """
 
     @abstractmethod
     def growing(self, states: Tensor, arguments: Arguments) -> list[tuple[Tensor, int]]:
-        """What grows with the input, in a block's arguments as they were given."""
+        """Each tensor and dimension of a block's arguments that grows with the input."""
 
     def project(self, module: Any, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each `[..., H, D]`."""
@@ -81,6 +85,7 @@ class Patched:
     stock_forward: Any
     names: tuple[str, ...]  # of its positional parameters
     notices: Notices
+    recording: Recording = field(default_factory=Recording)
 
     def why_stock(self, module: Any, arguments: Arguments, is_observed: bool) -> str | None:
         """`is_observed`: whether a user's code may look at what the module returns."""
@@ -91,21 +96,26 @@ class Patched:
         implementation = internals.attention_implementation(module.config)
         if not is_plain_implementation(implementation):
             return f"the attention implementation {implementation!r} is not one of transformers' own"
-        if self.attention.returns_weights and ((is_observed and implementation == "eager") or _is_recorded(module)):
-            return "its weights may be wanted, and vitops never forms them"
+        if self.attention.returns_weights:
+            is_recorded = bool(torch_internals.hooks_of(module)) and self.recording.is_inside_blocks(module)
+            if is_recorded or (is_observed and implementation == "eager"):
+                return "its weights may be wanted, and vitops never forms them"
         return self.attention.why_inexpressible(module, arguments)
 
 
+@torch.compiler.assume_constant_result
 def is_plain_implementation(name: str | None) -> bool:
-    return name in (None, "eager", "sdpa", "flex_attention") or is_flash(name)
+    """By what is registered under the name, which a user may have replaced."""
+    function = inspection.attention_functions().get(name or "eager")
+    if function is None:
+        return name in (None, "eager") or is_flash(name)
+    if not inspection.is_library_code(getattr(function, "func", function)):
+        return name == OUR_NAME
+    return name in ("sdpa", "flex_attention") or is_flash(name)
 
 
 def is_flash(name: str | None) -> bool:
     return name is not None and "flash" in name and name.startswith(("flash_attention", "kernels-community/", "vitops"))
-
-
-def _is_recorded(module: Any) -> bool:
-    return bool(torch_internals.hooks_of(module)) and (not _collector or internals.records_inside_blocks(_collector))
 
 
 def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:

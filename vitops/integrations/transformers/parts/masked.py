@@ -15,6 +15,7 @@ from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.arguments import Arguments
 from vitops.integrations.transformers.parts.attention import Attention, BlockCall, is_flash
 from vitops.integrations.transformers.tracing import is_readable
+from vitops.kernels.known_offsets import known, known_offsets
 from vitops.ops.attention import varlen_attention
 
 
@@ -55,17 +56,34 @@ def is_padding(module: Any, mask: Any, states: Tensor) -> bool:
     return bool(torch.where(real, mask == 0, mask <= torch.finfo(mask.dtype).min).all() & real.any(-1).all())
 
 
-def segments_of(module: Any, mask: Tensor | None, states: Tensor, *, in_full: bool = False) -> Segments:
-    """`in_full` gives tiles with no padding the same form as the others."""
+def segments_of(module: Any, mask: Tensor | None, states: Tensor, *, may_read: bool) -> Segments:
     tiles, tokens, _ = states.shape
-    offsets = torch.arange(tiles + 1, dtype=torch.int32, device=states.device) * tokens
-    if mask is None and not in_full:
+    if may_read:
+        offsets = known_offsets([tile * tokens for tile in range(tiles + 1)], states.device)
+    else:
+        offsets = torch.arange(tiles + 1, dtype=torch.int32, device=states.device) * tokens
+    if mask is None:
         return Segments(offsets)
-    real = states.new_ones((tiles, tokens), dtype=torch.bool) if mask is None else real_tokens(mask)
+    real = real_tokens(mask)
     key_order = torch.argsort((~real).flatten().to(torch.uint8), stable=True)
     key_offsets = F.pad(real.sum(1).cumsum(0), (1, 0)).int()
+    if may_read:
+        key_offsets = known_offsets(key_offsets.tolist(), states.device)
     kept = real.reshape(-1, 1, 1).clone() if is_flash(attention_implementation(module.config)) else None
     return Segments(offsets, key_order, key_offsets, kept, mask)
+
+
+def in_full(module: Any, segments: Segments, states: Tensor) -> Segments:
+    """Tiles with no padding in the same form as the others, so that one graph serves both."""
+    if segments.key_order is not None:
+        return segments
+    count, found = states.shape[0] * states.shape[1], known(segments.offsets)
+    kept = (
+        states.new_ones((count, 1, 1), dtype=torch.bool) if is_flash(attention_implementation(module.config)) else None
+    )
+    # Another tensor, or Dynamo would note that the two are one. The op sees that their values are.
+    key_offsets = known_offsets(found.values, states.device) if found else segments.offsets.clone()
+    return Segments(segments.offsets, torch.arange(count, device=states.device), key_offsets, kept)
 
 
 @dataclass(frozen=True)
@@ -98,21 +116,18 @@ class Masked(Attention):
             return arguments | {"attention_mask": arguments["attention_mask"].mask}
         return arguments
 
-    def block_call(self, block: Any, states: Tensor, arguments: Arguments) -> BlockCall | None:
+    def block_call(self, block: Any, states: Tensor, arguments: Arguments, *, is_all_stock: bool) -> BlockCall | None:
         module = getattr(block, self.name)
-        segments = self._segments(module, states, arguments)
-        if segments.key_order is None:
-            segments = segments_of(module, None, states, in_full=True)
-        segments = segments._replace(mask=None)
+        segments = in_full(module, self._segments(module, states, arguments), states)
         # A batch of one would compile apart from a larger one, so all the tiles go as one row, if no layer can tell.
-        if all(map(inspection.has_stock_forward, block.modules())):
+        if is_all_stock or all(map(inspection.treats_tokens_alike, block.modules())):
             states = states.contiguous().view(1, -1, states.shape[2])
-        growing = [(x, 0) for x in segments if x is not None]
-        return BlockCall(states, {"attention_mask": segments}, [(states, 0), (states, 1), *growing])
+        return BlockCall(states, {"attention_mask": segments._replace(mask=None)})
 
     def growing(self, states: Tensor, arguments: Arguments) -> list[tuple[Tensor, int]]:
-        return [(states, 0), (states, 1)]
+        segments = arguments["attention_mask"] if self.is_vouched(arguments) else ()
+        return [(states, 0), (states, 1), *[(x, 0) for x in segments if x is not None]]
 
     def _segments(self, module: Any, states: Tensor, arguments: Arguments) -> Segments:
         mask: Any = arguments.get("attention_mask")
-        return mask if isinstance(mask, Segments) else segments_of(module, mask, states)
+        return mask if isinstance(mask, Segments) else segments_of(module, mask, states, may_read=is_readable(states))

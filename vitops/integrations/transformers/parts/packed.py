@@ -10,6 +10,7 @@ from vitops._internals.torch import assert_on_device
 from vitops.integrations.transformers.arguments import Arguments, is_set
 from vitops.integrations.transformers.parts.attention import Attention, BlockCall
 from vitops.integrations.transformers.tracing import is_readable
+from vitops.kernels.known_offsets import known_offsets
 from vitops.ops.attention import varlen_attention
 from vitops.ops.rotary_attention import rotary_attention
 
@@ -38,7 +39,7 @@ class Packed(Attention):
 
     def why_inexpressible(self, module: Any, arguments: Arguments) -> str | None:
         for name in KERNEL_KEYWORDS:
-            if is_set(arguments.get(name)):
+            if name in arguments and is_set(arguments[name]):
                 return f"it was given {name}"
         if self.is_vouched(arguments):
             return None
@@ -57,6 +58,8 @@ class Packed(Attention):
         offsets, scale, is_vouched = arguments["cu_seqlens"], getattr(module, self.scale), self.is_vouched(arguments)
         if not is_vouched and not is_readable(offsets):
             assert_on_device(offsets[-1] == q.shape[0], _UNCOVERED)
+        elif not is_vouched:
+            offsets = _known_copy(offsets)
         if self.rotates:
             cos, sin = arguments["position_embeddings"]
             if is_vouched or _repeat_their_halves(cos, sin):
@@ -74,7 +77,7 @@ class Packed(Attention):
             "cu_seqlens": offsets.unique_consecutive() if is_readable(offsets) else offsets,
         }
 
-    def block_call(self, block: Any, states: Tensor, arguments: Arguments) -> BlockCall | None:
+    def block_call(self, block: Any, states: Tensor, arguments: Arguments, *, is_all_stock: bool) -> BlockCall | None:
         # The block needs no other keyword, and each would add guards.
         keywords = {"cu_seqlens": arguments["cu_seqlens"], "max_seqlen": Vouched()}
         if self.rotates:
@@ -83,7 +86,8 @@ class Packed(Attention):
             tables = keywords.get("position_embeddings")
             if not is_readable(keywords["cu_seqlens"]) or (tables and not _repeat_their_halves(*tables)):
                 return None
-        return BlockCall(states, keywords, self.growing(states, keywords))
+            keywords["cu_seqlens"] = _known_copy(keywords["cu_seqlens"])
+        return BlockCall(states, keywords)
 
     def growing(self, states: Tensor, arguments: Arguments) -> list[tuple[Tensor, int]]:
         given = arguments.get("cu_seqlens"), *(arguments.get("position_embeddings") or ())
@@ -92,7 +96,12 @@ class Packed(Attention):
 
 def covers(offsets: Tensor, tokens: int) -> bool:
     values = offsets.tolist()
-    return len(values) > 1 and values[0] == 0 and values[-1] == tokens
+    return len(values) > 1 and values[0] == 0 and values[-1] == tokens and values == sorted(values)
+
+
+def _known_copy(offsets: Tensor) -> Tensor:
+    """Of offsets that cover the tokens, for kernels to trust. A user's code may still write to the original."""
+    return known_offsets(offsets.tolist(), offsets.device)
 
 
 def _are_tables(tables: Any, tokens: int, head_size: int) -> bool:

@@ -22,7 +22,9 @@ class _WithFrequencies:
         return getattr(self.module, name)
 
 
-def forward(module: Any, _: Notices, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def forward(module: Any, stock_forward: Any, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if type(module).forward is not stock_forward:
+        return type(module).forward(module, x, *args, **kwargs)
     return type(module).forward(_WithFrequencies(module, _unrounded(module, x.device)), x, *args, **kwargs)
 
 

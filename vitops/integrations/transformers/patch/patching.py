@@ -7,6 +7,7 @@ from vitops.integrations.transformers.families import Tower, find_towers
 from vitops.integrations.transformers.patch.forward import PatchedTower
 from vitops.integrations.transformers.patch.plan import Plan, foreign_parts
 from vitops.integrations.transformers.patch.verify import proved_plan
+from vitops.kernels.flash import flash_attn
 
 
 def patch_towers(model: nn.Module) -> list[tuple[Tower, PatchedTower]]:
@@ -14,6 +15,7 @@ def patch_towers(model: nn.Module) -> list[tuple[Tower, PatchedTower]]:
     if not towers:
         cause = f"{type(model).__name__} is not, and does not hold, a vision tower that vitops knows"
         raise _refusal(model, cause, "docs/models.md lists the families")
+    flash_attn.look_again()  # loading the model may have loaded a kernel
     plans = [_plan(tower) for tower in towers]  # before any of them changes
     results = [(tower, plan.apply(tower)) for tower, plan in zip(towers, plans, strict=True)]
     for tower, patched in results:

@@ -43,7 +43,7 @@ class Plan:
                 overrides.override(module, attention.forward, patched.attention)
             elif type(module) is self.rotaries.get(path):
                 rotary.refill_if_lost(module, patched.notices)
-                overrides.override(module, rotary.forward, patched.notices)
+                overrides.override(module, rotary.forward, stock_forward)
                 overrides.override(module, rotary.convert, patched.notices, CONVERT)
             elif type(module) in (nn.Conv2d, nn.Conv3d):
                 overrides.override(module, convolution.forward, stock_forward)

@@ -1,4 +1,4 @@
-"""The tile table. Nothing is tuned at run time, so a new size never costs a request a compile."""
+"""The tiles of the Triton kernels, unless `vitops tune` has found better. Nothing is tuned at run time."""
 
 from functools import cache
 from typing import NamedTuple

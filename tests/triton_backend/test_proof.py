@@ -1,0 +1,60 @@
+"""The check that the kernels pass before they serve."""
+
+import pytest
+import torch
+
+import vitops
+from tests.support.packs import DEVICE
+from tests.support.towers import one_warning
+from vitops.kernels.choice import registry
+from vitops.kernels.triton import attention, attention_backward, interpreter, launch, proof, rotary
+from vitops.testing import CASES
+
+BY_NAME = {case.name: case for case in CASES}
+KERNELS = [(attention, "ragged"), (attention, "fused, tail"), (attention_backward, "ragged"), (rotary, "rotary")]
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_new_gpu(repairs, own_registry, monkeypatch):
+    monkeypatch.setattr(proof, "_proved", set())
+    monkeypatch.setattr(proof, "failures", {})
+    assert registry.why_unavailable(registry.find("triton")) is None
+    if DEVICE == "cpu":
+        monkeypatch.setattr(interpreter, "is_interpreted", lambda: False)
+        monkeypatch.setattr("vitops.kernels.devices.why_not_a_recent_gpu", lambda device: None)
+        monkeypatch.setattr(launch, "tile_architecture", lambda device: "sm_90")
+    for name in ("cpu", "flash_attn", "cudnn", "torch_flash"):
+        del registry._backends[name]
+
+
+def explained(case):
+    return vitops.explain(getattr(torch.ops.vitops, case.op), *case.arguments(torch.bfloat16, DEVICE))
+
+
+@pytest.mark.parametrize(("module", "name"), KERNELS)
+def test_right_kernels_are_checked_once(monkeypatch, module, name):
+    calls, real = [], module.run
+    monkeypatch.setattr(module, "run", lambda call: calls.append(call) or real(call))
+    for _ in range(2):
+        BY_NAME[name].check(None, torch.bfloat16, DEVICE, backward=module is attention_backward)
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("fault", [lambda results: [1.1 * x for x in results], lambda results: results[9]])
+@pytest.mark.parametrize(("module", "name"), KERNELS)
+def test_a_kernel_that_is_wrong_or_raises_never_serves(monkeypatch, module, name, fault):
+    real = module.run
+    monkeypatch.setattr(module, "run", lambda call: fault(real(call)))
+    with one_warning("failed its check against SDPA"):
+        for _ in range(2):
+            BY_NAME[name].check(None, torch.bfloat16, DEVICE, backward=module is attention_backward)
+    assert "failed its check against SDPA" in explained(BY_NAME["ragged"]).reasons["triton"]
+
+
+def test_a_capture_puts_the_check_off(monkeypatch):
+    monkeypatch.setattr(attention, "run", lambda call: 1 / 0)
+    with monkeypatch.context() as capture:
+        capture.setattr("vitops.kernels.devices.is_capturing", lambda device: True)
+        assert explained(BY_NAME["ragged"]).backend == "triton"
+    with one_warning("ZeroDivisionError"):
+        assert explained(BY_NAME["ragged"]).backend == "sdpa"

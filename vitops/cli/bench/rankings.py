@@ -1,0 +1,28 @@
+"""The order of the backends on each shape of call, from a benchmark's results."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import inf
+
+from vitops.cli.bench.results import OURS, Result
+from vitops.kernels.choice.measured import shape_of
+from vitops.kernels.choice.tuning import Shape
+
+KERNELS = {"forward": "attention", "fused": "rotary_attention", "backward": "attention_backward"}
+
+
+def of(architecture: str, results: Sequence[Result]) -> dict[Shape, tuple[str, ...]]:
+    """The forced backends by their total time, among those that took all of a shape's jobs. One that failed is last."""
+    times: dict[Shape, list[dict[str, float]]] = defaultdict(list)
+    for result in results:
+        if result.work in KERNELS:
+            sizes = result.head_size, result.tokens, result.segments
+            forced = [each for each in result.entries if each.status != "skipped" and each.name.startswith(f"{OURS} ")]
+            seconds = {each.name.removeprefix(f"{OURS} "): each.seconds or inf for each in forced}
+            times[shape_of(architecture, KERNELS[result.work], result.dtype, *sizes)].append(seconds)
+    rows = {}
+    for shape, jobs in times.items():
+        totals = {name: sum(job[name] for job in jobs) for name in jobs[0] if all(name in job for job in jobs)}
+        if len(totals) > 1:
+            rows[shape] = tuple(sorted(totals, key=totals.__getitem__))
+    return rows

@@ -1,0 +1,106 @@
+"""A small pack against SDPA, before the kernels serve a kind of call on a GPU.
+
+They are compiled on the user's machine, by a compiler and for a chip that we may never have met.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitops.kernels import devices, reference
+from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryAttentionCall, RotaryCall
+
+# For both forward kernels, with blocks that are seen whole and blocks on an edge.
+_LENGTHS = (24, 0, 64, 150, 7)
+# Relative, in the 2-norm: several times bfloat16's rounding, and far below what a wrong kernel gives.
+_TOLERANCE = 0.02
+
+_proved: set[Hashable] = set()
+failures: dict[torch.device, str] = {}
+
+
+def _kind(call: Call) -> Hashable:
+    """What the kernels are compiled for. So the proof mostly compiles only what the call will need."""
+    tables = (call.cos.shape[-1], call.cos.dtype, call.interleaved) if hasattr(call, "cos") else ()
+    sizes = (call.xs[0].shape[-1], call.inverse) if isinstance(call, RotaryCall) else (call.q.shape[2], call.v.shape[2])
+    return type(call), call.device, call.dtype, sizes, tables
+
+
+def why_failed(call: Call, kernel: Callable[[Any], Sequence[Tensor]]) -> str | None:
+    """After one failure on a device, no kernel is trusted there. A capture allows no check, so none is made."""
+    if call.device not in failures and _kind(call) not in _proved and not devices.is_capturing(call.device):
+        try:
+            with torch.no_grad(), torch.autocast(call.device.type, enabled=False):
+                _check(call, kernel)
+            _proved.add(_kind(call))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the compiler, the loader and the driver each have errors of their own
+            cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+            failures[call.device] = f"failed its check against SDPA on {call.device} ({cause})"
+            warnings.warn(f"vitops: the triton backend {failures[call.device]}, so others serve", stacklevel=1)
+    return failures.get(call.device)
+
+
+def _check(like: Call, kernel: Callable[[Any], Sequence[Tensor]]) -> None:
+    sample, expected = _rotary_sample(like) if isinstance(like, RotaryCall) else _attention_sample(like)
+    for result, right in zip(kernel(sample), expected, strict=True):
+        error = ((result.cpu().double() - right).norm() / right.norm()).item()
+        if not error <= _TOLERANCE:
+            raise ValueError(f"a result is off by {error:.2g} of its size")
+
+
+def _noise(like: Tensor, *shapes: tuple[int, ...]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(len(shapes))
+    return [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(like) for shape in shapes]
+
+
+def _tables(like: Tensor, *rows: int) -> tuple[Tensor, Tensor]:
+    (angles,) = _noise(like, (*rows, like.shape[-1]))
+    return angles.cos(), angles.sin()
+
+
+def _exact(x: Tensor) -> Tensor:
+    return x.cpu().double()
+
+
+def _rotary_sample(like: RotaryCall) -> tuple[RotaryCall, Sequence[Tensor]]:
+    size, options = like.xs[0].shape[-1], (like.interleaved, like.inverse)
+    xs, tables = _noise(like.xs[0], (1, 37, 2, size), (1, 37, 1, size)), _tables(like.cos, 1, 37)
+    exact = RotaryCall(tuple(map(_exact, xs)), *map(_exact, tables), *options)  # type: ignore[call-arg, arg-type]
+    return RotaryCall(tuple(xs), *tables, *options), reference.rotary(exact)
+
+
+def _attention_sample(like: AttentionCall) -> tuple[AttentionCall, Sequence[Tensor]]:
+    size, v_size, tokens = like.q.shape[2], like.v.shape[2], sum(_LENGTHS)
+    q, k, v, grad_out = _noise(like.q, *[(tokens, 2, each) for each in (size, size, v_size, v_size)])
+    offsets = torch.tensor([0, *accumulate(_LENGTHS)], dtype=torch.int32, device=like.device)
+    fields = q, k, v, offsets, offsets, None, size**-0.5, (-1, -1)
+    exact_q, exact_k, exact_v = map(_exact, (q, k, v))
+    if isinstance(like, RotaryAttentionCall):
+        cos, sin = _tables(like.cos, tokens)
+        turn = RotaryCall((exact_q[None], exact_k[None]), _exact(cos)[None], _exact(sin)[None], like.interleaved, False)
+        exact_q, exact_k = (x[0] for x in reference.rotary(turn))
+        return RotaryAttentionCall(*fields, cos, sin, like.interleaved), _by_sdpa(exact_q, exact_k, exact_v)
+    out, lse = _by_sdpa(exact_q, exact_k, exact_v)
+    if not isinstance(like, AttentionBackwardCall):
+        return AttentionCall(*fields), (out, lse)
+    # Inside an op there is no autograd, so the gradients are the reference's, from SDPA's output.
+    on_host = offsets.cpu(), offsets.cpu(), *fields[5:]
+    exact = AttentionBackwardCall(exact_q, exact_k, exact_v, *on_host, out, lse, _exact(grad_out), None)
+    sample = AttentionBackwardCall(*fields, out.to(q), lse.to(q.device, torch.float32), grad_out, None)
+    return sample, reference.attention_backward(exact)
+
+
+def _by_sdpa(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """`out` and `lse`."""
+    segment = torch.arange(len(_LENGTHS), device="cpu").repeat_interleave(torch.tensor(_LENGTHS, device="cpu"))
+    visible = segment[:, None] == segment
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    scores = (q @ k.mT * q.shape[2] ** -0.5).masked_fill(~visible, -torch.inf)
+    return F.scaled_dot_product_attention(q, k, v, visible).transpose(0, 1), scores.logsumexp(2)
