@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -48,6 +49,8 @@ class Resources:
     registers: int  # for each thread
     spilled: int  # bytes of stack or scratch, for each thread
     instructions: dict[str, int]  # how often each one stands in the machine code
+    inner_loop: tuple[str, ...] = ()  # on NVIDIA, the instructions of the first loop that multiplies matrices
+    advice: str = ""  # what ptxas prints
 
     def fits(self, architecture: str) -> bool:
         return self.shared_memory <= SHARED_MEMORY[architecture] and self.tensor_memory <= _TENSOR_MEMORY_COLUMNS
@@ -91,7 +94,28 @@ def resources(kernel: Any, *, disassemble: bool = False) -> Resources:
         patterns = r"REG:(\d+)", r"STACK:(\d+)", r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)"
     registers, spilled = (int(re.findall(pattern, usage)[0]) for pattern in patterns[:2])
     memory = kernel.metadata.shared, getattr(kernel.metadata, "tmem_size", None) or 0
-    return Resources(kernel.name, *memory, registers, spilled, Counter(re.findall(patterns[2], code)))
+    more = (_inner_loop(code), _advice(kernel)) if disassemble and "cubin" in kernel.asm else ()
+    return Resources(kernel.name, *memory, registers, spilled, Counter(re.findall(patterns[2], code)), *more)
+
+
+def _inner_loop(sass: str) -> tuple[str, ...]:
+    code = {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)}
+    for end, text in code.items():
+        if jump := re.search(r"BRA.*0x([0-9a-f]+)", text):
+            body = tuple(each for address, each in code.items() if int(jump[1], 16) <= address <= end)
+            if any("MMA" in each for each in body):
+                return body
+    return ()
+
+
+def _advice(kernel: Any) -> str:
+    """Triton drops it. Only sm_90 has the matrix instructions that ptxas may serialise."""
+    if kernel.metadata.target.arch != 90:
+        return ""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
 def _cuobjdump(kernel: Any, option: str) -> str:

@@ -142,7 +142,7 @@ def test_fastest_right_setting_counts(monkeypatch):
         return lambda: work
 
     settings = {"slow": setting(0.5, 0.0), "wrong": setting(0.125, 1.0), "fast": setting(0.25, 0.0)}
-    race = Race(CPU, lambda results: results[0].item(), 0.1, max_runs=50, with_launches=False)
+    race = Race(CPU, lambda results: results[0].item(), 0.1, max_runs=50)
     peer, very_slow = race.run({"peer": settings, "very slow": {"": setting(8.0, 0.0)}})
     assert (peer.note, peer.seconds, peer.runs) == ("fast", 0.25, 8)
     assert (very_slow.seconds, very_slow.runs) == (8.0, 1)
@@ -153,7 +153,7 @@ def test_memory_counts_scratch_and_not_outputs():
         scratch = torch.ones(10_000_000)
         return [scratch[:2_000_000].clone()]
 
-    (entry,) = Race(CPU, lambda results: 0, 1, max_runs=1, with_launches=False).run({"ours": {"": lambda: work}})
+    (entry,) = Race(CPU, lambda results: 0, 1, max_runs=1).run({"ours": {"": lambda: work}})
     if entry.memory_bytes is None:
         pytest.skip("this system does not report peak resident memory")
     assert entry.memory_bytes == pytest.approx(40e6, abs=4e6)

@@ -11,7 +11,6 @@ from vitops.cli import main
 from vitops.cli.check import plan, tasks
 from vitops.kernels import reference
 from vitops.kernels.choice import registry
-from vitops.testing import CASES
 
 
 def check(capsys, *arguments):
@@ -114,7 +113,7 @@ def test_backend_is_checked_on_the_first_device_that_it_serves(monkeypatch, serv
     planned = list(
         plan.for_backend(registry.find("sdpa"), [torch.device("meta"), torch.device("cpu")], [torch.float32])
     )
-    assert [task.device.type for task in planned] == [served] * 2 * len(CASES)
+    assert {task.device.type for task in planned} == {served}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no GPU")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tools.survey_tiles import survey
-from tools.triton_compile import compile_all, count_kernels
+from tools.triton_compile import SHARED_MEMORY, compile_all, count_kernels
 from vitops.cli.tune.tiles import spelled
 from vitops.kernels.choice import tiles
 
@@ -37,6 +37,8 @@ def test_the_main_shapes_on_sm_90(compiler, head_size):
     for kernel in kernels:
         assert kernel.spilled == 0, kernel.kernel
         assert kernel.fits("sm_90"), kernel.kernel
+        assert "registers" in kernel.advice
+        assert "serialized" not in kernel.advice, kernel.kernel
         assert count(kernel, r"LDG(STS)?\..*128"), f"{kernel.kernel} has no 16-byte load"
         assert not count(kernel, r"(LDG|STG).*[US]16"), f"{kernel.kernel} moves single elements"
     for kernel in kernels[:-1]:
@@ -50,6 +52,18 @@ def test_the_main_shapes_on_sm_90(compiler, head_size):
     for kernel, tile in ((long, row.long), (fused, row.short)):
         assert 2 * 32 * tile.warps * kernel.registers <= 2**16
         assert 2 * kernel.shared_memory <= 226 * 1024
+    # A multiprocessor has four schedulers, and its tensor cores do 4,096 operations a cycle.
+    assert len(long.inner_loop) * row.long.warps / 4 < 4 * row.long.rows * row.long.visited * 80 / 4096
+    assert any("HGMMA" in each for each in long.inner_loop)
+
+
+@pytest.mark.parametrize("head_size", [80, 128])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89"])
+def test_two_long_programs_share_a_multiprocessor(compiler, architecture, head_size):
+    [kernel] = compiler(compile_all, architecture, torch.bfloat16, head_size, only="long_kernel")
+    tile = tiles.TABLE[tiles.key(architecture, torch.bfloat16, head_size)].long
+    assert 2 * 32 * tile.warps * kernel.registers <= 2**16
+    assert 2 * kernel.shared_memory < SHARED_MEMORY[architecture]
 
 
 def test_new_token_and_segment_counts_compile_nothing(compiler):

@@ -72,7 +72,6 @@ in_func_transform = Private(
 _NO_PASS = "compiled blocks go without the Inductor pass of vitops"
 graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", _NO_PASS)
 mode_options = Private("torch._inductor:list_mode_options", _NO_PASS)
-_donated_buffer = Private("torch._functorch.config:donated_buffer", "a compiled backward may refuse retain_graph=True")
 list_options = Private("torch._inductor:list_options", "training on a GPU may compile again for a large image")
 _size_oblivious = Private(
     "torch.fx.experimental._config:backed_size_oblivious", "a program cannot be exported for every size"
@@ -80,16 +79,11 @@ _size_oblivious = Private(
 
 
 def graphs_allowed() -> Callable[[int], AbstractContextManager[Any]]:
+    """Graphs that are compiled inside also go without the profiler's mark on Dynamo's own work, which adds to it."""
     if dynamo_config.or_else(None) is None:
         return nullcontext
-    return lambda count: torch._dynamo.config.patch(recompile_limit=count)
-
-
-def keeping_saved_tensors() -> Callable[[], AbstractContextManager[Any]]:
-    """A compiled backward would otherwise reuse their memory, and so could run only once."""
-    if _donated_buffer.or_else(None) is None:
-        return nullcontext
-    return lambda: torch._functorch.config.patch(donated_buffer=False)
+    unmarked = {"record_runtime_overhead": False} if hasattr(torch._dynamo.config, "record_runtime_overhead") else {}
+    return lambda count: torch._dynamo.config.patch(recompile_limit=count, **unmarked)
 
 
 def is_from_compiling(error: BaseException, dynamo_error: Any) -> bool:
@@ -160,6 +154,7 @@ pytree = Private("torch.utils._pytree", _NO_OPCHECK)
 # The public setter imports Inductor, which takes seconds.
 set_deterministic = Private("torch._C:_set_deterministic_algorithms", "the conformance cases start more slowly")
 keep_gpu_busy = Private("torch.cuda:_sleep", "the GPU cannot be timed or its streams checked")
+functorch_config = Private("torch._functorch.config", "the backward pass cannot be timed")
 dynamo_counters = Private("torch._dynamo.utils:counters", "the demo cannot count graphs")
 set_logs = Private("torch._logging:set_logs", "the compiler's log is shown")
 

@@ -37,7 +37,7 @@ def repaired() -> Iterator[None]:
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
-        for repairs in (_bfloat16, _bounds, _overflow, _language):
+        for repairs in (_bfloat16, _fused_multiply_add, _bounds, _overflow, _language):
             for owner, name, replacement in repairs(interpreter, np):
                 stack.enter_context(patch.object(owner, name, replacement))
         stack.enter_context(patch.object(state, "is_repaired", True))
@@ -69,6 +69,17 @@ def _bfloat16(interpreter: Any, np: Any) -> _Repairs:
     yield builder, "cast_impl", cast_impl
     yield builder, "binary_op", binary_op
     yield builder, "create_dot", lambda self, x, y, *rest: dot(self, widened(x), widened(y), *rest)
+
+
+def _fused_multiply_add(interpreter: Any, np: Any) -> _Repairs:
+    """Round once, as a GPU does."""
+
+    def create_fma(self: Any, x: Any, y: Any, z: Any) -> Any:
+        return interpreter.TensorHandle(
+            (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
+
+    yield interpreter.InterpreterBuilder, "create_fma", create_fma
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

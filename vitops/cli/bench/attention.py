@@ -120,15 +120,10 @@ def _as_work(work: str, pack: Pack, grad_out: Tensor | None, prepare: Callable[[
     attend = prepare(pack)
     q, k, v = (x.detach().requires_grad_(grad_out is not None) for x in pack.qkv.unbind(1))
     if work == "backward":
-        keeping_saved_tensors = internals.keeping_saved_tensors()
-        with keeping_saved_tensors():
-            out = attend(q, k, v)
-
-        def backward() -> Sequence[Tensor]:
-            with keeping_saved_tensors():
-                return torch.autograd.grad(out, (q, k, v), grad_out, retain_graph=True)
-
-        return backward
+        # A compiled backward may otherwise reuse its saved tensors' memory, and so run only once.
+        keeping_saved_tensors = internals.functorch_config.get().patch(donated_buffer=False)
+        out = keeping_saved_tensors(attend)(q, k, v)
+        return keeping_saved_tensors(lambda: torch.autograd.grad(out, (q, k, v), grad_out, retain_graph=True))
     if work == "training":
         return lambda: (out := attend(q, k, v), *torch.autograd.grad(out, (q, k, v), grad_out))
     return lambda: (attend(q, k, v),)

@@ -69,7 +69,9 @@ class Trial:
             return [partial(attention.run, RotaryAttentionCall(*windows, *tables))]
         if kernel == "long":
             return [partial(attention.run, AttentionCall(*pages))]
-        calls = [(*each, *attention.run(AttentionCall(*each)), torch.randn_like(q), None) for each in (windows, pages)]
+        calls: list[Any] = [
+            (*each, *attention.run(AttentionCall(*each)), torch.randn_like(q), None) for each in (windows, pages)
+        ]
         return [partial(attention_backward.run, AttentionBackwardCall(*call)) for call in calls]
 
 

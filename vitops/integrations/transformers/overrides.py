@@ -67,7 +67,8 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
     """So does a shallow copy, which therefore goes without them."""
-    constructor, *rest = type(module).__reduce_ex__(module, max(protocol, 2))
+    reduced: Any = type(module).__reduce_ex__(module, max(protocol, 2))
+    constructor, *rest = reduced
     return _blank if constructor is copyreg.__newobj__ else constructor, *rest  # type: ignore[attr-defined]
 
 

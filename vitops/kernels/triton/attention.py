@@ -15,12 +15,11 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
 from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
 from vitops.kernels.known_offsets import known
-from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program
+from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program, whole_blocks
 from vitops.kernels.triton.launch import (
     PACK_ARGUMENTS,
     Launch,
@@ -36,6 +35,7 @@ from vitops.kernels.triton.pieces import (
     inner_products,
     load,
     only_if,
+    rows_after,
     rows_at,
     scaled,
     spans_of,
@@ -51,9 +51,9 @@ from vitops.meta.rotary import rotary_outputs
 LOG2_E = tl.constexpr(log2(e))
 # The running maximum starts here: from -inf, a row that has seen no key yet would give NaN.
 _LOWEST = tl.constexpr(-3e38)
-# Under a register cap, what triton 3.9 hoists out of the loop over keys is spilled. To work it out again in each
-# step costs 5% more instructions.
-_HOISTING_SPILLS = TorchVersion(triton.__version__) >= "3.9"
+_EDGE_BLOCK = 32  # with more keys, the masks of an edge would spill registers
+_COARSE = tl.constexpr(2.0**22)
+_EXPONENT = tl.constexpr(0x7F800000)
 
 
 @triton.jit
@@ -61,6 +61,29 @@ def _softmax_terms(scores, peak, scale):
     """The new row maximum, and exp(scale * (scores - maximum)). Subtracting first is exact near the maximum."""
     peak = tl.maximum(peak, tl.max(scores, 1))
     return peak, tl.exp2((scores - peak[:, None]) * (scale * LOG2_E))
+
+
+@triton.jit
+def _fused_softmax_terms(scores, peak, scale):
+    """As `_softmax_terms`, in one instruction less a score. It adds an error of half a last place of the maximum."""
+    peak, factor = tl.maximum(peak, tl.max(scores, 1)), scale * LOG2_E
+    # Where that would reach whole powers of two, scores are too coarse to weigh, and an exact product matters more.
+    power_of_two = (tl.cast(factor, tl.int32, bitcast=True) & _EXPONENT).to(tl.float32, bitcast=True)
+    factors = tl.where(tl.abs(peak * factor) < _COARSE, factor, power_of_two)
+    shifts = -tl.maximum(peak * factors, _LOWEST)
+    return peak, tl.exp2(tl.fma(scores, factors[:, None], shifts[:, None]))
+
+
+@triton.jit
+def _step(weighted, peak, total, scores, v_rows, scale, V_SPANS: tl.constexpr, PRECISION: tl.constexpr):
+    """The running softmax, after one more block of keys."""
+    if v_rows[0].dtype.element_ty == tl.float32:
+        new_peak, terms = _softmax_terms(scores, peak, scale)
+    else:
+        new_peak, terms = _fused_softmax_terms(scores, peak, scale)
+    decay = tl.exp2((peak - new_peak) * (scale * LOG2_E))
+    total = total * decay + tl.sum(terms, 1)
+    return add_weighted(scaled(weighted, decay), terms, load(v_rows, V_SPANS), PRECISION), new_peak, total
 
 
 @triton.jit
@@ -120,7 +143,7 @@ def long_kernel(
     q, k, v, out, lse,
     cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale,
     SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr,
-    SHORT: tl.constexpr, BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, RECOMPUTE: tl.constexpr,
+    SHORT: tl.constexpr, BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, EDGE_BLOCK: tl.constexpr,
 ):  # fmt: skip
     query_side, key_side = Side(cu_seqlens, tokens, left), Side(cu_seqlens_k, keys, right)
     row, tile_end, head, segment, count = tile_of_program(query_side, heads, segments, BLOCK)
@@ -132,16 +155,29 @@ def long_kernel(
             weighted = zeros(BLOCK, V_SPANS)
             peak = tl.full((BLOCK,), _LOWEST, tl.float32)
             total = tl.full((BLOCK,), 0.0, tl.float32)
-            for visited in tl.range(chunk.visit_first, chunk.visit_end, KEY_BLOCK, disable_licm=RECOMPUTE):
-                key_rows = visited + tl.arange(0, KEY_BLOCK)
+            # The blocks that every row sees whole need no mask, and their addresses differ by a constant.
+            whole_first, whole_end = whole_blocks(chunk, KEY_BLOCK)
+            first_rows = whole_first + tl.arange(0, KEY_BLOCK)
+            k_rows, v_rows = (
+                rows_at(k, (first_rows, head // group), None),
+                rows_at(v, (first_rows, head // group), None),
+            )
+            for ahead in tl.range(0, whole_end - whole_first, KEY_BLOCK):
+                scores = inner_products(queries, load(rows_after(k, k_rows, ahead), SPANS), PRECISION)
+                weighted, peak, total = _step(
+                    weighted, peak, total, scores, rows_after(v, v_rows, ahead), scale, V_SPANS, PRECISION
+                )
+            skipped = whole_end - whole_first
+            for edge in tl.range(
+                chunk.visit_first, chunk.visit_end - skipped, EDGE_BLOCK, num_stages=1, disable_licm=True
+            ):
+                visited = tl.where(edge < whole_first, edge, edge + skipped)
+                key_rows = visited + tl.arange(0, EDGE_BLOCK)
                 key_inside = key_rows < chunk.visit_end
                 keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
                 scores = hide_unseen(inner_products(queries, keys_, PRECISION), chunk, visited)
-                new_peak, terms = _softmax_terms(scores, peak, scale)
-                decay = tl.exp2((peak - new_peak) * (scale * LOG2_E))
-                peak, total = new_peak, total * decay + tl.sum(terms, 1)
-                values = load(rows_at(v, (key_rows, head // group), key_inside), V_SPANS)
-                weighted = add_weighted(scaled(weighted, decay), terms, values, PRECISION)
+                v_rows_ = rows_at(v, (key_rows, head // group), key_inside)
+                weighted, peak, total = _step(weighted, peak, total, scores, v_rows_, scale, V_SPANS, PRECISION)
             _store_results(out, lse, weighted, peak, total, chunk, head, tokens, scale, V_SPANS)
         row, segment = chunk.segment_end, chunk.segment + 1
 
@@ -184,7 +220,6 @@ def _launches(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: 
         arguments = *map(view_of, (q, k, v, out)), lse, *rotary, *pack, scale, *head_layout, dot_precision, short.rows
         yield Launch(short_kernel, -(-tokens // short.rows) * heads, short, arguments)
     if has_long:
-        constants = spans, v_spans, dot_precision, short.rows, long.rows, long.visited
-        recompute = _HOISTING_SPILLS and long.registers is not None
-        arguments = *map(view_of, (long_q, long_k, v, out)), lse, *pack, scale, *constants, recompute
+        constants = spans, v_spans, dot_precision, short.rows, long.rows, long.visited, min(long.visited, _EDGE_BLOCK)
+        arguments = *map(view_of, (long_q, long_k, v, out)), lse, *pack, scale, *constants
         yield Launch(long_kernel, -(-tokens // long.rows) * heads, long, arguments)

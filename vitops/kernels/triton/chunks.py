@@ -113,6 +113,16 @@ def result_rows(chunk, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def whole_blocks(chunk, BLOCK: tl.constexpr):
+    """The range of those blocks of the other side, counted from `visit_first`, that every row sees whole."""
+    span = chunk.visit_end - chunk.visit_first
+    before = tl.minimum(tl.maximum(chunk.end - 1 + chunk.low - chunk.visit_first, 0), span)
+    first = chunk.visit_first + (before + (BLOCK - 1)) // BLOCK * BLOCK
+    seen = tl.minimum(chunk.visit_end, chunk.first + chunk.high + 1) - first
+    return first, first + tl.maximum(seen, 0) // BLOCK * BLOCK
+
+
+@triton.jit
 def hide_unseen(scores, chunk, visited):
     """-inf wherever a row of the chunk does not see the row of the other side, counted from `visited`."""
     ROWS: tl.constexpr = scores.shape[0]

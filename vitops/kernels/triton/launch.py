@@ -4,7 +4,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from vitops.kernels import devices
 from vitops.kernels.calls import AttentionCall, widest_head
@@ -15,6 +17,8 @@ from vitops.kernels.triton.pieces import View
 # The attention kernels' integers. Triton would otherwise compile again for 1 and for multiples of 16.
 PACK_ARGUMENTS = ["cu_seqlens", "cu_seqlens_k", "segments", "tokens", "keys", "left", "right", "heads", "group"]
 _MAX_PLANS = 256
+# With a second stage, ptxas makes each matrix instruction of `grad_q` wait for the one before (warning C7515).
+_STAGES_SERIALISE = TorchVersion(triton.__version__) < "3.8"
 
 
 class Launch(NamedTuple):
@@ -67,7 +71,7 @@ def _launch_and_plan(
         return
     plan = []
     for (_, programs, _, arguments), compiled in started:
-        holes = [(place, places[id(x)], ()) for place, x in enumerate(arguments) if isinstance(x, Tensor)]
+        holes: list[Any] = [(place, places[id(x)], ()) for place, x in enumerate(arguments) if isinstance(x, Tensor)]
         holes += [(place, places[id(x.data)], x[1:]) for place, x in enumerate(arguments) if isinstance(x, View)]
         template = [None if isinstance(x, Tensor | View) else x for x in arguments]
         plan.append(_Replay(compiled[programs, 1, 1], template, holes))
@@ -94,7 +98,11 @@ def tile_architecture(device: torch.device) -> str:
 def tiles_at(device: torch.device, dtype: torch.dtype, head_size: int) -> tiles.Tiles:
     tuned = tuning.current(device).tiles
     row = tuned.get((str(dtype).removeprefix("torch."), head_size)) if tuned else None
-    return row or tiles.TABLE[tiles.key(tile_architecture(device), dtype, head_size)]
+    if row:
+        return row
+    architecture = tile_architecture(device)
+    row = tiles.TABLE[tiles.key(architecture, dtype, head_size)]
+    return row._replace(grad_q=row.grad_q._replace(stages=1)) if _STAGES_SERIALISE and architecture == "sm_90" else row
 
 
 def tiles_for(call: AttentionCall) -> tiles.Tiles:

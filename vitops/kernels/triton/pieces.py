@@ -46,12 +46,21 @@ def view_of(x: Tensor) -> View:
 
 @triton.jit
 def rows_at(view, indices, mask):
-    """The rows `view[*indices]`, for `load` and `store`. Only those in `mask` are ever touched."""
+    """The rows `view[*indices]`, for `load` and `store`. Only those in `mask`, if any, are ever touched."""
     ITEM_SIZE: tl.constexpr = view.data.dtype.element_ty.primitive_bitwidth // 8
     pointers = view.data
     for dim in tl.static_range(len(indices) - 1, -1, -1):  # a scalar head goes first, and is added once
         pointers = pointers + indices[dim].to(tl.int64) * (view.row_strides[dim] // ITEM_SIZE)
+    if mask is None:
+        mask = tl.full(pointers.shape, True, tl.int1)
     return pointers[:, None], view.channel_stride, mask[:, None]
+
+
+@triton.jit
+def rows_after(view, rows, count):
+    """The rows of `view` that lie `count` tokens after `rows`."""
+    ITEM_SIZE: tl.constexpr = view.data.dtype.element_ty.primitive_bitwidth // 8
+    return rows[0] + tl.cast(count, tl.int64) * (view.row_strides[0] // ITEM_SIZE), rows[1], rows[2]
 
 
 @triton.jit

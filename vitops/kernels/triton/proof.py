@@ -26,9 +26,13 @@ failures: dict[torch.device, str] = {}
 
 def _kind(call: Call) -> Hashable:
     """What the kernels are compiled for. So the proof mostly compiles only what the call will need."""
-    tables = (call.cos.shape[-1], call.cos.dtype, call.interleaved) if hasattr(call, "cos") else ()
+    tables = (
+        (call.cos.shape[-1], call.cos.dtype, call.interleaved)
+        if isinstance(call, RotaryCall | RotaryAttentionCall)
+        else ()
+    )
     sizes = (call.xs[0].shape[-1], call.inverse) if isinstance(call, RotaryCall) else (call.q.shape[2], call.v.shape[2])
-    return type(call), call.device, call.dtype, sizes, tables
+    return type(call).__name__, call.device, call.dtype, sizes, tables
 
 
 def why_failed(call: Call, kernel: Callable[[Any], Sequence[Tensor]]) -> str | None:

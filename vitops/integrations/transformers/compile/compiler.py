@@ -25,7 +25,6 @@ _MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-
 
 _serial = count()
 _graphs_allowed = internals.graphs_allowed()
-_keeping_saved_tensors = internals.keeping_saved_tensors()
 
 
 class Compiler:
@@ -56,11 +55,11 @@ class Compiler:
         if kind not in self._warm:
             with self._first_pass:
                 if kind not in self._warm:
-                    with _graphs_allowed(_MAX_GRAPHS), _keeping_saved_tensors():
+                    with _graphs_allowed(_MAX_GRAPHS):
                         yield
                     self._warm.add(kind)
                     return
-        with _graphs_allowed(_MAX_GRAPHS), _keeping_saved_tensors():
+        with _graphs_allowed(_MAX_GRAPHS):
             yield
 
 

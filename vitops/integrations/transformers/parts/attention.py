@@ -65,6 +65,9 @@ class Attention(ABC):
     def growing(self, states: Tensor, arguments: Arguments) -> list[tuple[Tensor, int]]:
         """Each tensor and dimension of a block's arguments that grows with the input."""
 
+    def is_known_expressible(self, arguments: Arguments) -> bool:
+        return False
+
     def project(self, module: Any, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each `[..., H, D]`."""
         heads = [getattr(module, name)(states).unflatten(-1, (-1, module.head_dim)) for name in self.projections]
@@ -123,7 +126,8 @@ def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:
     if arguments is None:
         return type(module).forward(module, *args, **kwargs)
     states = arguments[patched.names[0]]
-    if cause := patched.why_stock(module, arguments, is_observed=not attention.is_vouched(arguments)):
+    is_known = attention.is_known_expressible(arguments)
+    if not is_known and (cause := patched.why_stock(module, arguments, not attention.is_vouched(arguments))):
         patched.notices.give(RUNS_AS_STOCK, cause)
         return type(module).forward(module, **attention.as_stock(arguments))
     out = getattr(module, attention.output)(attention.attend(module, states, arguments))

@@ -29,6 +29,11 @@ class Vouched(NamedTuple):
     would take a read of the values, which a tracer cannot make and a GPU must wait for.
     """
 
+    is_expressible: bool = False  # a compiled block has found that out, so its graph needs no guards on it
+
+
+_EXPRESSIBLE = Vouched(is_expressible=True)
+
 
 @dataclass(frozen=True)
 class Packed(Attention):
@@ -36,6 +41,9 @@ class Packed(Attention):
 
     def is_vouched(self, arguments: Arguments) -> bool:
         return isinstance(arguments.get("max_seqlen"), Vouched)
+
+    def is_known_expressible(self, arguments: Arguments) -> bool:
+        return self.is_vouched(arguments) and arguments["max_seqlen"].is_expressible
 
     def why_inexpressible(self, module: Any, arguments: Arguments) -> str | None:
         for name in KERNEL_KEYWORDS:
@@ -79,7 +87,7 @@ class Packed(Attention):
 
     def block_call(self, block: Any, states: Tensor, arguments: Arguments, *, is_all_stock: bool) -> BlockCall | None:
         # The block needs no other keyword, and each would add guards.
-        keywords = {"cu_seqlens": arguments["cu_seqlens"], "max_seqlen": Vouched()}
+        keywords = {"cu_seqlens": arguments["cu_seqlens"], "max_seqlen": _EXPRESSIBLE}
         if self.rotates:
             keywords["position_embeddings"] = tuple(arguments["position_embeddings"])
         if not self.is_vouched(arguments):
