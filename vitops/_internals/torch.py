@@ -83,7 +83,7 @@ def graphs_allowed() -> Callable[[int], AbstractContextManager[Any]]:
     if dynamo_config.or_else(None) is None:
         return nullcontext
     unmarked = {"record_runtime_overhead": False} if hasattr(torch._dynamo.config, "record_runtime_overhead") else {}
-    return lambda count: torch._dynamo.config.patch(recompile_limit=count, **unmarked)
+    return lambda count: torch._dynamo.config.patch({"recompile_limit": count, **unmarked})
 
 
 def is_from_compiling(error: BaseException, dynamo_error: Any) -> bool:
