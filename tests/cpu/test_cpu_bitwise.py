@@ -53,6 +53,15 @@ def test_thread_count(offsets, window, dtype, set_threads):
         assert_same(results(tensors, offsets, window), expected)
 
 
+@pytest.mark.parametrize("window", WINDOWS, ids=str)
+def test_thread_count_where_sums_are_set_aside(window, isa, set_threads):
+    tensors = draw(2200, torch.float32, head_size=8)
+    set_threads(1)
+    expected = results(tensors, [0, 2200], window)
+    set_threads(7)
+    assert_same(results(tensors, [0, 2200], window), expected)
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_fused_rotary_is_rotary_then_attention(interleaved, dtype, set_threads):
     q, k, v, _ = draw(300, dtype, heads=4, key_heads=4)

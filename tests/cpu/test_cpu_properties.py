@@ -9,27 +9,14 @@ from hypothesis import strategies as st
 from tests.support import drawn
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall
 from vitops.kernels.cpu import abi
-from vitops.testing import _attention_case
 from vitops.testing import _oracle as oracle
+from vitops.testing._accuracy import assert_accurate
 
 TOKENS = 70
 EDGES = [-(2**63), -(2**31), -1, TOKENS + 1, 2**31 - 1, 2**32, 2**32 + 5, 2**63 - 1]
 
 
-def assert_within_roundings(result, exact, dtype):
-    largest = max([1.0, *exact[exact.isfinite()].abs().tolist()])
-    roundings = 32 if dtype == torch.float32 else 6
-    torch.testing.assert_close(result.double(), exact, rtol=0, atol=roundings * torch.finfo(dtype).eps * largest)
-
-
-def test_attention(dtype, monkeypatch):
-    """Looks for a wrong index. On a few numbers the ratio of two errors is chance, so the bound is in roundings."""
-
-    def judge(name, result, exact, *_):
-        assert_within_roundings(result, exact, max(dtype, result.dtype, key=lambda each: torch.finfo(each).eps))
-
-    monkeypatch.setattr(_attention_case, "assert_accurate", judge)
-
+def test_attention(dtype):
     @drawn.for_all(drawn.attention_cases())
     def _(case):
         case.check("cpu", dtype)
@@ -71,7 +58,10 @@ def test_any_offsets_given_straight_to_the_library_are_refused_or_served(dtype):
         with refused_unless(good):
             out, _ = abi.attention(AttentionCall(*fields))
             lengths = [tuple(each.diff().tolist()) for each in given]
-            assert_within_roundings(out, oracle.attention(*[x.double()] * 3, *lengths, 0.3, window=window)[0], dtype)
+            exact, pytorch = (
+                oracle.attention(*[each] * 3, *lengths, 0.3, window=window)[0] for each in (x.double(), x)
+            )
+            assert_accurate("out", out, exact, pytorch)
         with refused_unless(good):
             abi.attention_backward(AttentionBackwardCall(*fields, x, lse, x, lse))
         with refused_unless(is_good(given[0])):

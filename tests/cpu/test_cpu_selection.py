@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import vitops
+from vitops._internals import torch as internals
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import library, products
 
@@ -14,6 +15,10 @@ def explain(queries, keys=None, dtype=torch.bfloat16, **options):
     q_offsets, k_offsets = (torch.tensor([0, *lengths]).cumsum(0) for lengths in (queries, keys or queries))
     q, k = (torch.ones(int(offsets[-1]), 2, 8, dtype=dtype) for offsets in (q_offsets, k_offsets))
     return vitops.explain(vitops.varlen_attention, q, k, k, q_offsets, k_offsets if keys else None, **options)
+
+
+def stage(monkeypatch, private, value):
+    monkeypatch.setitem(vars(private), "_found", value)
 
 
 @pytest.fixture
@@ -42,9 +47,9 @@ def test_declines(processor):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch cannot use AMX")
 def test_long_segments_go_to_amx(processor, monkeypatch):
     processor("avx512_bf16", amx=[torch.bfloat16])
-    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
+    stage(monkeypatch, internals.may_use_amx, lambda: False)
     assert explain([1000]).backend == "cpu"
-    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: True)
+    stage(monkeypatch, internals.may_use_amx, lambda: True)
     padded = explain([1000, *[0] * 250])
     assert padded.backend == "sdpa"
     assert "AMX" in padded.reasons["cpu"]
@@ -71,8 +76,8 @@ def test_long_segments_go_to_amx(processor, monkeypatch):
 def test_where_bfloat16_products_are_slower_than_float32(fastest, has_kernel, amx, slower, loaded, monkeypatch):
     monkeypatch.setattr(loaded, "fastest_isa", library.ISAS.index(fastest))
     monkeypatch.setattr(loaded, "amx_dtypes", set() if amx == "absent" else {torch.bfloat16})
-    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: amx == "allowed")
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_kernel)
+    stage(monkeypatch, internals.may_use_amx, lambda: amx == "allowed")
+    stage(monkeypatch, internals.has_bfloat16_products, lambda: has_kernel)
     assert (torch.bfloat16 in products.dtypes_slower_than_float32()) == slower
 
 
@@ -82,7 +87,7 @@ def test_without_the_library_onednn_is_trusted(name, monkeypatch, tmp_path):
     (tmp_path / "damaged.so").write_text("not a library")
     monkeypatch.setattr(library, "load", lambda: library.Library(tmp_path / name))
     monkeypatch.setattr(registry, "_unavailable", {})
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    stage(monkeypatch, internals.has_bfloat16_products, lambda: True)
     assert torch.bfloat16 not in products.dtypes_slower_than_float32()
 
 
@@ -97,6 +102,28 @@ def test_few_queries_on_many_keys(processor):
     assert explain([1] * 50, [20] * 50, dtype=torch.float32).backend == "cpu"
     assert explain([64, 1], [900, 700], dtype=torch.float32).backend == "cpu"
     assert explain([0, 5], [900, 0], dtype=torch.float32).backend == "cpu"
+
+
+def test_under_deterministic_algorithms_other_segments_cannot_tip_the_choice(processor):
+    torch.manual_seed(0)
+    q, k = torch.randn(41, 2, 8), torch.randn(9040, 2, 8)
+
+    def first_segment(count):
+        offsets = (torch.tensor(each[: count + 1]) for each in ([0, 40, 41], [0, 40, 9040]))
+        return vitops.varlen_attention(q, k, k, *offsets)[:40]
+
+    assert not torch.equal(first_segment(1), first_segment(2))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert torch.equal(first_segment(1), first_segment(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_struct_of_another_size(monkeypatch):
+    monkeypatch.setattr(library.structs, "ALL", library.structs.ALL[::-1])
+    with pytest.raises(library.UnavailableError, match="structs"):
+        library.Library(library.PATH)
 
 
 def test_the_default_instruction_set_is_the_widest_except_on_recent_intel_cores(loaded, monkeypatch):

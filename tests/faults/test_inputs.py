@@ -147,3 +147,13 @@ def test_a_compiled_call_follows_new_offsets_and_hints(attend, device):
         for lengths in ((16, 0, 0), (1, 4, 11)):
             cu_seqlens[1:] = torch.tensor(lengths).cumsum(0)
             assert_right(compiled(q, k, v, cu_seqlens, max_seqlen=max(lengths)), q, k, v, lengths)
+
+
+@pytest.mark.parametrize("tokens", [5, 130])
+def test_a_query_whose_scores_are_all_minus_infinity(each_backend, tokens):
+    if each_backend.library:
+        pytest.skip("a flash kernel gives such a row an lse of its own choosing")
+    q, k, v = torch.ones(3, tokens, 1, 16, dtype=torch.bfloat16, device=each_backend.device)
+    q[2, 0, 0] = -torch.inf
+    _, lse = vitops.varlen_attention(q, k, v, torch.tensor([0, tokens], device=q.device), return_lse=True)
+    assert (lse[0] == -torch.inf).nonzero().tolist() == [[2]]

@@ -127,7 +127,8 @@ def kind_of(call: Call) -> Hashable:
         more = call.cos.shape, call.cos.dtype, call.interleaved
     elif isinstance(call, AttentionBackwardCall):
         more = call.grad_lse is None, devices.must_be_deterministic()
-    return q.device, q.dtype, q.shape, call.v.shape, segments, call.max_seqlen, call.scale, call.window, more
+    options = call.max_seqlen, call.scale, call.window, torch.are_deterministic_algorithms_enabled()
+    return q.device, q.dtype, q.shape, call.v.shape, segments, options, more
 
 
 def widest_head(call: Call) -> int:

@@ -30,6 +30,7 @@ CASES: tuple[Case, ...] = (
     Attention("NaN in k alone", (21, 70), nan_segment=1, nan_only_in="k"),
     Attention("long segment", (1500, 700), head_size=80, large=True),
     Attention("long segment, window", (1500, 700), head_size=72, window=(200, 90), large=True),
+    Attention("rising scores, long", (70,), (2100,), heads=1, values="rising", window=(1050, -1), large=True),
     Attention("70,000 segments", (2,) * 70_000, heads=1, head_size=8, large=True),
     # Offsets and the hint
     Attention("int64 offsets", _RAGGED, offsets="int64"),
@@ -47,6 +48,7 @@ CASES: tuple[Case, ...] = (
     Attention("wider values", (70, 30), head_size=24, v_size=75),
     # Keys of their own, and masks
     Attention("separate keys", _QUERIES, _KEYS, tail=3),
+    Attention("lone queries, grouped", (1, 3, 1, 1), (70, 9, 1, 130), heads=6, k_heads=2, window=(100, 0), tail=1),
     Attention("no keys", (4, 3), (0, 0)),
     Attention("no queries", (0, 0), (4, 3)),
     Attention("causal", (150, 1, 37), causal=True),
@@ -87,6 +89,7 @@ CASES: tuple[Case, ...] = (
     Attention("fused, interleaved", _RAGGED, head_size=64, pairs=32, interleaved=True, causal=True),
     Attention("fused, partial", _RAGGED, head_size=23, v_size=8, pairs=5, heads=4, k_heads=2, window=(9, 2)),
     Attention("fused, partial and interleaved", _RAGGED, head_size=40, pairs=7, interleaved=True),
+    Attention("fused, lone queries, grouped", (1, 5, 1), heads=6, k_heads=2, pairs=8, layout="packed"),
     Attention("fused, no pairs", (9, 4), pairs=0),
     Attention("fused, tail", (5, 0, 6), pairs=8, tail=5, lse_grad=True),
     Attention("fused, NaN in a neighbour", (21, 9, 30), pairs=8, nan_segment=1),

@@ -1,5 +1,7 @@
 """Which backend is fastest where, as `vitops tune` measured it. Where nothing was measured, priority decides."""
 
+import torch
+
 from vitops.kernels import devices
 from vitops.kernels.calls import AttentionCall, Call, RotaryAttentionCall
 from vitops.kernels.choice import tuning
@@ -20,7 +22,8 @@ def ranking(call: Call) -> tuple[str, ...]:
     # Only self-attention with no mask is measured.
     if not rankings or not isinstance(call, AttentionCall) or call.window != (-1, -1):
         return ()
-    if call.cu_seqlens_k is not call.cu_seqlens:
+    # A ranking depends on the whole pack, so one segment could change the bits of another.
+    if call.cu_seqlens_k is not call.cu_seqlens or torch.are_deterministic_algorithms_enabled():
         return ()
     is_readable = call.cu_seqlens.is_cpu or known(call.cu_seqlens) is not None
     segments = sum(map(bool, call.lengths)) if is_readable else len(call.cu_seqlens) - 1

@@ -21,14 +21,15 @@ def _suits_sdpa(call: Call) -> TypeGuard[AttentionCall]:
 
 
 def yields_to_sdpa(call: Call) -> tuple[str, str] | None:
-    if not _suits_sdpa(call):
+    # These rules look at the whole pack, so one segment could change the bits of another.
+    if not _suits_sdpa(call) or torch.are_deterministic_algorithms_enabled():
         return None
     faster_product = _faster_product(call.dtype)
     may_have_few_queries = (
         call.cu_seqlens_k is not call.cu_seqlens
         and call.dtype == torch.float32
         and call.kernel == "attention"
-        and call.q.shape[1] == call.k.shape[1]  # `sdpa` copies a shared key head for each of its query heads
+        and call.q.shape[1] == call.k.shape[1]  # we pack a shared key head once for a lone query's heads
     )
     if not faster_product and not may_have_few_queries:
         return None

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from vitops._internals import torch as internals
+from vitops.kernels.cpu import structs
 
-ABI_VERSION = 3  # kAbiVersion in csrc/abi.h
+ABI_VERSION = 4  # kAbiVersion in csrc/abi.h
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16")  # by their numbers there
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 PATH = Path(__file__).with_name("libvitops_cpu.so")
@@ -29,6 +30,9 @@ class Library:
         self._handle = ctypes.CDLL(str(path))
         if (version := self._function("abi_version")()) != ABI_VERSION:
             raise UnavailableError(f"{path} is stale, with ABI {version} in place of {ABI_VERSION}: {_HOW_TO_BUILD}")
+        struct_bytes = self._function("struct_bytes", ctypes.c_int64)
+        if any(struct_bytes(index) != each.size for index, each in enumerate(structs.ALL)):
+            raise UnavailableError(f"the structs of {path} are not those of structs.py: {_HOW_TO_BUILD}")
         self.forward = self._function("forward", ctypes.c_char_p)
         self.backward = self._function("backward", ctypes.c_char_p)
         self.rotary = self._function("rotary", ctypes.c_char_p)
@@ -59,8 +63,10 @@ def _isa_cap(default: str) -> int:
 
 
 def _openmp_entry() -> int:
-    # A look-up through torch's own module searches the libraries that it links, whatever their file names.
-    entry = getattr(ctypes.CDLL(internals.extension_file.get()), "GOMP_parallel", None)
+    # In the order in which torch's own calls are bound: a preloaded runtime, such as Intel's, and then the libraries
+    # that torch links, whatever their file names.
+    entry = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+    entry = entry or getattr(ctypes.CDLL(internals.extension_file.get()), "GOMP_parallel", None)
     if entry is None:
         raise UnavailableError("it takes its threads from PyTorch's OpenMP runtime, and this PyTorch has none")
     return ctypes.cast(entry, ctypes.c_void_p).value or 0

@@ -1,4 +1,4 @@
-// The C interface. abi.py packs these structs field by field, so every field is 8 bytes wide.
+// The C interface. structs.py mirrors these structs with no padding, so every field is 8 bytes wide.
 #pragma once
 
 #include <stdint.h>
@@ -6,7 +6,7 @@
 namespace vitops {
 
 // Raise it here and in library.py whenever this file changes meaning.
-constexpr int64_t kAbiVersion = 3;
+constexpr int64_t kAbiVersion = 4;
 
 enum Isa : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kIsaCount };
 enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kDtypeCount };
@@ -78,6 +78,7 @@ struct Rotary {
 #pragma GCC visibility push(default)
 extern "C" {
 int64_t vitops_abi_version();
+int64_t vitops_struct_bytes(int64_t index);  // of Launch, Forward, Backward and Rotary
 int64_t vitops_widest_isa();            // this processor runs it and every one before it
 int64_t vitops_fastest_isa();           // not always the widest
 int64_t vitops_has_amx(int64_t dtype);  // Intel's matrix unit, which PyTorch uses and we do not

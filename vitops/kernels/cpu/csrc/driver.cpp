@@ -95,19 +95,21 @@ int64_t longest_piece(const Attention& call, const Segments& segments, int64_t s
   return round_up(most(least(least(segments.most_queries(), kLongestPiece), share), 1), step);
 }
 
-Status forward(const Forward& call, const Segments& segments) {
+Status forward(const Forward& call, Segments& segments) {
   segments.each_unused_queries(call.tokens, [&](Range rows) {
     zero_rows(call.out, rows, call.heads * call.value_size, call.launch);
     for (int64_t head = 0; head < call.heads; ++head) {
       for (int64_t row = rows.begin; row < rows.end; ++row) call.lse[head * call.tokens + row] = -__builtin_inff();
     }
   });
+  segments.fold_lone_queries(call.heads / call.key_heads);
   const Kernels& kernels = kernels_of(call.launch);
   const Extent extent = {longest_piece(call, segments, kernels.tile), segments.most_keys(), 0, 0};
   return run_pieces(
       call, segments, extent, kernels.forward,
       [&](const Segment& segment) {
-        return Cut{call.heads, segment.queries, kernels.tile, extent.queries, cost(call, segment)};
+        const int64_t heads = segment.is_folded ? call.key_heads : call.heads;
+        return Cut{heads, segment.queries, kernels.tile, extent.queries, cost(call, segment)};
       },
       [](const Segment& segment, int64_t head, Range queries) { return ForwardPiece{&segment, head, queries}; });
 }
@@ -198,6 +200,11 @@ std::atomic<int64_t> widest_isa{-1};
 
 int64_t vitops_abi_version() { return kAbiVersion; }
 
+int64_t vitops_struct_bytes(int64_t index) {
+  constexpr int64_t kSizes[] = {sizeof(Launch), sizeof(Forward), sizeof(Backward), sizeof(Rotary)};
+  return index >= 0 && index < 4 ? kSizes[index] : 0;
+}
+
 int64_t vitops_widest_isa() {
   if (widest_isa < 0) widest_isa = find_widest_isa();
   return widest_isa;
@@ -212,7 +219,7 @@ int64_t vitops_has_amx(int64_t dtype) { return has_amx(dtype); }
 
 int64_t vitops_forward(const Forward* call) {
   if (!is_valid(*call) || !fit(call->tables, call->head_size)) return kBadArgument;
-  const Segments segments(*call);
+  Segments segments(*call);
   return segments.status() == kOk ? forward(*call, segments) : segments.status();
 }
 

@@ -25,6 +25,20 @@ struct SinglePrecision {
   static constexpr int64_t kShortRun = 20, kMediumRun = 48, kLongRun = 96;
 };
 
+// In float32, sums over tokens are set aside after each stretch of this many. One chain of additions over a very long
+// segment would lose more than PyTorch's does.
+constexpr int64_t kStretch = 1024;
+
+// The run in which a score's `words` are summed. Both passes use it: a large score must cancel against its own lse.
+template <class Precision>
+int64_t score_run(const Segment& segment, int64_t words) {
+  // PyTorch sums a small product in many runs at once, and the contract holds us to its error.
+  constexpr int64_t kFewTokens = 48;
+  const bool is_small = least(segment.queries, segment.keys) < kFewTokens;
+  const int64_t runs = is_small ? divide_up(words, Precision::kShortRun) : divide_up(words, Precision::kLongRun);
+  return runs == 1 ? words : divide_up(words, runs);
+}
+
 // e^(rate * x), for x <= 0 or NaN. It is zero from about e^-88 down, given that subnormal numbers are flushed.
 class Exponential {
  public:

@@ -109,8 +109,7 @@ class ForwardPass {
 
   // Smaller scales count as zero. `Exponential` divides by the scale.
   static constexpr double kLeastScale = 1e-36;
-  // PyTorch sums a small product in many runs at once, and the contract holds us to its error.
-  static constexpr int64_t kFewTokens = 48;
+  static_assert(!Precision::kIsSingle || kStretch % kBlock == 0);
 
   ForwardPass(const Forward& call, const Extent& extent, char* scratch)
       : call_(call), arena_(scratch), pack_(arena_, most(call.head_size, call.value_size)) {
@@ -122,7 +121,9 @@ class ForwardPass {
     keys_ = arena_.take(keys * key_stride_);
     values_ = arena_.take(Pack::words(keys) * value_stride_);
     scores_ = arena_.take(kBlock * kTile);
-    tile_words_ = Pack::tile_words(call.head_size) + sums_words(call.value_size) + 2 * kTile;
+    softmax_words_ = sums_words(call.value_size) + 2 * kTile;
+    const bool has_stretches = Precision::kIsSingle && extent.keys > kStretch;
+    tile_words_ = Pack::tile_words(call.head_size) + (has_stretches ? 2 : 1) * softmax_words_;
     tiles_ = arena_.take((extent.keys > panel_ ? divide_up(extent.queries, kTile) : 1) * tile_words_);
     // The highest score is found before scaling, so the scale's sign goes into the queries.
     sign_ = call.scale >= kLeastScale ? 1 : call.scale <= -kLeastScale ? -1 : 0;
@@ -138,16 +139,28 @@ class ForwardPass {
 
   Inputs inputs_of(const ForwardPiece& piece) const {
     const Segment& segment = *piece.segment;
-    const int64_t key_head = piece.head / (call_.heads / call_.key_heads);
-    return {{call_.q, segment.first_query, piece.head, call_.head_size, call_.tables},
+    const int64_t head = query_head(piece), key_head = head / (call_.heads / call_.key_heads);
+    Source<T> q = {call_.q, segment.first_query, head, call_.head_size, call_.tables};
+    if (segment.is_folded) {
+      q.token_stride = call_.q.head_stride;
+      q.tables.cos_stride = q.tables.sin_stride = 0;
+    }
+    return {q,
             {call_.k, segment.first_key, key_head, call_.head_size, call_.tables},
             {call_.v, segment.first_key, key_head, call_.value_size},
             piece.queries,
             seen_by(piece.queries, segment.band, segment.keys)};
   }
 
+  // Of a folded segment, the first.
+  int64_t query_head(const ForwardPiece& piece) const {
+    return piece.segment->is_folded ? piece.head * piece.segment->queries : piece.head;
+  }
+
   Target<T> out_of(const ForwardPiece& piece) const {
-    return {call_.out, piece.segment->first_query, piece.head, call_.heads, call_.value_size};
+    Target<T> out = {call_.out, piece.segment->first_query, query_head(piece), call_.heads, call_.value_size};
+    if (piece.segment->is_folded) out.token_stride = call_.value_size;
+    return out;
   }
 
   void attend(const ForwardPiece& piece, const ForwardPiece* next) {
@@ -169,9 +182,13 @@ class ForwardPass {
         ahead_.pace((size(keys) + divide_up(size(keys), kBlock) * call_.value_size) / kTileRows * 7 / 8);
         each_part(keys, kBlock, [&](Range rows) {
           const KeyBlock block = block_at(rows.begin - panel.begin, size(rows), segment);
-          meet(tile, size(lanes), block, Mask(lanes, rows, segment.band), rows.begin == seen.begin);
+          const bool is_first = rows.begin == seen.begin || starts_stretch(rows.begin);
+          meet(tile, size(lanes), block, Mask(lanes, rows, segment.band), is_first);
+          const bool is_last = rows.end == seen.end;
+          if (!is_last && !starts_stretch(rows.end)) return;
+          if (Precision::kIsSingle && round_down(rows.begin, kStretch) > seen.begin) take_back(tile, size(lanes));
+          is_last ? finish(tile, piece, lanes) : set_aside(tile);
         });
-        if (keys.end == seen.end) finish(tile, piece, lanes);
       });
     });
   }
@@ -200,29 +217,45 @@ class ForwardPass {
 
   KeyBlock block_at(int64_t first, int64_t count, const Segment& segment) const {
     const int64_t words = Pack::words(call_.head_size);
-    const bool is_small = least(segment.queries, segment.keys) < kFewTokens;
-    const int64_t runs = is_small ? divide_up(words, Precision::kShortRun) : divide_up(words, Precision::kLongRun);
-    const int64_t run = runs == 1 ? words : divide_up(words, runs);
+    const int64_t run = score_run<Precision>(segment, words);
     return {{keys_ + first * key_stride_, key_stride_, 1},
             {values_ + Pack::words(first) * value_stride_, 1, value_stride_},
             count,
             words,
             call_.value_size,
             run,
-            runs == 1 ? 0 : round_down(words - 1, run)};
+            run == words ? 0 : round_down(words - 1, run)};
   }
 
   QueryTile tile_at(int64_t index) const {
-    float* highest = tiles_ + index * tile_words_;
-    float* queries = highest + 2 * kTile;
-    return {queries, queries + Pack::tile_words(call_.head_size), highest, highest + kTile};
+    float* queries = tiles_ + index * tile_words_;
+    float* highest = queries + Pack::tile_words(call_.head_size);
+    return {queries, highest + 2 * kTile, highest, highest + kTile};
+  }
+
+  static bool starts_stretch(int64_t key) { return Precision::kIsSingle && key % kStretch == 0; }
+
+  // The copy lies just after the tile's own softmax.
+  void set_aside(QueryTile tile) const {
+    memcpy(tile.highest + softmax_words_, tile.highest, softmax_words_ * sizeof(float));
+    memset(tile.total, 0, kTile * sizeof(float));
+  }
+
+  void take_back(QueryTile tile, int64_t queries) const {
+    for (int64_t lane = 0; lane < queries; lane += kLanes) {
+      Vec decay[] = {load(tile.highest + softmax_words_ + lane) - load(tile.highest + lane)};
+      exponential_.apply<SinglePrecision>(decay);
+      auto add = [&](float* sum) { store(sum, fma(load(sum + softmax_words_), decay[0], load(sum))); };
+      add(tile.total + lane);
+      for (int64_t channel = 0; channel < call_.value_size; ++channel) add(tile.sums + channel * kTile + lane);
+    }
   }
 
   void start(QueryTile tile, const Source<T>& q, Range lanes) const {
     pack_.columns(tile.queries, q, lanes);
     if (sign_ != 1) {
       constexpr uint32_t kSignBits = Format::kPerWord == 1 ? 0x80000000 : 0x80008000;
-      for (float* at = tile.queries; at < tile.sums; at += kLanes) {
+      for (float* at = tile.queries; at < tile.highest; at += kLanes) {
         store(at, sign_ == 0 ? Vec{} : (Vec)((Bits)load(at) ^ kSignBits));
       }
     }
@@ -266,10 +299,14 @@ class ForwardPass {
       const Vec total = load(tile.total + lane);
       store(factors + lane, 1 / total);
       // The product is rounded before the sum, as the backward pass rounds each score.
-      store(lse + lane, load(tile.highest + lane) * scale_ + log(total));
+      store(lse + lane, total == 0 ? splat(-kInfinity) : load(tile.highest + lane) * scale_ + log(total));
     }
-    memcpy(call_.lse + piece.head * call_.tokens + piece.segment->first_query + lanes.begin, lse,
-           size(lanes) * sizeof(float));
+    float* first = call_.lse + query_head(piece) * call_.tokens + piece.segment->first_query;
+    if (piece.segment->is_folded) {
+      for (int64_t lane = 0; lane < size(lanes); ++lane) first[(lanes.begin + lane) * call_.tokens] = lse[lane];
+    } else {
+      memcpy(first + lanes.begin, lse, size(lanes) * sizeof(float));
+    }
     unpack_columns(out_of(piece), lanes, tile.sums, factors);
   }
 
@@ -277,7 +314,7 @@ class ForwardPass {
   Arena arena_;
   Pack pack_;
   Lookahead ahead_;
-  int64_t key_stride_, value_stride_, panel_, tile_words_;
+  int64_t key_stride_, value_stride_, panel_, softmax_words_, tile_words_;
   float *keys_, *values_, *scores_, *tiles_;
   int sign_;
   float scale_;

@@ -21,6 +21,8 @@ struct Band {
 struct Segment {
   int64_t first_query, queries, first_key, keys;
   Band band;  // from queries to keys
+  // It has one query, and the heads that share a key head stand as its `queries`. So its keys are packed once for all.
+  bool is_folded = false;
 };
 
 // Some of one head's queries, starting at a multiple of `Kernels::tile`.

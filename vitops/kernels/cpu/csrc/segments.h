@@ -23,6 +23,16 @@ class Segments {
   int64_t most_queries() const { return most_queries_; }
   int64_t most_keys() const { return most_keys_; }
 
+  // For the forward pass, after which no row counts as unused. A lone query sees every key that is left in its segment.
+  void fold_lone_queries(int64_t group) {
+    for (int64_t index = 0; index < count_; ++index) {
+      Segment& segment = segments_[index];
+      if (segment.queries > 1 || group == 1) continue;
+      segment = {segment.first_query, group, segment.first_key, segment.keys, {-group, segment.keys}, true};
+      most_queries_ = most(most_queries_, group);
+    }
+  }
+
   // Calls `body` with each run of rows that no segment holds.
   template <class Body>
   void each_unused_queries(int64_t tokens, Body body) const {

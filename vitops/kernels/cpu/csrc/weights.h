@@ -68,6 +68,7 @@ inline void refine(Scores tiles, int64_t tile_stride, int64_t keys, float grad_l
     weight_sum += weight_sums[lane];
     grad_sum += grad_sums[lane];
   }
+  if (weight_sum == 0) return;  // huge scores, against an lse that another backend rounded differently
   const Vec gain = splat(1 / weight_sum - 1), shift = splat(grad_lse - grad_sum / weight_sum);
   each_vector_of_keys([&](float* weights, float* grads, int64_t) VITOPS_LAMBDA {
     const Vec weight = fma(load(weights), gain, load(weights));
