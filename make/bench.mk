@@ -2,7 +2,7 @@
 PEERS := build/peers/installed
 WITH_PEERS = PYTHONPATH=$(dir $(PEERS)) $(PYTHON)
 BENCH = $(WITH_PEERS) -m vitops bench
-TOWER_OPTIONS ?= --depth 8
+TOWER_OPTIONS ?= --depth 8 --patches 2300
 # What the names of the saved runs start with.
 RUN ?= cpu
 
@@ -20,9 +20,12 @@ peers: $(PEERS)
 bench-cpu: $(PEERS)
 	$(BENCH) --device cpu --json docs/results/$(RUN).json
 
-# Time the whole tower on one core, into docs/results.
-bench-tower: $(INSTALLED)
-	$(PYTHON) -m vitops bench --device cpu --work tower $(TOWER_OPTIONS) --json docs/results/$(RUN)-tower.json
+# Time the whole tower beside OpenVINO and ONNX Runtime, on one core and on two, into docs/results.
+TOWER = $(BENCH) --device cpu --work tower --workload page --dtype bfloat16 --dtype float32 $(TOWER_OPTIONS)
+bench-tower: $(PEERS)
+	$(TOWER) --workload tiles --json docs/results/$(RUN)-tower.json
+	$(TOWER) --threads 2 --peer openvino --json docs/results/$(RUN)-tower-2-threads.json
+	$(BENCH) --device cpu --work tower-training --dtype float32 $(TOWER_OPTIONS) --json docs/results/$(RUN)-training.json
 
 # Time float32 with vitops and PyTorch both capped at AVX2, into docs/results.
 bench-avx2: $(INSTALLED)

@@ -30,7 +30,6 @@ OUT_OF_REACH = {
     "make test": "is what runs the tests",
     "flash_attn": "needs a GPU",
     "h100": "needs a GPU",
-    "--device cuda": "needs a GPU",
     "ascend": "needs an NPU",
     "vllm serve": "needs a serving engine and a checkpoint",
 }

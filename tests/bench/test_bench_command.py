@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend
 
 import vitops
 from vitops.cli import main
-from vitops.cli.bench import jobs, machine, meters, peers, rankings, results, tower, workloads
+from vitops.cli.bench import jobs, machine, meters, peers, rankings, results, workloads
 from vitops.cli.bench.peers import pytorch
 from vitops.cli.bench.peers.peer import Peer
 from vitops.cli.bench.race import Race
@@ -186,13 +186,14 @@ def test_tower_is_checked_against_the_stock_one(bench, monkeypatch):
     pytest.importorskip("transformers")
     from vitops.cli.towers import tiny_tower
 
-    monkeypatch.setattr(tower, "random_tower", lambda depth, dtype, device: tiny_tower(device).to(dtype))
+    monkeypatch.setattr("vitops.cli.towers.random_tower", lambda depth, dtype, device: tiny_tower(device).to(dtype))
     monkeypatch.setattr(vitops, "compile", vitops.patch)  # Inductor is slow
-    status, run, output = bench("--work tower --dtype float32 --depth 2")
+    status, run, output = bench("--work tower --work tower-training --dtype float32 --depth 2 --peer sdpa-loop")
+    assert statuses(run.results[0]) == statuses(run.results[1])
     assert (status, statuses(run.results[0])) == (0, {"vitops": "timed", "stock sdpa": "timed"})
     assert "2 layers, random weights" in output
     vitops.register_backend("faulty", attention=lambda call: [x * 1.1 for x in reference.attention(call)])
-    status, run, _ = bench("--work tower --dtype float32 --depth 2")
+    status, run, _ = bench("--work tower --dtype float32 --depth 2 --peer sdpa-loop")
     assert (status, statuses(run.results[0])["vitops"]) == (1, "failed")
 
 

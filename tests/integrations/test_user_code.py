@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch._functorch.config
 from torch import nn
 
 import vitops
@@ -99,8 +100,8 @@ def test_a_rotary_subclass_swapped_in_later():
     assert_near(*(run(each, make_inputs(stock)) for each in (tower, stock)))
 
 
-def test_a_compiled_backward_runs_twice_with_the_documented_setting(monkeypatch):
-    monkeypatch.setattr("torch._functorch.config.donated_buffer", False)
+@torch._functorch.config.patch(donated_buffer=False)
+def test_a_compiled_backward_runs_twice_with_the_documented_setting():
     stock, tower = stock_and_copy()
     for each in (stock, compiled(tower)):
         loss = run(each, make_inputs(stock)).pooler_output.square().sum()

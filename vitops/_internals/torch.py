@@ -28,7 +28,11 @@ def autograd() -> Any:
     """What an autograd kernel is made of."""
     cost = "the ops of vitops do not work under torch.func"
     found = {name: Private(path, cost).get() for name, path in _AUTOGRAD.items()}
-    return SimpleNamespace(**found, in_forward_mode=lambda: torch.autograd.forward_ad._current_level >= 0)
+    return SimpleNamespace(**found, in_forward_mode=in_forward_mode)
+
+
+def in_forward_mode() -> bool:
+    return bool(getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0)
 
 
 # Kernels.
@@ -44,6 +48,10 @@ may_use_amx = Private("torch.cpu:_init_amx", "vitops takes it that PyTorch does 
 _NO_WIDENING = "half-precision products stay as they are on every processor"
 has_bfloat16_products = Private("torch:ops.mkldnn._is_mkldnn_bf16_supported", _NO_WIDENING)
 has_float16_products = Private("torch:ops.mkldnn._is_mkldnn_fp16_supported", _NO_WIDENING)
+onednn_linear = Private("torch:ops.mkldnn._linear_pointwise.default", "linear layers on a CPU run as PyTorch has them")
+_NO_INT8 = "int8 layers on a CPU run as torchao has them"
+int8_product = Private("torch:ops.aten._int_mm", _NO_INT8)
+materialise = Private("torch._inductor.inductor_prims:force_stride_order", _NO_INT8)
 _assert_async = Private("torch:_assert_async", "a check on a GPU waits for it, and cannot be traced")
 
 

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL towers with random weights, for the commands that need a model and no download."""
+"""Towers with random weights, for the commands that need a model and no download."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,9 +36,22 @@ def _tower_class() -> Any:
 
 def random_tower(depth: int, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Any:
     """A stock tower of the 3B model's widths. As in a loaded checkpoint, its rotary frequencies stay float32."""
+    return _seeded(_tower_class(), _config(depth), dtype).to(device)
+
+
+def random_tower_of_tiles(dtype: torch.dtype, device: torch.device) -> Any:
+    """granite-docling-258M's published sizes."""
+    from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionConfig, Idefics3VisionTransformer
+
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+    config = Idefics3VisionConfig(**sizes, image_size=512, patch_size=16, attn_implementation="sdpa")
+    return _seeded(Idefics3VisionTransformer, config, dtype).to(device)
+
+
+def _seeded(kind: Any, config: Any, dtype: torch.dtype) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.random.default_generator.manual_seed(0)
-        return model_from_config.get().__func__(_tower_class(), _config(depth), dtype=dtype).eval().to(device)
+        return model_from_config.get().__func__(kind, config, dtype=dtype).eval()
 
 
 def tiny_tower(device: torch.device | str = "cpu", **sizes: Any) -> Any:

@@ -114,13 +114,15 @@ def _lengths(offsets: Tensor) -> list[int]:
 
 
 def kind_of(call: Call) -> Hashable:
-    """Calls of one kind get the same backend. None where the choice may depend on the values of the offsets."""
+    """Calls of one kind get the same backend, if their offsets are the same known ones or are not known at all.
+
+    None where the choice may depend on more.
+    """
     if isinstance(call, RotaryCall):
         x, cos = call.xs[0], call.cos
         return x.device, x.dtype, x.shape, call.xs[-1].shape, cos.shape, cos.dtype, call.interleaved, call.inverse
     q, offsets = call.q, call.cu_seqlens
-    segments = known(offsets) or (None if offsets.is_cpu else offsets.shape)
-    if segments is None or call.cu_seqlens_k is not offsets:
+    if (offsets.is_cpu and not known(offsets)) or call.cu_seqlens_k is not offsets:
         return None
     more: Hashable = None
     if isinstance(call, RotaryAttentionCall):
@@ -128,7 +130,7 @@ def kind_of(call: Call) -> Hashable:
     elif isinstance(call, AttentionBackwardCall):
         more = call.grad_lse is None, devices.must_be_deterministic()
     options = call.max_seqlen, call.scale, call.window, torch.are_deterministic_algorithms_enabled()
-    return q.device, q.dtype, q.shape, call.v.shape, segments, options, more
+    return q.device, q.dtype, q.shape, call.v.shape, offsets.shape, options, more
 
 
 def widest_head(call: Call) -> int:

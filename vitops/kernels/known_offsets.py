@@ -5,7 +5,9 @@ reaches the op as it is, through a compiled graph and into the backward pass. So
 A copy knows nothing, and takes the slower, careful paths.
 """
 
+from collections.abc import Hashable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +16,13 @@ _ATTRIBUTE = "_vitops_known"
 
 
 class Known:
-    """Offsets that start at 0 and never fall. It hashes by identity."""
+    """Offsets that start at 0 and never fall."""
 
     def __init__(self, values: list[int]) -> None:
         self.values = values
         self.lengths = [end - start for start, end in pairwise(values)]
         self.shortest, self.longest = min(self.lengths, default=0), max(self.lengths, default=0)
+        self.choices: dict[Hashable, Any] = {}  # the registry's, which so end with the pass
 
 
 def known_offsets(values: list[int], device: torch.device) -> Tensor:

@@ -16,7 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "what to time", "Each may be repeated. With none of them, a fixed plan runs; with any, every combination."
     )
     what.add_argument("--work", action="append", choices=jobs.WORKS, help="default: forward")
-    what.add_argument("--workload", action="append", choices=workloads.NAMES, help="default: all")
+    what.add_argument(
+        "--workload", action="append", choices=(*workloads.NAMES, workloads.TILES), help="default: all but tiles"
+    )
     what.add_argument("--dtype", action="append", choices=DTYPES, help="default: bfloat16")
     what.add_argument("--head-size", action="append", type=count_up_to(1024), metavar="N", help="default: 80")
     parser.add_argument("--peer", action="append", choices=peers.PEERS, help="default: all that suit the device")
@@ -42,7 +44,7 @@ def run(arguments: Namespace) -> int:
     backends = [available_backend(name).name for name in arguments.backend or ()]
     if not backends and device.type == "cuda":
         backends = [name for name in GPU_BACKENDS if not registry.why_unavailable(registry.find(name))]
-    if any(job.work == "tower" for job in planned):
+    if any(job.is_tower for job in planned):
         tower.require_transformers()
 
     console = plain_console()
@@ -50,8 +52,10 @@ def run(arguments: Namespace) -> int:
     saved = results.Run(machine.describe(device), [])
     report.show_machine(console, saved.machine, absent)
     for job in planned:
-        if job.work == "tower":
-            result = tower.measure(job, device, arguments.depth, arguments.patches or job.patches, arguments.runs)
+        if job.is_tower:
+            result = tower.measure(
+                job, device, present, arguments.depth, arguments.patches or job.patches, arguments.runs
+            )
         else:
             result = attention.measure(job, device, present, backends, arguments.patches or job.patches, arguments.runs)
         report.show_result(console, saved.machine, result)

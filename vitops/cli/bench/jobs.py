@@ -17,6 +17,7 @@ WORKS = {
     "call": "one small call",
     "memory": "working memory",
     "tower": "whole tower",
+    "tower-training": "whole tower, forward and backward",
 }
 # These bring their own inputs.
 _FIXED_WORKLOADS = {"call": ("16 tokens",), "memory": ("4,000 tokens", "40,000 tokens")}
@@ -31,7 +32,11 @@ class Job(NamedTuple):
 
     @property
     def has_peers(self) -> bool:
-        return self.work not in ("memory", "tower")
+        return self.work not in ("memory", "tower-training")
+
+    @property
+    def is_tower(self) -> bool:
+        return self.work.startswith("tower")
 
 
 _CPU_PLAN = (
@@ -67,7 +72,9 @@ def plan(
     for work, dtype, size in product(works or ["forward"], dtypes or ["bfloat16"], head_sizes or [80]):
         if work == "fused" and size % 4:
             raise UsageError(f"2-D rotary needs a head size that is a multiple of 4, got {size}")
-        if work == "tower":  # whose head size is the model's
+        if workloads.TILES in (names or ()) and not work.startswith("tower"):
+            raise UsageError(f"--workload {workloads.TILES} is a tower, so it does not go with --work {work}")
+        if work.startswith("tower"):  # whose head size is the model's
             jobs += [Job(work, workload, dtype) for workload in names or ["page"]]
         else:
             jobs += [Job(work, name, dtype, size) for name in _FIXED_WORKLOADS.get(work) or names or workloads.NAMES]

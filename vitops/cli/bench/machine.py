@@ -17,7 +17,7 @@ _TRIES = 5
 
 def describe(device: torch.device) -> Machine:
     software = {"vitops": vitops.__version__, "torch": str(torch.__version__)}
-    software |= versions_of(*OPTIONAL_PACKAGES, "openvino", "onnxruntime", "zentorch")
+    software |= versions_of(*OPTIONAL_PACKAGES, "openvino", "onnxruntime", "zentorch", "torchao")
     if device.type == "cpu":
         backend = registry.find("cpu")
         software["torch's kernels"] = torch.backends.cpu.get_cpu_capability()

@@ -16,7 +16,6 @@ Work = Callable[[], Sequence[Tensor]]
 # Each setting of a contender, by name, and how to prepare it. Preparing is not timed.
 Settings = Mapping[str, Callable[[], Work]]
 
-_SECONDS_EACH = 2.0  # after which a contender is timed no more
 _MIN_WALL_SAMPLE = 0.01  # shorter calls are timed in batches
 
 
@@ -38,6 +37,8 @@ class Race:
     error_of: Callable[[Sequence[Tensor]], float]
     tolerance: float
     max_runs: int
+    seconds_each: float = 2.0  # after which a contender is timed no more
+    own_tolerances: Mapping[str, float] = field(default_factory=dict)  # by contender
 
     def run(self, contenders: Mapping[str, Settings]) -> list[Entry]:
         fastest = [self._fastest(name, settings) for name, settings in contenders.items()]
@@ -45,7 +46,7 @@ class Race:
         # In turns, so that a change in the machine's speed meets every contender alike.
         for turn in range(self.max_runs):
             for runner in runners:
-                if (turn + 1) * runner.trial_seconds <= _SECONDS_EACH:
+                if (turn + 1) * runner.trial_seconds <= self.seconds_each:
                     runner.samples.append(self._sample(runner.work, min([runner.trial_seconds, *runner.samples])))
         for runner in runners:
             samples = runner.samples or [runner.trial_seconds]
@@ -66,9 +67,9 @@ class Race:
         """The first call compiles, and is checked. The second shows the memory and the rough time."""
         try:
             work = prepare()
-            error = self.error_of(work())
-            if not error <= self.tolerance:  # NaN too
-                return Entry(name, "failed", f"wrong: its error is {error:.3g}, over {self.tolerance:g}")
+            error, tolerance = self.error_of(work()), self.own_tolerances.get(name, self.tolerance)
+            if not error <= tolerance:  # NaN too
+                return Entry(name, "failed", f"wrong: its error is {error:.3g}, over {tolerance:g}")
             outputs: list[Tensor] = []
             with meters.memory_growth(self.device) as growth:
                 seconds = meters.wall_seconds(lambda: outputs.extend(work()), self.device)

@@ -1,28 +1,34 @@
-"""Time Qwen2.5-VL-3B's tower, with random weights: compiled by vitops, against its stock settings."""
+"""Time a whole tower, with random weights: compiled by vitops, against its stock settings and other runtimes."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 import vitops
-from vitops.cli.bench import workloads
+from vitops.cli.bench import machine
 from vitops.cli.bench.jobs import Job
+from vitops.cli.bench.peers import Peer
 from vitops.cli.bench.race import Race, Settings, Work, relative_error
 from vitops.cli.bench.results import OURS, Result
 from vitops.cli.errors import UsageError
 from vitops.cli.options import DTYPES
-from vitops.cli.towers import random_inputs, random_tower
 from vitops.kernels.flash import versions
 
+if TYPE_CHECKING:
+    from vitops.cli.bench.subjects import Subject
+
 STOCK = "stock sdpa"
+INT8 = f"{OURS} int8"
 
 # Against the stock tower in the same dtype, after up to 32 layers of rounding.
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 2e-3}
+_INT8_TOLERANCE = 0.15
+_SECONDS_EACH = 20
 
 
 def require_transformers() -> None:
@@ -32,12 +38,40 @@ def require_transformers() -> None:
         )
 
 
-def measure(job: Job, device: torch.device, depth: int, patches: int | None, runs: int) -> Result:
-    dtype = DTYPES[job.dtype]
-    stock = random_tower(depth, dtype, device)
-    grid = workloads.scaled(workloads.GPU_GRIDS[job.workload], patches)
-    inputs = random_inputs(stock, grid)
+def measure(
+    job: Job, device: torch.device, peers: Mapping[str, Peer], depth: int, patches: int | None, runs: int
+) -> Result:
+    from vitops.cli.bench import subjects  # imports Dynamo
 
+    dtype, trains = DTYPES[job.dtype], job.work == "tower-training"
+    subject = subjects.of(job.workload, dtype, device, depth, patches)
+    contenders: dict[str, Settings] = {
+        name: {"": partial(_prepare, subject, change, trains)}
+        for name, change in _changes(device, dtype, trains).items()
+    }
+    for name, peer in peers.items():
+        if peer.whole_model and not trains:
+            contenders[name] = {"": partial(_prepare_peer, subject, peer)}
+
+    reference: list[Tensor] = []
+
+    def error_of(results: Sequence[Tensor]) -> float:
+        reference[:] = reference or [x.clone() for x in results]  # the stock tower runs first
+        return max(relative_error(result, right) for result, right in zip(results, reference, strict=True))
+
+    torch.compiler.reset()
+    peak = machine.peak_flops(dtype, device)
+    entries = Race(device, error_of, _TOLERANCES[dtype], runs, _SECONDS_EACH, {INT8: _INT8_TOLERANCE}).run(contenders)
+    if entries[0].status != "timed":
+        raise UsageError(f"the stock tower does not run here, so nothing can be checked against it: {entries[0].note}")
+    entries.sort(key=lambda entry: entry.name != OURS)
+    lengths, head_size = subject.lengths[-1], subject.stock.config.hidden_size // subject.heads
+    sizes = subject.heads, head_size, sum(lengths), len(lengths), len(subject.blocks)
+    peak = peak and max(peak, machine.peak_flops(dtype, device) or 0)
+    return Result(job.work, job.workload, job.dtype, *sizes, None if trains else subject.flops, None, peak, entries)
+
+
+def _changes(device: torch.device, dtype: torch.dtype, trains: bool) -> dict[str, Callable[[Any], Any]]:
     changes: dict[str, Callable[[Any], Any]] = {STOCK: lambda tower: tower, OURS: vitops.compile}
     if device.type == "cuda":
         for version in versions.ALL:
@@ -45,23 +79,9 @@ def measure(job: Job, device: torch.device, depth: int, patches: int | None, run
                 changes[f"stock flash-attn {version.number}"] = partial(_using, f"flash_attention_{version.number}")
         changes[f"{STOCK}, compiled"] = torch.compile
         changes[f"{OURS} reduce-overhead"] = partial(vitops.compile, mode="reduce-overhead")
-    contenders: dict[str, Settings] = {
-        name: {"": partial(_prepare, stock, change, inputs)} for name, change in changes.items()
-    }
-
-    reference: list[Tensor] = []
-
-    def error_of(results: Sequence[Tensor]) -> float:
-        reference[:] = reference or results  # the stock tower runs first
-        return max(map(relative_error, results, reference))
-
-    torch.compiler.reset()
-    entries = Race(device, error_of, _TOLERANCES[dtype], runs).run(contenders)
-    if entries[0].status != "timed":
-        raise UsageError(f"the stock tower does not run here, so nothing can be checked against it: {entries[0].note}")
-    entries.sort(key=lambda entry: entry.name != OURS)
-    sizes = stock.config.num_heads, job.head_size, len(inputs[0]), sum(frames for frames, _, _ in grid), depth
-    return Result(job.work, job.workload, job.dtype, *sizes, flops=None, bytes=None, peak_flops=None, entries=entries)
+    elif dtype == torch.bfloat16 and not trains and find_spec("torchao"):
+        changes[INT8] = _in_int8
+    return changes
 
 
 def _using(implementation: str, tower: Any) -> Any:
@@ -69,14 +89,33 @@ def _using(implementation: str, tower: Any) -> Any:
     return tower
 
 
-def _prepare(stock: Any, change: Callable[[Any], Any], inputs: Sequence[Tensor]) -> Work:
-    tower = change(copy.deepcopy(stock))
+def _in_int8(tower: Any) -> Any:
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
-    @torch.no_grad()
+    blocks = tower.blocks if hasattr(tower, "blocks") else tower.encoder.layers
+    quantize_(blocks, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
+    return vitops.compile(tower)
+
+
+def _prepare(subject: "Subject", change: Callable[[Any], Any], trains: bool) -> Work:
+    tower = change(copy.deepcopy(subject.stock))
+
+    @torch.set_grad_enabled(trains)
     def work() -> Sequence[Tensor]:
-        outputs = tower(*inputs)
-        return outputs.last_hidden_state, outputs.pooler_output
+        outputs = list(tower(*subject.inputs).values())
+        if not trains:
+            return outputs
+        # The first weight's gradient has come through every layer.
+        return [outputs[-1].detach(), torch.autograd.grad(outputs[-1].sin().sum(), list(tower.parameters()))[0]]
 
-    if inputs[0].is_cuda:  # a CUDA graph is recorded in the second call
+    if subject.inputs[0].is_cuda:  # a CUDA graph is recorded in the second call
         work()
     return work
+
+
+def _prepare_peer(subject: "Subject", peer: Peer) -> Work:
+    assert peer.whole_model is not None
+    pixels = subject.inputs[0]
+    with torch.no_grad():
+        run = peer.whole_model(subject.fixed().eval(), pixels.float(), pixels.dtype)
+    return partial(run, pixels.float())

@@ -9,6 +9,7 @@ from torch import Tensor
 import vitops
 
 NAMES = ("windows", "page", "mixed", "video")
+TILES = "tiles"  # granite-docling's tower, in place of Qwen's
 
 Grid = tuple[int, int, int]  # frames, rows and columns of patches
 
@@ -58,7 +59,7 @@ def scaled(grids: list[Grid], patches: int | None) -> list[Grid]:
 
 def pack(name: str, heads: int, head_size: int, dtype: torch.dtype, device: torch.device, patches: int | None) -> Pack:
     grids = scaled(_FIXED_GRIDS.get(name) or (_CPU_GRIDS if device.type == "cpu" else GPU_GRIDS)[name], patches)
-    lengths = tuple(length for grid in grids for length in _lengths(grid, windowed=name == "windows"))
+    lengths = tuple(length for grid in grids for length in lengths_of(grid, windowed=name == "windows"))
     generator = torch.Generator(device).manual_seed(0)
     qkv = torch.randn(sum(lengths), 3, heads, head_size, generator=generator, dtype=dtype, device=device)
     positions = torch.ops.vitops.grid_positions(torch.tensor(grids), len(qkv), _MERGE)[:, 1:]
@@ -66,7 +67,7 @@ def pack(name: str, heads: int, head_size: int, dtype: torch.dtype, device: torc
     return Pack(qkv, lengths, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device), cos, sin)
 
 
-def _lengths(grid: Grid, windowed: bool) -> list[int]:
+def lengths_of(grid: Grid, windowed: bool) -> list[int]:
     frames, rows, columns = grid
     if not windowed:
         return [rows * columns] * frames

@@ -75,7 +75,7 @@ def _run_each_way(stock: Any, patched: Any, photos: list[Patches]) -> dict[str, 
     ways = {
         "stock eager": stock,
         "stock compiled": torch.compile(stock, dynamic=True),
-        "vitops compiled": torch.compile(patched, fullgraph=True, dynamic=True),
+        "vitops compiled": vitops.compile(patched, fullgraph=True),
     }
     with Progress(BarColumn(), TimeElapsedColumn(), console=plain_console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=len(ways) * len(photos))

@@ -9,12 +9,14 @@ import torch
 
 from vitops.kernels import devices
 from vitops.kernels.backend import Backend
-from vitops.kernels.calls import Call, kind_of
+from vitops.kernels.calls import AttentionCall, Call, kind_of
 from vitops.kernels.choice import measured, plugins
+from vitops.kernels.known_offsets import known
 
 _backends: dict[str, Backend] = {}  # highest priority first
 _unavailable: dict[str, str | None] = {}
 _chosen: dict[Hashable, Backend] = {}  # for each kind of call
+_changes = 0
 _MAX_KINDS = 256
 _plugins_loaded = False
 _plugins_started = False
@@ -136,25 +138,29 @@ def choose(call: Call) -> Backend:
         if reason := why_unable(backend, call):
             raise BackendDeclinedError(f"backend {backend.name!r} declines this call: {reason}")
         return backend
-    kind = kind_of(call)
-    return _chosen.get(kind) or _choose_anew(call, kind)
+    kind, chosen = kind_of(call), _chosen
+    if kind and isinstance(call, AttentionCall) and (offsets := known(call.cu_seqlens)):
+        kind, chosen = (kind, _changes), offsets.choices
+    return chosen.get(kind) or _choose_anew(call, kind, chosen)
 
 
-def _choose_anew(call: Call, kind: Hashable) -> Backend:
+def _choose_anew(call: Call, kind: Hashable, chosen: dict[Hashable, Backend]) -> Backend:
     is_steady = kind is not None
     for backend in _backends.values():
         is_steady = is_steady and backend.is_steady
         if why_not_default(backend, call) is None:
             if is_steady and not devices.is_capturing(call.device):  # where Triton has had no chance to be checked
-                if len(_chosen) >= _MAX_KINDS:
-                    _chosen.clear()
-                _chosen[kind] = backend
+                if len(chosen) >= _MAX_KINDS:
+                    chosen.clear()
+                chosen[kind] = backend
             return backend
     raise AssertionError("the reference backend takes every call")
 
 
 def forget_choices(unavailable: str | None = None) -> None:
     """After anything that may change one. The backend named `unavailable` is asked again whether it is."""
+    global _changes
+    _changes += 1
     _unavailable.pop(unavailable or "", None)
     _chosen.clear()
 

@@ -1,9 +1,12 @@
-"""How PyTorch multiplies half-precision matrices on this processor."""
+"""How PyTorch multiplies matrices on this processor."""
+
+from functools import cache
 
 import torch
 
 from vitops._internals import torch as internals
 from vitops._internals.private import Private
+from vitops.kernels import devices
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import library
 
@@ -25,6 +28,19 @@ def dtypes_slower_than_float32() -> list[torch.dtype]:
         torch.float16: _ask(internals.has_float16_products),
     }
     return [dtype for dtype, fast in is_fast.items() if not fast]
+
+
+@cache
+def dtypes_for_onednn() -> list[torch.dtype]:
+    """Those whose linear layers are known to be faster through oneDNN's own op than through `F.linear`.
+
+    On AMD, PyTorch's MKL does without AVX-512, and reaches half of oneDNN's speed in float32. bfloat16 goes to oneDNN
+    either way, and saves a pass for the bias.
+    """
+    is_amd = "AMD" in devices.name(torch.device("cpu")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if not is_amd or not torch.backends.mkldnn.is_available() or internals.onednn_linear.or_else(None) is None:
+        return []
+    return [dtype for dtype in (torch.float32, torch.bfloat16) if dtype not in dtypes_slower_than_float32()]
 
 
 def _ask(has_products: Private) -> bool:

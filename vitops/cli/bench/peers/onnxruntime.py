@@ -1,13 +1,16 @@
 """ONNX Runtime. Its CPU attention has no half-precision kernels, so converting is part of its time."""
 
 import os
+import tempfile
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitops.cli.bench.peers.peer import Attend, Peer, batches, runs_of
+from vitops.cli.bench.race import UnsuitedError
 from vitops.cli.bench.workloads import Pack
 
 _INPUTS = ("q", "k", "v")
@@ -24,7 +27,7 @@ def _load() -> tuple[Any, Any]:
 
 
 def _session(op: str, heads: int, width: int) -> Any:
-    onnx, onnxruntime = _load()
+    onnx, _ = _load()
     helper = onnx.helper
     if op == "Attention":
         node = helper.make_node(op, _INPUTS, ["out"], q_num_heads=heads, kv_num_heads=heads)
@@ -36,9 +39,14 @@ def _session(op: str, heads: int, width: int) -> Any:
     )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(helper.make_graph([node], op, inputs, [out]), opset_imports=opsets, ir_version=10)
+    return _started(model.SerializeToString())
+
+
+def _started(model: bytes | str) -> Any:
+    _, onnxruntime = _load()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def _prepare(op: str, pack: Pack) -> Attend:
@@ -56,9 +64,21 @@ def _prepare(op: str, pack: Pack) -> Attend:
     return attend
 
 
+def _whole_model(module: nn.Module, example: Tensor, dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
+    if dtype != torch.float32:
+        raise UnsuitedError("has no half-precision products on a CPU")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(
+            module, (example,), f"{folder}/model.onnx", input_names=["x"], opset_version=23, verbose=False
+        )
+        session = _started(f"{folder}/model.onnx")
+    return lambda x: list(map(torch.from_numpy, session.run(None, {"x": x.numpy()})))
+
+
 PEER = Peer(
     {op: partial(_prepare, op) for op in ("MultiHeadAttention", "Attention")},
     default_on=("cpu",),
     load=_load,
     has_backward=False,
+    whole_model=_whole_model,
 )

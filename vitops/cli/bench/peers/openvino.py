@@ -1,11 +1,13 @@
 """OpenVINO, with a model compiled for each shape. It computes in bfloat16 where the CPU can, else in float32."""
 
 import sys
+import warnings
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitops.cli.bench.peers.peer import Attend, Peer, batches, runs_of
 from vitops.cli.bench.workloads import Pack
@@ -36,7 +38,11 @@ def _request(layout: str, dtype: torch.dtype, count: int, length: int, heads: in
         inputs = [ops.transpose(x, _SWAP_TOKENS_AND_HEADS) for x in inputs]
     out = ops.transpose(ops.scaled_dot_product_attention(*inputs), _SWAP_TOKENS_AND_HEADS)
 
-    core = openvino.Core()
+    return _compiled(openvino.Model([out], parameters), dtype)
+
+
+def _compiled(model: Any, dtype: torch.dtype) -> Any:
+    core = _load().Core()
     native = dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     options = {
         "PERFORMANCE_HINT": "LATENCY",
@@ -44,7 +50,7 @@ def _request(layout: str, dtype: torch.dtype, count: int, length: int, heads: in
         "INFERENCE_PRECISION_HINT": "bf16" if native else "f32",
         "ENABLE_CPU_PINNING": False,
     }
-    return core.compile_model(openvino.Model([out], parameters), "CPU", options).create_infer_request()
+    return core.compile_model(model, "CPU", options).create_infer_request()
 
 
 def _shared(openvino: Any, x: Tensor) -> Any:
@@ -75,9 +81,17 @@ def _prepare(layout: str, pack: Pack) -> Attend:
     return attend
 
 
+def _whole_model(module: nn.Module, example: Tensor, dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that its trace holds for this shape alone
+        request = _compiled(_load().convert_model(module, example_input=example, input=list(example.shape)), dtype)
+    return lambda x: list(map(torch.from_numpy, request.infer([x.numpy()], share_inputs=True).values()))
+
+
 PEER = Peer(
     {layout: partial(_prepare, layout) for layout in ("packed", "tokens first", "heads first")},
     default_on=("cpu",),
     load=_load,
     has_backward=False,
+    whole_model=_whole_model,
 )

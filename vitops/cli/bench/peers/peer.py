@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from vitops.cli.bench.workloads import Pack
 
@@ -18,6 +19,8 @@ class Peer:
     default_on: tuple[str, ...]  # device types
     load: Callable[[], object] = lambda: None  # raises if the peer is not there
     has_backward: bool = True
+    # From a float32 module, its one input and the dtype to compute in, to what runs it.
+    whole_model: Callable[[nn.Module, Tensor, torch.dtype], Callable[[Tensor], Sequence[Tensor]]] | None = None
 
 
 def runs_of(lengths: Sequence[int]) -> list[tuple[int, int]]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vitops.integrations.transformers import overrides
 from vitops.integrations.transformers.arguments import positional_names
 from vitops.integrations.transformers.compile import block as compiled_block
+from vitops.integrations.transformers.compile import linear
 from vitops.integrations.transformers.compile.compiler import Compiler
 from vitops.integrations.transformers.patch import forward as patched_tower
 from vitops.integrations.transformers.patch.patching import patch_towers
@@ -20,6 +21,7 @@ def compile_towers(model: nn.Module, options: dict[str, Any]) -> None:
         patched.watch.graph_notices = patched.notices if compiler.wants_graphs else None
         if overrides.state_of(tower.module) is patched:
             overrides.override(tower.module, _forward, patched)
+        linear.speed_up(tower)
         for block in tower.blocks():
             if overrides.has_foreign_forward(block):
                 cause = f"{type(block).__name__}.forward has been replaced on the instance"

@@ -14,7 +14,7 @@ from vitops.integrations.transformers.layouts.dummy_image import filled, with_du
 from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, patch_shape
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.parts.packed import Vouched
-from vitops.integrations.transformers.tracing import in_func_transform, is_traced
+from vitops.integrations.transformers.tracing import in_func_transform
 from vitops.integrations.transformers.watch import Watch
 from vitops.kernels.flash.segments import FEW_SEGMENTS
 from vitops.kernels.known_offsets import known_offsets
@@ -78,7 +78,8 @@ class Grid(Layout):
             grid_thw = grid_thw.to(pixels.device)
             worked_out = self._bookkeeping(call.tower, grid_thw, patches, missing)
         keywords = keywords | worked_out | {"grid_thw": grid_thw}
-        outputs = call.run(pixels, self._with_hints(call, keywords, is_vouched))
+        run = call.run_traced if self.resampler and not call.is_readable and _OFFSETS in missing else call.run
+        outputs = run(pixels, self._with_hints(call, keywords, is_vouched))
         return without_dummy_image(outputs, patches, merge_size) if is_padded else outputs
 
     def route(self) -> tuple[str, ...]:
@@ -213,10 +214,13 @@ def _tight(on_host: Arguments, device: torch.device, is_vouched: bool) -> Argume
 
 
 def _resample_per_image(
-    module: Any, _: Watch, /, embeddings: Tensor, lengths: Any, image_shapes: Tensor, *args: Any, **kwargs: Any
+    module: Any, watch: Watch, /, embeddings: Tensor, lengths: Any, image_shapes: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """The module takes each segment for a row of the grid, which padded offsets and a video's frames outnumber."""
-    if (isinstance(lengths, Tensor) and is_traced(lengths)) or len(lengths) > len(image_shapes):
+    if (
+        watch.is_in_traced_pass
+        or (lengths.shape[0] if isinstance(lengths, Tensor) else len(lengths)) > image_shapes.shape[0]
+    ):
         lengths = image_shapes.prod(1)
     elif isinstance(lengths, Tensor):
         lengths = lengths.to(embeddings.device)

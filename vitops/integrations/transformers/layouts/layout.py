@@ -25,6 +25,14 @@ class Pass:
     def run(self, pixels: Tensor, keywords: Arguments) -> Any:
         return type(self.tower).forward(self.tower, pixels, **keywords)
 
+    def run_traced(self, pixels: Tensor, keywords: Arguments) -> Any:
+        """A replaced module cannot read what it is given, and gets no keywords. So it learns here that it is ours."""
+        self.watch.is_in_traced_pass = True
+        try:
+            return self.run(pixels, keywords)
+        finally:
+            self.watch.is_in_traced_pass = False
+
 
 @dataclass(frozen=True)
 class Program:

@@ -21,14 +21,7 @@ from vitops.integrations.transformers.watch import Watch
 @dataclass(frozen=True)
 class Tiles(Layout):
     def forward(self, call: Pass) -> Any:
-        if call.is_readable:
-            return call.run(call.pixels, call.keywords)
-        # The tower passes its encoder no keywords, so this is how that learns whose mask it has.
-        call.watch.is_in_traced_pass = True
-        try:
-            return call.run(call.pixels, call.keywords)
-        finally:
-            call.watch.is_in_traced_pass = False
+        return call.run(call.pixels, call.keywords) if call.is_readable else call.run_traced(call.pixels, call.keywords)
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
         return {"encoder": _encode}

@@ -1,17 +1,25 @@
 """The patch embedding."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 
-def forward(module: Any, stock_forward: Any, /, input: Tensor) -> Any:
+@dataclass
+class Convolution:
+    stock_forward: Any
+    linear: Callable[..., Tensor] | None = None  # in place of `F.linear`
+
+
+def forward(module: Any, state: Convolution, /, input: Tensor) -> Any:
     """A convolution over exactly one kernel's worth of input is a matrix product, and much faster as one."""
-    if type(module).forward is stock_forward and _is_plain(module):
+    if type(module).forward is state.stock_forward and _is_plain(module):
         weight = module.weight
         if input.dim() == weight.dim() and input.shape[1:] == weight.shape[1:]:
-            out = F.linear(input.flatten(1), weight.flatten(1), module.bias)
+            out = (state.linear or F.linear)(input.flatten(1), weight.flatten(1), module.bias)
             return out.unflatten(1, (-1, *[1] * (input.dim() - 2)))
     return type(module).forward(module, input)
 

@@ -11,7 +11,7 @@ from vitops.ops.tables import frequencies
 
 # The second is transformers' copy of the first. A cast or `to_empty` strikes both, and an edit seldom does.
 _BUFFERS = ("inv_freq", "original_inv_freq")
-_BELOW_HALF_PRECISION = 2**13 - 1  # the bits of a float32 that neither float16 nor bfloat16 keeps
+_KEPT_BITS = 12  # after the leading one: float16's ten, and two in case the exponent is judged too high
 
 
 class _WithFrequencies:
@@ -37,7 +37,9 @@ def _unrounded(module: Any, device: torch.device) -> Tensor:
         return held
     held, original = held.to(device, torch.float32), module.original_inv_freq.to(device, torch.float32)
     exact = _exact(module, device)
-    is_short = held.view(torch.int32) & _BELOW_HALF_PRECISION == 0
+    # Not by a cast there and back, which Inductor drops.
+    in_last_places = held * 2 ** (_KEPT_BITS - exact.log2().floor())
+    is_short = in_last_places == in_last_places.floor()
     is_near = (held - exact).abs() <= 2**-7 * exact + 2**-24
     return torch.where((is_short & is_near & (held == original)).all(), exact, held)
 

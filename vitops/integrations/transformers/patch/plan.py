@@ -46,7 +46,7 @@ class Plan:
                 overrides.override(module, rotary.forward, stock_forward)
                 overrides.override(module, rotary.convert, patched.notices, CONVERT)
             elif type(module) in (nn.Conv2d, nn.Conv3d):
-                overrides.override(module, convolution.forward, stock_forward)
+                overrides.override(module, convolution.forward, convolution.Convolution(stock_forward))
             elif path in replacements:
                 overrides.override(module, replacements[path], patched.watch)
         return patched
