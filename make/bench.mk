@@ -9,7 +9,7 @@ RUN ?= cpu
 $(PEERS): make/bench.mk | $(INSTALLED)
 	rm -rf $(@D)
 	$(PYTHON) -m pip install --quiet --no-compile --target $(@D) onnx onnxruntime matplotlib deprecated
-	$(PYTHON) -m pip install --quiet --no-compile --no-deps --target $(@D) openvino \
+	$(PYTHON) -m pip install --quiet --no-compile --no-deps --target $(@D) openvino onnxscript onnx-ir \
 		"zentorch==$$($(PYTHON) -c 'import torch; print(*torch.__version__.split(".")[:2], sep=".")').*"
 	touch $@
 

@@ -1,6 +1,7 @@
 """torchao's dynamic int8 product, as one op that writes floats.
 
-As it is traced, it writes a large tensor of int32, sums each row of the weights again in every call, and casts its input three times.
+As it is traced, it writes a large tensor of int32, sums each row of the weights again in every call, and casts
+its input three times.
 """
 
 from typing import Any
