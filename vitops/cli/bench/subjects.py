@@ -75,7 +75,8 @@ class _FixedQwen(nn.Module):
             order[by_size].argsort(),
         )
         positions = vision_utils.get_vision_position_ids(grid, merge)[self.order]
-        self.tables = [table.detach() for table in tower.rotary_pos_emb(torch.empty(0), positions)]
+        (rotary,) = (each for each in tower.children() if hasattr(each, "inv_freq"))  # its name varies by release
+        self.tables = [table.detach() for table in rotary(torch.empty(0), positions)]
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
