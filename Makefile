@@ -30,9 +30,9 @@ lint: $(INSTALLED)
 test-families: $(INSTALLED)
 	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests
 
-# Downloads granite-docling, about 500 MB.
-test-trained: $(INSTALLED)
-	$(PYTHON) -m pytest -q -m slow tests/trained
+# Downloads granite-docling, DINOv2-small and MiniLM, about 700 MB.
+test-trained: $(INSTALLED) peers
+	$(WITH_PEERS) -m pytest -q -m slow tests/trained
 
 test-properties: $(INSTALLED) flash-layers
 	VITOPS_TEST_EXAMPLES=$(EXAMPLES) $(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal \

@@ -13,6 +13,7 @@ from tests.support.towers import (
     DEVICE,
     GRID_NAMES,
     GRIDS,
+    ONE_OF_EACH_LAYOUT,
     assert_near,
     every_family,
     gradients,
@@ -34,9 +35,19 @@ def test_compiles_once(name, graphs):
         for grid in [GRIDS[3], *GRIDS, LARGE]:  # the smallest image first
             inputs = make_inputs(stock, grid)
             assert_near(run(compiled, inputs), run(stock, inputs))
-            assert graphs() == 1 or inputs[1].numel() == 1  # a tile of one patch runs uncompiled
+            assert graphs() <= 1  # a single token runs uncompiled
         if name in GRID_NAMES:
             assert run(compiled, make_inputs(stock, [])).last_hidden_state.numel() == 0
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize("name", [name for name in ONE_OF_EACH_LAYOUT if name not in GRID_NAMES])
+def test_each_layout_traces_once_and_trains(name, graphs):
+    stock, tower = stock_and_copy(name)
+    vitops.compile(tower, backend="eager", fullgraph=True)
+    for grid in (GRIDS[0], GRIDS[2], GRIDS[5]):
+        inputs = make_inputs(stock, grid)
+        assert_near(gradients(tower, inputs), gradients(stock, inputs))
     assert graphs() == 1
 
 

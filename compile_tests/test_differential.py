@@ -51,7 +51,6 @@ def test_any_history_gives_stocks_outcome():
         assume(plain is not None)
         stock, tower = copy.deepcopy(plain), copy.deepcopy(plain)
         edits = {edit.__name__: edit for edit in edits_for(plain)}
-        verbs = [verb for verb in VERBS if name in GRID_NAMES or verb != "attention only"]
 
         def compare():
             inputs = make_inputs(plain, data.draw(grids))
@@ -62,7 +61,7 @@ def test_any_history_gives_stocks_outcome():
                 if assert_same_outcome(tower.train(learns), stock.train(learns), inputs, **options) and learns:
                     assert_near(gradients(tower, inputs, **options), gradients(stock, inputs, **options), 1e-4)
 
-        steps = st.lists(st.sampled_from([*verbs, "call"]) | st.sampled_from(list(edits)), max_size=3)
+        steps = st.lists(st.sampled_from([*VERBS, "call"]) | st.sampled_from(list(edits)), max_size=3)
         for step in [*data.draw(steps), data.draw(st.sampled_from(["patch", "compile"])), *data.draw(steps), "call"]:
             if step in VERBS:
                 VERBS[step](tower)

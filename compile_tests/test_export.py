@@ -10,6 +10,7 @@ import torch
 import vitops
 from tests.support.towers import (
     GRIDS,
+    WHOLE_NAMES,
     assert_near,
     every_family,
     layout_of,
@@ -18,6 +19,7 @@ from tests.support.towers import (
     run,
     stock_and_copy,
 )
+from vitops.integrations.transformers.layouts.grid import Grid
 from vitops.integrations.transformers.layouts.tiles import Tiles
 
 LOAD_AND_RUN = """
@@ -38,18 +40,19 @@ def check_outputs(stock, inputs, outputs):
         for each, output in zip(inputs, outputs, strict=True):
             assert type(output) is dict
             if each[0].numel():
-                assert_near(output, dict(run(stock, each)))
+                keywords = dict(zip(layout_of(stock).names, each[1:], strict=True))
+                assert_near(output, dict(stock(each[0], **keywords)))
             else:
                 assert output["last_hidden_state"].numel() == 0
 
 
 def all_inputs(tower):
-    if isinstance(layout_of(tower), Tiles):  # a tile has at least two patches a side
+    if type(layout_of(tower)) is Tiles:  # a tile has at least two patches a side
         return [inputs for inputs in (make_inputs(tower, grid) for grid in GRIDS) if min(inputs[1].shape[1:]) > 1]
-    return [make_inputs(tower, grid) for grid in [[], *GRIDS]]
+    return [make_inputs(tower, grid) for grid in [[]] * isinstance(layout_of(tower), Grid) + GRIDS]
 
 
-@pytest.mark.parametrize("name", every_family())
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES))
 def test_saved_program_takes_any_grid(name, tmp_path):
     stock, tower = stock_and_copy(name)
     torch.export.save(vitops.export(tower), tmp_path / "tower.pt2")
@@ -59,7 +62,7 @@ def test_saved_program_takes_any_grid(name, tmp_path):
     check_outputs(stock, inputs, torch.load(tmp_path / "outputs.pt"))
 
 
-@pytest.mark.parametrize("name", every_family())
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES))
 def test_aot_inductor_package(name, tmp_path):
     stock, tower = stock_and_copy(name)
     path = torch._inductor.aoti_compile_and_package(vitops.export(tower), package_path=str(tmp_path / "tower.pt2"))

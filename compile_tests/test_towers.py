@@ -5,8 +5,9 @@ import torch
 
 import vitops
 from tests.support.towers import (
-    FAMILY_NAMES,
     GRIDS,
+    ONE_OF_EACH_LAYOUT,
+    WHOLE_NAMES,
     assert_near,
     every_family,
     gradients,
@@ -36,12 +37,12 @@ def test_the_stock_tower_fails():
         run(torch.compile(tower, fullgraph=True, dynamic=True, backend="eager"), make_inputs(tower))
 
 
-@pytest.mark.parametrize("name", every_family())
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES))
 def test_inductor(name, graphs):
     check_every_grid(*compiled_pair(name), graphs)
 
 
-@pytest.mark.parametrize("name", FAMILY_NAMES)
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, also=ONE_OF_EACH_LAYOUT))
 def test_traces(name, graphs):
     check_every_grid(*compiled_pair(name, "eager"), graphs)
 

@@ -8,12 +8,12 @@ RUN ?= cpu
 
 $(PEERS): make/bench.mk | $(INSTALLED)
 	rm -rf $(@D)
-	$(PYTHON) -m pip install --quiet --no-compile --target $(@D) onnx onnxruntime matplotlib deprecated
-	$(PYTHON) -m pip install --quiet --no-compile --no-deps --target $(@D) openvino onnxscript onnx-ir \
+	$(PYTHON) -m pip install --quiet --no-compile --target $(@D) matplotlib deprecated
+	$(PYTHON) -m pip install --quiet --no-compile --no-deps --target $(@D) openvino \
 		"zentorch==$$($(PYTHON) -c 'import torch; print(*torch.__version__.split(".")[:2], sep=".")').*"
 	touch $@
 
-.PHONY: peers bench-cpu bench-tower bench-avx2 performance-page test-peers
+.PHONY: peers bench-cpu bench-tower bench-encoders bench-onnx bench-avx2 int8-error performance-page test-peers test-onnx
 peers: $(PEERS)
 
 # Time the kernels beside their peers on one core, into docs/results.
@@ -27,6 +27,16 @@ bench-tower: $(PEERS)
 	$(TOWER) --threads 2 --peer openvino --json docs/results/$(RUN)-tower-2-threads.json
 	$(BENCH) --device cpu --work tower-training --dtype float32 $(TOWER_OPTIONS) --json docs/results/$(RUN)-training.json
 
+# These two download trained models.
+bench-encoders: $(INSTALLED)
+	$(PYTHON) -m tools.encoder_bench
+
+int8-error: $(INSTALLED)
+	$(PYTHON) -m tools.int8_error
+
+bench-onnx: $(PEERS)
+	$(WITH_PEERS) -m tools.onnx_bench
+
 # Time float32 with vitops and PyTorch both capped at AVX2, into docs/results.
 bench-avx2: $(INSTALLED)
 	VITOPS_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
@@ -36,6 +46,10 @@ bench-avx2: $(INSTALLED)
 # Redraw the tables and the chart of docs/performance.md from docs/results.
 performance-page: $(PEERS)
 	$(WITH_PEERS) -m tools.performance_page
+
+# Every family that exports, in ONNX Runtime and OpenVINO, and every conformance case.
+test-onnx: $(PEERS)
+	$(WITH_PEERS) -m pytest -q -n $(WORKERS) --dist worksteal tests/onnx_export
 
 # Check the results of every optional peer in each of its settings.
 test-peers: $(PEERS)

@@ -28,7 +28,7 @@ def public(names):
 def test_functions():
     assert testing.__all__ == ["CASES", "opcheck"]
     functions = [
-        *(getattr(vitops, name) for name in vitops.__all__ if name != "testing"),
+        *(getattr(vitops, name) for name in vitops.__all__ if name not in ("compat", "testing")),
         testing.opcheck,
         testing.CASES[0].check,
     ]
@@ -40,8 +40,10 @@ compile(tower, **options)
 describe(model)
 explain(function, /, *args, **kwargs)
 export(tower)
+export_onnx(tower, path)
 mrope_tables(positions, rotary_size, sections, *, theta=10000.0, interleaved_sections=False)
 patch(model, *, attention_only=False)
+register_attention()
 register_backend(name, *, attention=None, rotary_attention=None, attention_backward=None, rotary=None, unavailable=None, declines=None, priority=100, head_size=None, host_lengths=False, contiguous=False, full_width_tables=False)
 rotary(x, cos, sin, *, interleaved=False)
 rotary_attention(q, k, v, cos, sin, cu_seqlens, *, interleaved=False, max_seqlen=None, scale=None, causal=False, window=None, return_lse=False)
@@ -58,6 +60,7 @@ def test_nothing_else_is_in_reach():
     private_packages = {"cli", "integrations", "kernels", "meta", "ops"}
     assert public(set(vars(vitops)) - private_packages) == public(vitops.__all__)
     assert public(vars(testing)) == public(testing.__all__)
+    assert public(vars(vitops.compat)) == public(vitops.compat.__all__)  # whose signatures are flash-attn's
 
 
 def test_objects_that_users_are_handed():

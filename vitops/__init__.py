@@ -3,8 +3,9 @@
 The names below are the public interface. Every other module is private.
 """
 
-from vitops import testing
-from vitops.integrations.transformers.api import compile, describe, export, patch, unpatch
+from vitops import compat, testing
+from vitops.integrations.onnx.api import export_onnx
+from vitops.integrations.transformers.api import compile, describe, export, patch, register_attention, unpatch
 from vitops.kernels.adapt.external import register_backend
 from vitops.kernels.choice.explain import explain
 from vitops.kernels.choice.registry import use_backend
@@ -17,12 +18,15 @@ __version__ = "0.1.0"
 
 __all__ = [
     "axial_tables",
+    "compat",
     "compile",
     "describe",
     "explain",
     "export",
+    "export_onnx",
     "mrope_tables",
     "patch",
+    "register_attention",
     "register_backend",
     "rotary",
     "rotary_attention",

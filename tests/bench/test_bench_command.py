@@ -202,7 +202,7 @@ def test_tower_is_checked_against_the_stock_one(bench, monkeypatch):
     [
         ("--backend nope", "unknown backend 'nope'"),
         ("--work fused --head-size 6", "multiple of 4, got 6"),
-        ("--json no/such/folder/run.json", "folder that exists"),
+        ("--json no/such/folder/run.json", "No such file or directory"),
         ("--peer flex", "peer flex cannot be loaded: no libflex"),
     ],
 )

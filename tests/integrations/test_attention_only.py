@@ -10,7 +10,7 @@ from tests.support.towers import assert_near, make_inputs, make_tower, run, stoc
 from vitops.integrations.transformers import miniature
 
 
-def test_a_family_with_no_row():
+def test_a_tower_with_three_inputs():
     transformers = pytest.importorskip("transformers")
     config = miniature.tiny_config(transformers.VideoLlama3VisionConfig(patch_size=4))
     stock = miniature.tiny_tower(transformers.VideoLlama3VisionModel, config)
@@ -19,8 +19,6 @@ def test_a_family_with_no_row():
         torch.tensor([[1, 4, 6], [2, 4, 4]]),
         torch.tensor([1, 2]),
     )
-    with pytest.raises(ValueError, match="attention_only=True"):
-        vitops.patch(stock)
     patched = vitops.patch(copy.deepcopy(stock), attention_only=True)
     assert vitops.explain(patched, *inputs).backend
     assert_near(patched(*inputs), stock(*inputs))
@@ -45,5 +43,5 @@ def test_a_pickle_loads_in_a_new_process(tmp_path):
 
 def test_a_model_with_no_packed_attention():
     pytest.importorskip("transformers")
-    with pytest.raises(ValueError, match="no module of Linear passes cu_seqlens"):
+    with pytest.raises(ValueError, match="no module of Linear uses transformers' attention"):
         vitops.patch(torch.nn.Linear(2, 2), attention_only=True)

@@ -9,8 +9,10 @@ from tests.support.towers import (
     FAMILY_NAMES,
     GRID_NAMES,
     GRIDS,
+    WHOLE_NAMES,
     assert_near,
     gradients,
+    layout_of,
     make_inputs,
     run,
     stock_and_copy,
@@ -31,6 +33,7 @@ def test_outputs_and_gradients_match_stock(pair):
         with torch.no_grad():
             assert_near(run(patched, inputs, output_hidden_states=True), run(stock, inputs, output_hidden_states=True))
     inputs = make_inputs(stock)
+    assert_near(run(patched, inputs), run(stock, inputs))
     assert_near(gradients(patched, inputs), gradients(stock, inputs))
 
 
@@ -81,17 +84,18 @@ def test_only_a_layout_names_the_grid():
     assert {path for path in naming if "/layouts/" not in path} == grid_ops | signatures
 
 
-def family_row(family):
-    layout = family.layout
-    if family.name not in GRID_NAMES:
-        kind = "tiles with a mask"
-    elif layout.windows:
-        kind = "grid, with windows"
-    else:
-        kind = "grid, with a position table" if layout.resampler or layout.position_table is not None else "grid"
-    return f"| `{family.name}` | `{family.tower}` | {kind} |"
-
-
-def test_the_docs_list_every_family():
+def test_the_docs_say_how_far_every_family_goes():
+    """The tests of compiling and exporting go by the same field."""
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    assert re.findall(r"^\| `\w+` \| `\w+` \|.*", page, re.MULTILINE) == list(map(family_row, FAMILIES))
+    table = page.partition("## Families")[2].partition("\n## ")[0]
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("| `")]
+    listed = [(name, reach) for names, _, reach in rows for name in re.findall(r"`(\w+)`", names)]
+    causes = [(family.name, family.layout.why_not_whole) for family in FAMILIES]
+    assert sorted(listed) == sorted((name, f"no: {cause}" if cause else "yes") for name, cause in causes)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILY_NAMES if name not in WHOLE_NAMES])
+def test_export_gives_the_reason_why_not(name):
+    tower = stock_and_copy(name)[1]
+    with pytest.raises(ValueError, match=f"because {layout_of(tower).why_not_whole}"):
+        vitops.export(tower)

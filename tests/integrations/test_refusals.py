@@ -43,13 +43,12 @@ def test_a_transformers_whose_tower_differs(monkeypatch, name, changed):
 
 def test_the_advice_works():
     transformers = pytest.importorskip("transformers")
-    config = miniature.tiny_config(transformers.VideoLlama3VisionConfig(patch_size=4))
-    model = miniature.tiny_tower(transformers.VideoLlama3VisionModel, config)
+    model = miniature.tiny_tower(transformers.Dinov2Model, miniature.tiny_config(transformers.Dinov2Config()))
     assert_refused(model, "does not hold", ATTENTION_ONLY)
     vitops.patch(model, attention_only=True)
 
 
-def test_a_tower_with_no_offsets_is_not_sent_to_attention_only(monkeypatch):
+def test_a_tower_of_tiles_that_differs(monkeypatch):
     tower = make_tower("idefics3")
     monkeypatch.setattr("vitops.integrations.transformers.parts.masked.real_tokens", lambda mask: mask[:, 0, 0] | True)
-    assert_refused(tower, "gives other outputs", "docs/models.md lists the releases")
+    assert_refused(tower, "gives other outputs")

@@ -5,13 +5,19 @@ import sys
 
 import torch
 
-from tests.support.towers import attention_of, blocks_of, rotary_of
+from tests.support.towers import attention_of, blocks_of, mlp_of, rotary_of
 from vitops import unpatch
 from vitops.integrations.transformers.families import find_towers
+from vitops.integrations.transformers.layouts.grid import Grid
 
 
 def subclass(module, name, **methods):
     module.__class__ = type(name, (type(module),), methods)
+
+
+def edited(output, edit):
+    """An audio encoder's blocks return a tuple."""
+    return (edit(output[0]),) if isinstance(output, tuple) else edit(output)
 
 
 def clamp_frequencies(tower):
@@ -69,15 +75,16 @@ def hook_that_joins_segments(tower):
 
 
 def hook_on_a_block(tower):
-    blocks_of(tower)[0].register_forward_hook(lambda module, args, output: output - output.mean(-2, keepdim=True))
+    blocks_of(tower)[0].register_forward_hook(lambda module, args, out: edited(out, lambda x: x - x.mean(-2, True)))
 
 
 def hook_inside_a_block(tower):
-    blocks_of(tower)[1].mlp.register_forward_hook(lambda module, args, output: output.flip(-2))
+    mlp_of(blocks_of(tower)[1]).register_forward_hook(lambda module, args, output: output.flip(-2))
 
 
 def replace_an_mlps_forward(tower):
-    blocks_of(tower)[1].mlp.forward = lambda x: x.flip(-2)
+    mlp = mlp_of(blocks_of(tower)[1])
+    mlp.forward = lambda x: type(mlp).forward(mlp, x).flip(-2)
 
 
 def gate_a_block(tower):
@@ -86,7 +93,7 @@ def gate_a_block(tower):
     stock = type(block).forward
 
     def forward(self, hidden_states, *args, gate=0.5, **kwargs):
-        return hidden_states + gate * (stock(self, hidden_states, *args, **kwargs) - hidden_states)
+        return edited(stock(self, hidden_states, *args, **kwargs), lambda x: hidden_states + gate * (x - hidden_states))
 
     subclass(block, "GatedBlock", forward=forward)
 
@@ -104,12 +111,12 @@ def gate_attention(tower):
 def wrap_a_blocks_forward(tower):
     block = blocks_of(tower)[0]
     inner = block.forward
-    block.forward = lambda *args, **kwargs: inner(*args, **kwargs) / 2
+    block.forward = lambda *args, **kwargs: edited(inner(*args, **kwargs), lambda x: x / 2)
 
 
 def swap_in_a_stock_block(tower):
     layers = tower.get_submodule(find_towers(tower)[0].family.blocks)
-    layers[0] = unpatch(copy.deepcopy(layers[1]))
+    layers[0] = unpatch(copy.deepcopy(layers[-1]))
 
 
 def sharpen_attention(tower):
@@ -147,4 +154,7 @@ OF_ANY_TOWER = [
 
 
 def edits_for(tower):
-    return OF_ANY_TOWER + (OF_ROTARY if any(hasattr(module, "inv_freq") for module in tower.modules()) else [])
+    if not any(hasattr(module, "inv_freq") for module in tower.modules()):
+        return OF_ANY_TOWER
+    # The last two read a grid tower's arguments by name.
+    return OF_ANY_TOWER + (OF_ROTARY if isinstance(find_towers(tower)[0].family.layout, Grid) else OF_ROTARY[:-2])

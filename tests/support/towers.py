@@ -12,11 +12,14 @@ from torch.utils._pytree import tree_leaves
 from tests.support.packs import DEVICE
 from vitops.integrations.transformers import miniature
 from vitops.integrations.transformers.families import FAMILIES, find_towers
-from vitops.integrations.transformers.layouts.tiles import Tiles
+from vitops.integrations.transformers.layouts.grid import Grid
 
-FAMILY_NAMES = [family.name for family in FAMILIES]
-GRID_NAMES = [family.name for family in FAMILIES if not isinstance(family.layout, Tiles)]
+BY_NAME = {f"{family.name}-audio" if family.layout.is_audio else family.name: family for family in FAMILIES}
+FAMILY_NAMES = list(BY_NAME)
+GRID_NAMES = [name for name, family in BY_NAME.items() if isinstance(family.layout, Grid)]
+WHOLE_NAMES = [name for name, family in BY_NAME.items() if not family.layout.why_not_whole]
 ONE_OF_EACH_KIND = ["qwen3_vl", "qwen2_5_vl", "idefics3"]
+ONE_OF_EACH_LAYOUT = list({(family.layout, family.attention): name for name, family in BY_NAME.items()}.values())
 
 # In merged tokens: several windows, whole windows, the smallest image, thin ones, mixed batches and video.
 GRIDS = [
@@ -33,12 +36,15 @@ GRIDS = [
 
 
 def make_tower(name="qwen2_5_vl", **changes):
-    family = FAMILIES[FAMILY_NAMES.index(name)]
-    module = pytest.importorskip(f"transformers.models.{name}.modeling_{name}")
+    family = BY_NAME[name]
+    module = pytest.importorskip(f"transformers.models.{family.name}.modeling_{family.name}")
     if name == "minimax_m3_vl" and not hasattr(module, "get_vision_attention_seqlens"):
         pytest.skip("this transformers has no packed MiniMax tower")
-    configs = importlib.import_module(f"transformers.models.{name}.configuration_{name}")
-    config_class = next(value for key, value in vars(configs).items() if "Vision" in key and key in configs.__all__)
+    configs = importlib.import_module(module.__name__.replace("modeling_", "configuration_"))
+    if family.layout.is_audio or name in ("radio", "llava_onevision1_5"):
+        config_class = getattr(module, family.tower).config_class
+    else:
+        config_class = next(value for key, value in vars(configs).items() if "Vision" in key and key in configs.__all__)
     config = miniature.tiny_config(config_class(patch_size=4), **changes)
     if hasattr(config, "window_size"):
         config.window_size = 4 * config.patch_size * config.spatial_merge_size
@@ -55,26 +61,34 @@ def layout_of(tower):
 
 
 def make_inputs(tower, grid=GRIDS[5]):
-    """Pixels, and the grid or the mask. A tower of tiles gets a tile for each frame, and a patch for each token."""
+    """Pixels, and the tower's other inputs. A tower that takes no video gets each frame as an image."""
     layout = layout_of(tower)
-    if isinstance(layout, Tiles):
-        return layout.inputs(tower, [(rows, columns) for frames, rows, columns in grid for _ in range(frames)])
-    if layout.resampler:  # these models hand their tower a video as single frames
+    if getattr(layout, "resampler", None):  # these models hand their tower a video as single frames
         grid = [(1, rows, columns) for frames, rows, columns in grid for _ in range(frames)]
     return layout.inputs(tower, grid)
 
 
 def run(tower, inputs, **options):
-    pixels, second = inputs
-    return tower(pixels, **{"patch_attention_mask" if pixels.dim() == 4 else "grid_thw": second}, **options)
+    """A tower, or what wraps one. Only what must be stock's is returned."""
+    pixels, *others = inputs
+    found = find_towers(tower) if isinstance(tower, torch.nn.Module) else []
+    if not found:
+        return tower(pixels, **{"patch_attention_mask" if pixels.dim() == 4 else "grid_thw": others[0]}, **options)
+    layout = found[0].family.layout
+    keywords = dict(zip(layout.names, others, strict=True))
+    return layout.comparable(tower(pixels, **keywords, **options), keywords)
 
 
 def blocks_of(tower):
-    return find_towers(tower)[0].blocks()
+    return find_towers(tower)[0].attention_blocks()
 
 
 def attention_of(block):
-    return block.attn if hasattr(block, "attn") else block.self_attn
+    return next(getattr(block, name) for name in ("attn", "self_attn", "attention") if hasattr(block, name))
+
+
+def mlp_of(block):
+    return next(getattr(block, name) for name in ("mlp", "feed_forward", "fc2") if hasattr(block, name))
 
 
 def rotary_of(tower):
@@ -121,6 +135,6 @@ def gradients(model, inputs, call=None, **options):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
 
 
-def every_family():
+def every_family(names=FAMILY_NAMES, also=()):
     """Parameters for all the families. All but one of each kind are slow."""
-    return [pytest.param(name, marks=() if name in ONE_OF_EACH_KIND else pytest.mark.slow) for name in FAMILY_NAMES]
+    return [pytest.param(name, marks=() if name in (*ONE_OF_EACH_KIND, *also) else pytest.mark.slow) for name in names]

@@ -7,6 +7,8 @@ import torch
 from torch._dynamo.utils import counters
 
 import vitops
+from tests.support.runtimes import onnx_runtime, openvino
+from tests.support.towers import assert_near
 from vitops.cli import main
 from vitops.cli.demo.photos import Photo
 from vitops.cli.demo.reading import prepare, read
@@ -67,6 +69,19 @@ def test_features_in_bfloat16_are_as_near_float32_as_stocks():
     stock = tower.bfloat16()(pixels.bfloat16(), mask)[0]
     ours = vitops.compile(tower)(pixels.bfloat16(), mask)[0]
     assert (ours - exact).norm() <= 2 * (stock - exact).norm()
+
+
+@torch.no_grad()
+def test_the_onnx_file(tmp_path):
+    subject = load(torch.float32)
+    tower = subject.model.model.vision_model
+    tiles = cut_into_patches(draw_page((1000, 240)), type(subject)(tower, subject.processor.image_processor, ""))
+    pixels, mask = tiles.pixels[:2], tiles.keywords["patch_attention_mask"][:2].clone()
+    mask[1, 20:] = False
+    expected = dict(tower(pixels, mask))
+    vitops.export_onnx(tower, tmp_path / "tower.onnx")
+    for runtime in (onnx_runtime, openvino):
+        assert_near(runtime(tmp_path / "tower.onnx")(pixels, mask), expected, 1e-4)
 
 
 def test_the_demo(tmp_path, capsys):

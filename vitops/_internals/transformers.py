@@ -42,6 +42,11 @@ def set_attention_implementation(config: Any, name: str) -> None:
         raise MissingNameError("transformers", "_attn_implementation_internal", "attention_only=True cannot be used")
 
 
+def supports_sdpa(kind: type) -> bool | None:
+    """None for a class that is no model."""
+    return getattr(kind, "_supports_sdpa", None)
+
+
 def is_offloaded(module: nn.Module) -> bool:
     return bool(getattr(vars(module).get("_hf_hook"), "offload", False))
 

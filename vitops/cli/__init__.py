@@ -1,6 +1,7 @@
 """The `vitops` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -8,6 +9,7 @@ from types import ModuleType
 from vitops._internals.private import MissingNameError
 from vitops.cli import bench, check, demo, info, opcheck, tune
 from vitops.cli.errors import UsageError
+from vitops.cli.memory import within_the_memory
 
 _COMMANDS: dict[str, ModuleType] = {
     "demo": demo,
@@ -33,9 +35,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # for a file name that is not UTF-8
     arguments = make_parser().parse_args(argv)
     try:
-        return int(_COMMANDS[arguments.command].run(arguments))
+        with within_the_memory():
+            return int(_COMMANDS[arguments.command].run(arguments))
     except (UsageError, MissingNameError) as error:
         print(f"vitops {arguments.command}: {error}", file=sys.stderr)
         return 2

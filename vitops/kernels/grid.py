@@ -6,12 +6,15 @@ Patches come image by image and frame by frame. Within a frame, each square of `
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
-from vitops.meta.grid import TAPS_PER_AXIS, padded_offsets
+from vitops.meta.grid import TAPS_PER_AXIS, most_offsets
 
 _CUBIC_SHARPNESS = -0.75  # as in F.interpolate
+
+
+def volumes(grid: Tensor) -> Tensor:
+    return grid[:, 0] * grid[:, 1] * grid[:, 2]
 
 
 def _starts(counts: Tensor) -> Tensor:
@@ -20,14 +23,16 @@ def _starts(counts: Tensor) -> Tensor:
 
 def _locate(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
     """For each of `total` items, dealt out `counts` to an image: its image, and its index there."""
+    # Not by `searchsorted`, which ONNX lacks.
     starts, index = _starts(counts), torch.arange(total, device=counts.device)
-    image = torch.searchsorted(starts, index, right=True) - 1
+    marks = counts.new_zeros(total + 1).scatter_add(0, starts.clamp(0, total), torch.ones_like(starts))
+    image = marks.cumsum(0)[:total] - 1
     return image, index - starts[image]
 
 
 def _coordinates(grid: Tensor, num_patches: int, merge_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The image, frame, row and column of each patch."""
-    image, index = _locate(grid.prod(1), num_patches)
+    image, index = _locate(volumes(grid), num_patches)
     _, height, width = grid[image].unbind(1)
     in_frame = index % (height * width)
     square, in_square = in_frame // merge_size**2, in_frame % merge_size**2
@@ -41,16 +46,13 @@ def positions(grid: Tensor, num_patches: int, merge_size: int) -> Tensor:
     return torch.stack(_coordinates(grid, num_patches, merge_size)[1:], dim=1)
 
 
-def image_offsets(grid: Tensor) -> Tensor:
-    return _starts(grid.prod(1)).int()
-
-
-def frame_offsets(grid: Tensor, num_patches: int, merge_size: int) -> Tensor:
-    offsets = padded_offsets(grid, num_patches, merge_size)
+def offsets(grid: Tensor, num_patches: int, merge_size: int, per_frame: bool = True) -> Tensor:
+    if not per_frame:
+        return _starts(volumes(grid)).int()
     # Frames past the last belong to one more image, whose frames are empty.
-    image, frame = _locate(grid[:, 0], len(offsets))
+    image, frame = _locate(grid[:, 0], most_offsets(num_patches, merge_size))
     frame_size = F.pad(grid[:, 1] * grid[:, 2], (0, 1))
-    return offsets.copy_(_starts(grid.prod(1))[image] + frame * frame_size[image])
+    return (_starts(volumes(grid))[image] + frame * frame_size[image]).int()
 
 
 def windows(grid: Tensor, num_patches: int, merge_size: int, window_size: int) -> tuple[Tensor, Tensor]:
@@ -62,14 +64,14 @@ def windows(grid: Tensor, num_patches: int, merge_size: int, window_size: int) -
     top, left = row - row % window_size, column - column % window_size
     # Windows at the bottom and right edges are cut short.
     rows, columns = (height - top).clamp(max=window_size), (width - left).clamp(max=window_size)
-    window_start = _starts(grid.prod(1))[image] + (frame * height + top) * width + left * rows
+    window_start = _starts(volumes(grid))[image] + (frame * height + top) * width + left * rows
     place = window_start + (row - top) * columns + column - left
-    order = torch.empty_like(place).scatter_(0, place, torch.arange(len(place), device=grid.device))
+    order = torch.zeros_like(place).scatter(0, place, torch.arange(place.shape[0], device=grid.device))
 
     # Every token of a window writes the same start to that window's slot.
     opens_window = (place == window_start)[order]
-    offsets = padded_offsets(grid, num_patches, merge_size).fill_(num_patches)
-    return order, offsets.scatter_(0, opens_window.cumsum(0) - 1, (window_start[order] * unit).int())
+    ends = grid.new_zeros(most_offsets(num_patches, merge_size)) + num_patches
+    return order, ends.scatter(0, opens_window.long().cumsum(0) - 1, window_start[order] * unit).int()
 
 
 def interpolation(
@@ -89,8 +91,7 @@ def interpolation(
     row_taps, column_taps = taps.long().clamp(0, table_size - 1)
     indices = row_taps.unsqueeze(2) * table_size + column_taps.unsqueeze(1)
     weights = row_weights.unsqueeze(2) * column_weights.unsqueeze(1)
-    flatten = "patch down across -> patch (down across)"
-    return rearrange(indices, flatten).contiguous(), rearrange(weights, flatten).contiguous()
+    return indices.flatten(1).contiguous(), weights.flatten(1).contiguous()
 
 
 def _cubic(distance: Tensor) -> Tensor:

@@ -64,9 +64,13 @@ def check_interpolation(table_size: int, mode: str) -> None:
         raise ValueError(f"mode must be one of {', '.join(TAPS_PER_AXIS)}, got {mode!r}")
 
 
-def padded_offsets(grid_thw: Tensor, num_patches: int, merge_size: int) -> Tensor:
-    """Uninitialised offsets with room for the most segments possible: one for each merged token."""
-    return grid_thw.new_empty(num_patches // merge_size**2 + 1, dtype=torch.int32)
+def most_offsets(num_patches: int, merge_size: int) -> int:
+    """Room for the most segments possible: one for each merged token."""
+    return num_patches // merge_size**2 + 1
+
+
+def _padded_offsets(grid_thw: Tensor, num_patches: int, merge_size: int) -> Tensor:
+    return grid_thw.new_empty(most_offsets(num_patches, merge_size), dtype=torch.int32)
 
 
 # The fakes: each checks its op's arguments, and gives its outputs uninitialised.
@@ -84,14 +88,14 @@ def positions_output(grid_thw: Tensor, num_patches: int, merge_size: int) -> Ten
 def cu_seqlens_output(grid_thw: Tensor, num_patches: int, merge_size: int, per_frame: bool = True) -> Tensor:
     check_grid(grid_thw, num_patches, merge_size)
     if per_frame:
-        return padded_offsets(grid_thw, num_patches, merge_size)
+        return _padded_offsets(grid_thw, num_patches, merge_size)
     return grid_thw.new_empty(grid_thw.shape[0] + 1, dtype=torch.int32)
 
 
 def windows_outputs(grid_thw: Tensor, num_patches: int, merge_size: int, window_size: int) -> tuple[Tensor, Tensor]:
     check_windows(window_size)
     order = checked_output(grid_thw, num_patches, merge_size).new_empty(num_patches // merge_size**2)
-    return order, padded_offsets(grid_thw, num_patches, merge_size)
+    return order, _padded_offsets(grid_thw, num_patches, merge_size)
 
 
 def interpolation_outputs(

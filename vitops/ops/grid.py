@@ -25,8 +25,7 @@ define(f"grid_positions({_GRID}) -> Tensor", run=_positions, fake=meta.positions
 
 
 def _cu_seqlens(grid_thw: Tensor, num_patches: int, merge_size: int, per_frame: bool = True) -> Tensor:
-    grid = _checked(grid_thw, num_patches, merge_size)
-    return kernels.frame_offsets(grid, num_patches, merge_size) if per_frame else kernels.image_offsets(grid)
+    return kernels.offsets(_checked(grid_thw, num_patches, merge_size), num_patches, merge_size, per_frame)
 
 
 define(f"grid_cu_seqlens({_GRID}, bool per_frame=True) -> Tensor", run=_cu_seqlens, fake=meta.cu_seqlens_output)

@@ -4,7 +4,6 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from vitops.cli.bench import attention, jobs, machine, peers, report, results, tower, workloads
-from vitops.cli.errors import UsageError
 from vitops.cli.options import DTYPES, GPU_BACKENDS, available_backend, count_up_to, ready_to_time, usable_device
 from vitops.cli.output import plain_console
 from vitops.cli.towers import FULL_DEPTH
@@ -39,8 +38,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     device = ready_to_time(arguments.device, arguments.threads)
     planned = jobs.plan(device, arguments.work, arguments.workload, arguments.dtype, arguments.head_size)
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        raise UsageError(f"--json must name a file in a folder that exists, got {arguments.json}")
+    if arguments.json:
+        results.check_writable(arguments.json)
     backends = [available_backend(name).name for name in arguments.backend or ()]
     if not backends and device.type == "cuda":
         backends = [name for name in GPU_BACKENDS if not registry.why_unavailable(registry.find(name))]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from vitops.cli.bench import meters
-from vitops.cli.bench.results import Entry
+from vitops.cli.bench.results import OURS, Entry
 from vitops.cli.errors import first_line
+from vitops.cli.memory import is_out_of_memory
 from vitops.kernels.choice.registry import BackendDeclinedError
 
 Work = Callable[[], Sequence[Tensor]]
@@ -77,6 +78,8 @@ class Race:
         except (UnsuitedError, BackendDeclinedError) as reason:
             return Entry(name, "skipped", str(reason))
         except Exception as reason:  # a peer may fail in any way, and the others still run
+            if name == OURS and is_out_of_memory(reason):
+                raise
             return Entry(name, "failed", f"{type(reason).__name__}: {first_line(reason)}")
         memory = None if peak is None else max(peak - sum(x.nbytes for x in outputs), 0)
         return _Runner(Entry(name, "timed", setting, error=error, memory_bytes=memory), work, seconds)

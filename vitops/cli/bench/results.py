@@ -1,9 +1,13 @@
 """What a benchmark run found, and its saved form."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
+
+from vitops.cli.errors import UsageError
 
 FORMAT = 1
 OURS = "vitops"  # the default choice's entry; a forced backend's is "vitops NAME"
@@ -58,7 +62,25 @@ class Run:
 
 
 def save(run: Run, path: Path) -> None:
-    path.write_text(json.dumps({"format": FORMAT, **asdict(run)}, indent=1) + "\n")
+    with _writing(path):
+        path.write_text(json.dumps({"format": FORMAT, **asdict(run)}, indent=1) + "\n")
+
+
+def check_writable(path: Path) -> None:
+    """It leaves the path as it was."""
+    with _writing(path):
+        existed = path.exists()
+        path.open("a").close()
+        if not existed:
+            path.resolve().unlink()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write --json {path}: {error.strerror}") from error
 
 
 def load(path: Path) -> Run:

@@ -15,8 +15,8 @@ def patch(model: Model, *, attention_only: bool = False) -> Model:
     vitops does not understand runs as it is, with a warning. An unknown tower raises `ValueError` before
     anything changes.
 
-    With `attention_only`, any model that passes `cu_seqlens` to transformers' attention interface gets
-    our attention and nothing else, with no promise that it compiles as one graph.
+    With `attention_only`, any model on transformers' attention interface gets our attention and
+    nothing else, with no promise that it compiles as one graph.
     """
     _check_module(model)
     from vitops.integrations.transformers.patch import patching
@@ -67,6 +67,16 @@ def describe(model: nn.Module) -> str:
     from vitops.integrations.transformers.describe import account_of
 
     return account_of(model)
+
+
+def register_attention() -> None:
+    """Make `attn_implementation="vitops"` valid for every model on transformers' attention interface.
+
+    A call that our ops cannot express, or that SDPA runs faster, goes as it would have by default.
+    """
+    from vitops.integrations.transformers.interface.naming import register
+
+    register()
 
 
 def _check_module(model: object) -> None:

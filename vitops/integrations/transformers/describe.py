@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from vitops.integrations.transformers import attention as interface
 from vitops.integrations.transformers import inspection, overrides
 from vitops.integrations.transformers.compile import obstacles
 from vitops.integrations.transformers.compile.block import RUNS_UNCOMPILED, CompiledBlock
 from vitops.integrations.transformers.families import Tower, find_towers
+from vitops.integrations.transformers.interface import selecting
 from vitops.integrations.transformers.parts.attention import Patched
 
 
@@ -21,8 +21,8 @@ def account_of(model: nn.Module) -> str:
         lines.append(f"{paths[tower.module] or 'the model'}: {name}, of the family {tower.family.name}")
         lines += [f"  {line}" for line in _tower_lines(tower)]
     if not lines:
-        lines.append(f"{type(model).__name__} holds no vision tower that vitops knows")
-    if selected := sum(map(interface.is_selected, paths)):
+        lines.append(f"{type(model).__name__} holds no tower that vitops knows")
+    if selected := sum(map(selecting.is_selected, paths)):
         lines.append(f"attention_only: {selected} modules use the attention of vitops")
     return "\n".join(lines)
 
@@ -38,8 +38,10 @@ def _tower_lines(tower: Tower) -> Iterator[str]:
     if not inspection.has_stock_forward(tower.module):
         yield "its forward is not transformers' own, and runs as it is"
     blocks_by_status = defaultdict(list)
+    attending = tower.attention_blocks()
     for index, block in enumerate(tower.blocks()):
-        blocks_by_status[f"{_attention_status(tower, block)}; {_compile_status(block)}"].append(index)
+        status = _attention_status(tower, block) if block in attending else "no attention"
+        blocks_by_status[f"{status}; {_compile_status(block)}"].append(index)
     for status, indices in blocks_by_status.items():
         yield f"{'block' if len(indices) == 1 else 'blocks'} {_ranges(indices)}: {status}"
     if (patched := overrides.state_of(tower.module)) and patched.watch.graph_notices:

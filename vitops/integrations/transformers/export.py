@@ -5,19 +5,30 @@ from torch import nn
 
 from vitops._internals.torch import without_assuming_sizes_above_one
 from vitops.integrations.transformers import inspection
-from vitops.integrations.transformers.families import find_towers
-from vitops.integrations.transformers.patch.patching import patch_towers
+from vitops.integrations.transformers.families import Tower, find_towers
+from vitops.integrations.transformers.patch.patching import no_tower, patch_towers
+
+
+def the_tower(model: nn.Module) -> Tower:
+    """The one to export. Beside a vision tower, an audio encoder does not count."""
+    found = find_towers(model)
+    towers = [each for each in found if not each.family.layout.is_audio] or found
+    if not towers:
+        raise no_tower(model)
+    if len(towers) > 1:
+        raise ValueError(f"{type(model).__name__} holds {len(towers)} towers: pass the one to export")
+    name = type(towers[0].module).__name__
+    if cause := towers[0].family.layout.why_not_whole:
+        raise ValueError(f"vitops cannot export {name} for every size, because {cause}")
+    if not inspection.has_stock_forward(towers[0].module):
+        raise ValueError(f"{name}.forward is not transformers' own, so vitops cannot export it for every size")
+    return towers[0]
 
 
 def export_tower(model: nn.Module) -> "torch.export.ExportedProgram":
-    towers = find_towers(model)
-    if len(towers) > 1:
-        raise ValueError(f"{type(model).__name__} holds {len(towers)} towers: pass the one to export")
-    if towers and not inspection.has_stock_forward(towers[0].module):
-        name = type(towers[0].module).__name__
-        raise ValueError(f"{name}.forward is not transformers' own, so vitops cannot export it for every size")
+    tower = the_tower(model)
     with without_assuming_sizes_above_one():  # or the program would reject a single image
-        ((tower, _),) = patch_towers(model)
+        patch_towers(tower.module)
         program = tower.family.layout.program(tower.module)
         shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in program.dynamic_dims)
         return torch.export.export(program.module, program.example, dynamic_shapes=shapes, strict=False)

@@ -1,11 +1,19 @@
 """The model families that `patch` knows: one row each, over a layout and a kind of attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from vitops._internals.torch import inside_checkpoint_wrapper
+from vitops.integrations.transformers.layouts import audio, padded, sized
 from vitops.integrations.transformers.layouts.grid import Grid
+from vitops.integrations.transformers.layouts.grids.antialiased import Antialiased
+from vitops.integrations.transformers.layouts.grids.base import OwnGrid
+from vitops.integrations.transformers.layouts.grids.class_tokens import ClassTokens
+from vitops.integrations.transformers.layouts.grids.convolved import Convolved
+from vitops.integrations.transformers.layouts.grids.merged_apart import MergedApart
+from vitops.integrations.transformers.layouts.grids.pooled_clips import PooledClips
+from vitops.integrations.transformers.layouts.grids.shuffled_windows import ShuffledWindows
 from vitops.integrations.transformers.layouts.layout import Layout
 from vitops.integrations.transformers.layouts.tiles import Tiles
 from vitops.integrations.transformers.parts.attention import Attention
@@ -19,6 +27,14 @@ _PACKED, _NORMED = Packed(), Packed(norms=("q_norm", "k_norm"))
 _SIGLIP_LAYERS = "self_attn", ("q_proj", "k_proj", "v_proj"), "out_proj"
 _SIGLIP = Packed(*_SIGLIP_LAYERS, returns_weights=True)
 _MASKED_SIGLIP = Masked(*_SIGLIP_LAYERS, scale="scale", dropout="dropout", returns_weights=True)
+_QKV = ("q_proj", "k_proj", "v_proj")
+_SPLIT, _UNROTATED = Packed(projections=_QKV), replace(_SIGLIP, rotates=False)
+_HUNYUAN = replace(_UNROTATED, output="o_proj", dropout=None)
+_AUDIO = replace(_UNROTATED, returns_weights=False)
+_BATCHED = Masked("attention", _QKV, "o_proj", returns_weights=True, passes_keywords=True)
+
+_STRIP = sized.Strip(carriers=("embeddings",))
+_NEWLINES = "its merger adds a token to each row of each image, in a Python loop"
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,7 @@ class Family:
     layout: Layout = _GRID
     attention: Attention = _PACKED
     blocks: str = "blocks"
+    all_blocks_attend: bool = True
 
 
 FAMILIES = (
@@ -61,6 +78,80 @@ FAMILIES = (
     Family("exaone4_5", "Exaone4_5_VisionModel", _WINDOWED),
     Family("ovis2_5", "Ovis2_5VisionModel", Grid(windows=True, position_table="embeddings"), _SIGLIP, "layers"),
     Family("idefics3", "Idefics3VisionTransformer", Tiles(), _MASKED_SIGLIP, "encoder.layers"),
+    Family("smolvlm", "SmolVLMVisionTransformer", Tiles(), _MASKED_SIGLIP, "encoder.layers"),
+    Family("siglip2", "Siglip2VisionModel", padded.Shaped(), _MASKED_SIGLIP, "encoder.layers"),
+    Family(
+        "gemma4",
+        "Gemma4VisionModel",
+        padded.Positioned(),
+        replace(_BATCHED, name="self_attn", norms=("q_norm", "k_norm", "v_norm"), rotary_axes=2),
+        "encoder.layers",
+    ),
+    Family(
+        "kimi_k25",
+        "Kimi_K25VisionModel",
+        PooledClips(("patch_embed", "patch_embed.pos_emb")),
+        _SPLIT,
+        "layers",
+    ),
+    Family("muse_glimmer", "MuseGlimmerVisionModel", ShuffledWindows(), _SPLIT, "layers"),
+    Family("muse_spark", "MuseSparkVisionModel", ShuffledWindows(), _SPLIT, "layers"),
+    Family(
+        "inkling2",
+        "Inkling2VisionModel",
+        ClassTokens(("embeddings",)),
+        replace(_SIGLIP, interleaved=True),
+        "layers",
+    ),
+    Family(
+        "cosmos3_edge",
+        "Cosmos3EdgeVisionModel",
+        Antialiased(),
+        replace(_AUDIO, scale="scale", dropout="dropout"),
+        "encoder.layers",
+    ),
+    Family(
+        "lfm3_vl",
+        "Lfm3VlVisionModel",
+        Convolved(),
+        replace(_SIGLIP, norms=("q_norm", "k_norm")),
+        "layers",
+        all_blocks_attend=False,
+    ),
+    Family("video_llama_3", "VideoLlama3VisionModel", MergedApart(), _SIGLIP, "encoder.layers"),
+    Family("minicpm_ocr", "MiniCPMOcrVisionModel", _STRIP, _UNROTATED, "encoder.layers"),
+    Family("minicpmv4_6", "MiniCPMV4_6VisionModel", _STRIP, _UNROTATED, "encoder.layers"),
+    Family("minicpmv4_7", "MiniCPMV4_7VisionModel", _STRIP, _UNROTATED, "encoder.layers"),
+    Family(
+        "llava_onevision1_5",
+        "LlavaOnevision15VisionModel",
+        OwnGrid(("cls_embeddings",), "it adds and removes a class token for each frame, in Python loops"),
+    ),
+    Family(
+        "hunyuan_vl",
+        "HunYuanVLVisionTransformer",
+        OwnGrid((), _NEWLINES, takes_video=False),
+        _HUNYUAN,
+        "layers",
+    ),
+    Family("hy_v4_vl", "HYV4VLVisionModel", OwnGrid((), _NEWLINES), _HUNYUAN, "layers"),
+    Family(
+        "pixtral",
+        "PixtralVisionModel",
+        sized.Cropped((), "it crops each image to a size of its own, in a Python loop"),
+        replace(_BATCHED, dropout="dropout", rotary_axes=1, offsets="cu_seq_lens_q"),
+        "transformer.layers",
+    ),
+    Family(
+        "radio",
+        "RadioModel",
+        sized.PackedOrWhole((), "it resizes its position table for each image, in a Python loop"),
+        replace(_BATCHED, offsets="cu_seqlens"),
+        "encoder.layer",
+    ),
+    Family("qwen2_5_omni", "Qwen2_5OmniAudioEncoder", audio.Clips(), _AUDIO, "layers"),
+    Family("qwen3_omni_moe", "Qwen3OmniMoeAudioEncoder", audio.Clips(), _AUDIO, "layers"),
+    Family("qwen3_asr", "Qwen3ASREncoder", audio.PaddedClips(), _AUDIO, "layers"),
 )
 
 _BY_CLASS = {(f"transformers.models.{row.name}.modeling_{row.name}", row.tower): row for row in FAMILIES}
@@ -76,6 +167,10 @@ class Tower:
 
     def blocks(self) -> list[nn.Module]:
         return [inside_checkpoint_wrapper(each) for each in self.module.get_submodule(self.family.blocks).children()]
+
+    def attention_blocks(self) -> list[nn.Module]:
+        family = self.family
+        return [each for each in self.blocks() if family.all_blocks_attend or hasattr(each, family.attention.name)]
 
 
 def find_towers(model: nn.Module) -> list[Tower]:

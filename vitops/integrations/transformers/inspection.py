@@ -42,6 +42,8 @@ def has_stock_forward(module: nn.Module) -> bool:
 
 def treats_tokens_alike(module: nn.Module) -> bool:
     """Whether it is known not to tell where a token stands, or which others there are. Ask its children too."""
+    if type(module).__name__.endswith("DropPath") and getattr(module, "drop_prob", 1):  # it drops whole rows of a batch
+        return False
     is_torch_layer = type(module).forward.__module__.startswith("torch.nn.modules.")
     return has_stock_forward(module) and (
         not is_torch_layer or isinstance(module, _FOR_EACH_TOKEN) or _has_no_forward(module)
@@ -58,7 +60,8 @@ def has_stock_methods(module: nn.Module) -> bool:
     for name, value in vars(module).items():
         if callable(value) and not overrides.is_ours(value) and name != "forward" and hasattr(kind, name):
             return False
-    return all(is_library_code(each) for each in vars(kind).values() if inspect.isfunction(each))
+    functions = [getattr(each, "__func__", each) for each in vars(kind).values()]
+    return all(is_library_code(each) for each in functions if inspect.isfunction(each))
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:

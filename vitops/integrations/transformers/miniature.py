@@ -29,6 +29,19 @@ _SIZES = {
     "layer_types": ["window_attention", "full_attention"],
     "mlp_layer_types": ["dense", "dense"],
     "deepstack_visual_indexes": [0],
+    "insert_layer_id": 0,
+    **dict.fromkeys(("pos_emb_height", "pos_emb_width", "posemb_grid_size"), 5),
+    **dict.fromkeys(("text_hidden_size", "projection_hidden_dim", "output_dim"), 32),
+    "num_patches": 25,
+    "position_embedding_size": 256,
+    "head_dim": _WIDTH // 2,
+    # Audio.
+    "d_model": _WIDTH,
+    "encoder_layers": _DEPTH,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 40,
+    "num_mel_bins": 8,
+    "downsample_hidden_size": 4,
 }
 
 
@@ -36,8 +49,11 @@ def tiny_config(config: Any, **changes: Any) -> Any:
     """A copy of `config` in which only the sizes differ."""
     fields = copy.deepcopy(config.to_dict())
     fields |= {name: size for name, size in _SIZES.items() if name in fields}
-    if "image_size" in fields:
-        fields["image_size"] = 5 * config.patch_size
+    fields |= {
+        name: 5 * config.patch_size for name in ("image_size", "max_image_size", "max_img_size") if name in fields
+    }
+    if "conv_kernel_size" in fields:  # some of its blocks do not attend
+        fields |= {"num_hidden_layers": 3, "layer_types": ["full_attention", "conv", "full_attention"]}
     for name in ("per_layer_config", "quantization_config", "dtype", "output_attentions", "output_hidden_states"):
         fields.pop(name, None)
     return type(config)(**(fields | {"return_dict": True, "attn_implementation": "sdpa"} | changes))

@@ -1,6 +1,6 @@
 """What a patched tower asks about itself at the start of a pass."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,9 @@ from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as internals
 from vitops._internals.private import MissingNameError
 from vitops.integrations.transformers import inspection, overrides
+from vitops.integrations.transformers.arguments import Arguments
 from vitops.integrations.transformers.notices import Notices
+from vitops.integrations.transformers.parts.attention import why_kernel_differs
 from vitops.integrations.transformers.snapshot import Snapshot
 
 
@@ -21,6 +23,7 @@ class Findings:
 
     snapshot: Snapshot
     is_route_unobserved: bool
+    do_blocks_treat_tokens_alike: bool  # and are unobserved
     is_all_unobserved: bool  # so nothing can change during a pass
     kept: dict[Hashable, Any] = field(default_factory=dict)  # for other parts to fill
 
@@ -54,6 +57,20 @@ class Watch:
     def is_all_unobserved(self) -> bool:
         return (findings := self.look()) is not None and findings.is_all_unobserved
 
+    def do_blocks_treat_tokens_alike(self) -> bool:
+        return (findings := self.look()) is not None and findings.do_blocks_treat_tokens_alike
+
+    def serves(self, keywords: Arguments) -> bool:
+        """Whether no block of an unobserved route will run stock's attention, which would ignore our offsets."""
+        modules = [getattr(torch_internals.inside_checkpoint_wrapper(each), self._attention) for each in self._layers()]
+        if why_kernel_differs(keywords, "cu_seq_lens_q") or any(each.is_causal for each in modules):
+            return False
+        return not any(overrides.state_of(each).why_always_stock(each, is_observed=False) for each in modules)
+
+    @torch.compiler.assume_constant_result
+    def has_stock_methods(self, path: str) -> bool:
+        return inspection.has_stock_methods(self._tower.get_submodule(path))
+
     @torch.compiler.assume_constant_result
     def install_output_hooks(self) -> None:
         """transformers installs them at first use, under a lock that cannot be traced."""
@@ -70,11 +87,9 @@ class Watch:
                 findings = None
             elif findings is None or not findings.snapshot.is_current():
                 snapshot, is_route_unobserved = Snapshot(self._tower), self._is_route_unobserved()
-                inside = torch_internals.modules_inside(self._tower)
-                is_all_unobserved = is_route_unobserved and all(
-                    inspection.is_unobserved(each) and inspection.treats_tokens_alike(each) for each in inside
-                )
-                findings = Findings(snapshot, is_route_unobserved, is_all_unobserved)
+                are_blocks_plain = is_route_unobserved and _is_all_plain(self._tower.get_submodule(self._blocks))
+                is_all_plain = are_blocks_plain and _is_all_plain(self._tower)
+                findings = Findings(snapshot, is_route_unobserved, are_blocks_plain, is_all_plain)
         except (AttributeError, MissingNameError):  # a module has been taken out, or hooks cannot be seen
             findings = None
         self.latest.findings = findings
@@ -84,10 +99,20 @@ class Watch:
         for module in map(self._tower.get_submodule, self._route):
             if not inspection.is_unobserved(module) or not inspection.has_stock_methods(module):
                 return False
-        return all(map(self._is_block_unobserved, self._tower.get_submodule(self._blocks).children()))
+        return all(map(self._is_block_unobserved, self._layers()))
+
+    def _layers(self) -> Iterator[nn.Module]:
+        return self._tower.get_submodule(self._blocks).children()
 
     def _is_block_unobserved(self, wrapper: nn.Module) -> bool:
         block = torch_internals.inside_checkpoint_wrapper(wrapper)
-        attention: Any = getattr(block, self._attention)
+        attention: Any = getattr(block, self._attention, None)
+        if attention is None:
+            return all(map(inspection.is_unobserved, wrapper.modules()))
         modules = (block, attention) if block is wrapper else (wrapper, block, attention)
         return overrides.state_of(attention) is not None and all(map(inspection.is_unobserved, modules))
+
+
+def _is_all_plain(module: nn.Module) -> bool:
+    inside = torch_internals.modules_inside(module)
+    return all(inspection.is_unobserved(each) and inspection.treats_tokens_alike(each) for each in inside)

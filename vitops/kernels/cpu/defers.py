@@ -41,6 +41,11 @@ def yields_to_sdpa(call: Call) -> tuple[str, str] | None:
     return ("sdpa", f"on segments of {_MANY_KEYS} keys and more, {faster_product}") if faster_product else None
 
 
+def leads_sdpa(dtype: torch.dtype) -> bool:
+    """On long segments."""
+    return dtype in library.DTYPES and not _faster_product(dtype)
+
+
 def _faster_product(dtype: torch.dtype) -> str | None:
     if products.use_amx(dtype):
         return "PyTorch multiplies with AMX"

@@ -58,6 +58,8 @@ VERSION_4 = Version(
 )
 
 ALL = (VERSION_2, VERSION_3, VERSION_4)
+# Marks the module that `vitops.compat.install` puts in the place of version 2.
+STAND_IN = "_vitops_stand_in"
 
 # The parameters that a function must have, each under one of its names.
 _NEEDS = (
@@ -85,7 +87,7 @@ def _tried(find: Callable[[], FlashKernels | str]) -> FlashKernels | str:
 
 
 def _from_module(version: Version, module: Any, source: str = "") -> FlashKernels | str:
-    if module is None:
+    if module is None or STAND_IN in vars(module):
         return "is not installed"
     if getattr(module, "USE_TRITON_ROCM", False):
         return "is the Triton build for ROCm, some releases of which ignore a window"

@@ -39,10 +39,10 @@ def _session(op: str, heads: int, width: int) -> Any:
     )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(helper.make_graph([node], op, inputs, [out]), opset_imports=opsets, ir_version=10)
-    return _started(model.SerializeToString())
+    return start(model.SerializeToString())
 
 
-def _started(model: bytes | str) -> Any:
+def start(model: bytes | str) -> Any:
     _, onnxruntime = _load()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -71,7 +71,7 @@ def _whole_model(module: nn.Module, example: Tensor, dtype: torch.dtype) -> Call
         torch.onnx.export(
             module, (example,), f"{folder}/model.onnx", input_names=["x"], opset_version=23, verbose=False
         )
-        session = _started(f"{folder}/model.onnx")
+        session = start(f"{folder}/model.onnx")
     return lambda x: list(map(torch.from_numpy, session.run(None, {"x": x.numpy()})))
 
 

@@ -38,10 +38,10 @@ def _request(layout: str, dtype: torch.dtype, count: int, length: int, heads: in
         inputs = [ops.transpose(x, _SWAP_TOKENS_AND_HEADS) for x in inputs]
     out = ops.transpose(ops.scaled_dot_product_attention(*inputs), _SWAP_TOKENS_AND_HEADS)
 
-    return _compiled(openvino.Model([out], parameters), dtype)
+    return start(openvino.Model([out], parameters), dtype)
 
 
-def _compiled(model: Any, dtype: torch.dtype) -> Any:
+def start(model: Any, dtype: torch.dtype) -> Any:
     core = _load().Core()
     native = dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     options = {
@@ -84,7 +84,7 @@ def _prepare(layout: str, pack: Pack) -> Attend:
 def _whole_model(module: nn.Module, example: Tensor, dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that its trace holds for this shape alone
-        request = _compiled(_load().convert_model(module, example_input=example, input=list(example.shape)), dtype)
+        request = start(_load().convert_model(module, example_input=example, input=list(example.shape)), dtype)
     return lambda x: list(map(torch.from_numpy, request.infer([x.numpy()], share_inputs=True).values()))
 
 

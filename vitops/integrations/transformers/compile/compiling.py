@@ -22,7 +22,7 @@ def compile_towers(model: nn.Module, options: dict[str, Any]) -> None:
         if overrides.state_of(tower.module) is patched:
             overrides.override(tower.module, _forward, patched)
         linear.speed_up(tower)
-        for block in tower.blocks():
+        for block in tower.attention_blocks():
             if overrides.has_foreign_forward(block):
                 cause = f"{type(block).__name__}.forward has been replaced on the instance"
                 patched.notices.give(compiled_block.RUNS_UNCOMPILED, cause)

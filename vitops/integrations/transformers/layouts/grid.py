@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,9 +11,9 @@ from torch import Tensor
 from vitops.integrations.transformers.arguments import Arguments
 from vitops.integrations.transformers.graphs import BUCKETS, graphs_for
 from vitops.integrations.transformers.layouts.dummy_image import filled, with_dummy_image, without_dummy_image
-from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, patch_shape
+from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, Size, patch_shape
 from vitops.integrations.transformers.miniature import noise_for
-from vitops.integrations.transformers.parts.packed import Vouched
+from vitops.integrations.transformers.parts.marks import Vouched
 from vitops.integrations.transformers.tracing import in_func_transform
 from vitops.integrations.transformers.watch import Watch
 from vitops.kernels.flash.segments import FEW_SEGMENTS
@@ -33,6 +33,7 @@ _BUCKET_IMAGES = FEW_SEGMENTS
 
 @dataclass(frozen=True)
 class Grid(Layout):
+    names: ClassVar[tuple[str, ...]] = ("grid_thw",)
     windows: bool = False
     # The module with `num_grid_per_side`, if the tower takes interpolation taps; "" is the tower itself.
     position_table: str | None = None
@@ -93,7 +94,7 @@ class Grid(Layout):
         pixels, grid_thw = self.inputs(tower, [(1, 5, 6), (1 if self.resampler else 2, 2, 1)])
         return [(pixels, {"grid_thw": grid_thw})]
 
-    def inputs(self, tower: Any, sizes: list[tuple[int, int, int]]) -> tuple[Tensor, Tensor]:
+    def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, Tensor]:
         """Random images of this many frames, and rows and columns of merged tokens."""
         merge_size = tower.config.spatial_merge_size
         rows = [(frames, height * merge_size, width * merge_size) for frames, height, width in sizes]
@@ -195,7 +196,7 @@ class Grid(Layout):
 
 
 class _Exported(Exported):
-    def forward(self, pixels: Tensor, grid_thw: Tensor) -> dict[str, Any]:
+    def forward(self, pixels: Tensor, grid_thw: Tensor) -> dict[str, Any]:  # type: ignore[override]
         return self.outputs(pixels, grid_thw=grid_thw)
 
 

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from vitops.integrations.transformers.arguments import Arguments
 from vitops.integrations.transformers.watch import Watch
+
+Size = tuple[int, int, int]  # frames, and rows and columns of the tower's output tokens
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,11 @@ class Program:
 
 
 class Layout(ABC):
+    names: ClassVar[tuple[str, ...]]  # of the tower's inputs after the first
+    dynamic_dims: ClassVar[tuple[tuple[int, ...], ...]]  # of each input
+    is_audio: ClassVar[bool] = False
+    why_not_whole: str | None = None  # why only its blocks compile, and it does not export
+
     @abstractmethod
     def forward(self, call: Pass) -> Any:
         """The tower's own `forward`, handed what it cannot work out in a trace."""
@@ -53,35 +61,53 @@ class Layout(ABC):
         return ()
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
-        """A `forward` for each of these modules. It is given the tower's `Watch`."""
+        """By pattern of path, a `forward`; by `path:name`, another method. Each is given the tower's `Watch`."""
         return {}
 
     @abstractmethod
+    def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
+        """Random pixels, and the inputs in `names`."""
+
     def examples(self, tower: Any) -> list[tuple[Tensor, Arguments]]:
         """Small pixels and keywords that between them reach every branch of `forward`."""
+        pixels, *others = self.inputs(tower, [(1, 5, 6), (2, 2, 1), (1, 3, 3)])
+        return [(pixels, dict(zip(self.names, others, strict=True)))]
 
-    @abstractmethod
+    def comparable(self, outputs: Any, keywords: Arguments) -> Any:
+        """What of the outputs must be stock's."""
+        return outputs
+
     def from_processor(self, tower: Any, features: Mapping[str, Tensor]) -> tuple[Tensor, Arguments]:
         """The tower's pixels and keywords, from its image processor's output."""
+        found = {name: features.get(name, features.get(f"image_{name.removeprefix('pixel_')}")) for name in self.names}
+        return features["pixel_values"], {name: torch.as_tensor(x) for name, x in found.items() if x is not None}
 
-    @abstractmethod
-    def program(self, tower: Any) -> Program: ...
+    def program(self, tower: Any) -> Program:
+        return Program(Exported(tower, self.names), self.inputs(tower, [(1, 2, 3), (1, 4, 2)]), self.dynamic_dims)
+
+
+def frames_of(sizes: list[Size], scale: int = 1) -> list[tuple[int, int]]:
+    """The height and width of each, for a tower that takes no video."""
+    return [(rows * scale, columns * scale) for frames, rows, columns in sizes for _ in range(frames)]
 
 
 def patch_shape(tower: Any) -> tuple[int, ...]:
-    # Not from the config where that can be helped: real ones carry stray sizes that the tower ignores.
-    embedding = next((each for each in tower.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
-    if embedding is None:
-        return (tower.config.in_channels * tower.config.patch_size**2,)
+    """From the first layer that sees the pixels: real configs carry stray sizes that the tower ignores."""
+    embedding = next(each for each in tower.modules() if isinstance(each, nn.Conv2d | nn.Conv3d | nn.Linear))
+    if isinstance(embedding, nn.Linear):
+        return (embedding.in_features,)
     return (embedding.in_channels, *embedding.kernel_size)
 
 
 class Exported(nn.Module):
-    """A subclass's `forward` names a program's inputs."""
+    """A subclass's `forward` may name a program's inputs."""
 
-    def __init__(self, tower: nn.Module) -> None:
+    def __init__(self, tower: nn.Module, names: tuple[str, ...] = ()) -> None:
         super().__init__()
-        self.tower, self.dtype = tower, next(tower.parameters()).dtype
+        self.tower, self.names, self.dtype = tower, names, next(tower.parameters()).dtype
+
+    def forward(self, pixels: Tensor, second: Tensor, third: Tensor | None = None) -> dict[str, Any]:
+        return self.outputs(pixels, **dict(zip(self.names, (second, third), strict=False)))
 
     def outputs(self, pixels: Tensor, **keywords: Tensor) -> dict[str, Any]:
         # A copy takes pixels of any dtype. Export would turn `to` into an assertion that they have the example's.

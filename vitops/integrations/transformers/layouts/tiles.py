@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from einops import reduce
@@ -11,7 +11,7 @@ from torch import Tensor
 from vitops._internals.torch import assert_on_device
 from vitops.integrations.transformers.arguments import Arguments
 from vitops.integrations.transformers.graphs import BUCKETS, graphs_for
-from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program
+from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, Size, frames_of
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.parts import masked
 from vitops.integrations.transformers.tracing import collector, is_readable
@@ -20,23 +20,26 @@ from vitops.integrations.transformers.watch import Watch
 
 @dataclass(frozen=True)
 class Tiles(Layout):
+    names: ClassVar[tuple[str, ...]] = ("patch_attention_mask",)
+
     def forward(self, call: Pass) -> Any:
         return call.run(call.pixels, call.keywords) if call.is_readable else call.run_traced(call.pixels, call.keywords)
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
-        return {"encoder": _encode}
+        return {"encoder": encode}
 
     def examples(self, tower: Any) -> list[tuple[Tensor, Arguments]]:
-        pixels, mask = self.inputs(tower, [(3, 5), (2, 4), (3, 1)])
+        pixels, mask = self.inputs(tower, [(1, 3, 5), (1, 2, 4), (1, 3, 1)])
         return [(pixels, {"patch_attention_mask": mask}), (pixels, {})]
 
-    def inputs(self, tower: Any, sizes: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
         """Random tiles that hold this many rows and columns of patches, each padded to the largest."""
-        config, (rows, columns) = tower.config, map(max, zip(*sizes, strict=True))
-        shape = (len(sizes), config.num_channels, rows * config.patch_size, columns * config.patch_size)
+        config, tiles = tower.config, frames_of(sizes)
+        rows, columns = map(max, zip(*tiles, strict=True))
+        shape = (len(tiles), config.num_channels, rows * config.patch_size, columns * config.patch_size)
         pixels = noise_for(tower, shape)
-        mask = pixels.new_zeros((len(sizes), rows, columns), dtype=torch.bool)
-        for tile, (height, width) in zip(mask, sizes, strict=True):
+        mask = pixels.new_zeros((len(tiles), rows, columns), dtype=torch.bool)
+        for tile, (height, width) in zip(mask, tiles, strict=True):
             tile[:height, :width] = True
         return pixels, mask
 
@@ -46,15 +49,15 @@ class Tiles(Layout):
         return features["pixel_values"].flatten(0, 1), {"patch_attention_mask": mask}
 
     def program(self, tower: Any) -> Program:
-        return Program(_Exported(tower), self.inputs(tower, [(5, 7), (2, 3)]), ((0, 2, 3), (0, 1, 2)))
+        return Program(_Exported(tower), self.inputs(tower, [(1, 5, 7), (1, 2, 3)]), ((0, 2, 3), (0, 1, 2)))
 
 
 class _Exported(Exported):
-    def forward(self, pixels: Tensor, patch_attention_mask: Tensor) -> dict[str, Any]:
+    def forward(self, pixels: Tensor, patch_attention_mask: Tensor) -> dict[str, Any]:  # type: ignore[override]
         return self.outputs(pixels, patch_attention_mask=patch_attention_mask)
 
 
-def _encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
+def encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
     """Turns the mask into segments once, for all the layers."""
     mask = attention_mask
     if inputs_embeds.dim() == 3 and watch.is_route_unobserved():

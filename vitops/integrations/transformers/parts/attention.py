@@ -10,13 +10,17 @@ from torch import Tensor
 from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as internals
 from vitops.integrations.transformers import inspection
-from vitops.integrations.transformers.arguments import Arguments, bind
+from vitops.integrations.transformers.arguments import Arguments, bind, is_set
 from vitops.integrations.transformers.notices import Notices
-from vitops.integrations.transformers.tracing import Recording
+from vitops.integrations.transformers.parts.marks import UNCOVERED, Vouched, checked
+from vitops.integrations.transformers.tracing import Recording, is_readable
 
 RUNS_AS_STOCK = "attention runs on transformers' own code"
+OUR_NAME, SELECTED_NAME = "vitops", "vitops_selected"
 # With "flash" in the name, attention modules pass their offsets on rather than slice by them.
-OUR_NAME = "vitops_flash"
+SELECTED_PACKED_NAME = "vitops_flash"
+# Stock hands these on to its kernel, where each has an effect or raises. It ignores any other keyword.
+_KERNEL_KEYWORDS = ("is_causal", "scaling", "dropout", "position_bias", "softcap", "sliding_window", "s_aux")
 
 
 class BlockCall(NamedTuple):
@@ -33,9 +37,9 @@ class Attention(ABC):
     name: str = "attn"  # in its block
     projections: tuple[str, ...] = ("qkv",)  # one packed layer, or one each for q, k and v
     output: str = "proj"
-    norms: tuple[str, ...] = ()  # of q and k
+    norms: tuple[str, ...] = ()  # of q and k, and perhaps of v
     scale: str = "scaling"
-    dropout: str = "attention_dropout"
+    dropout: str | None = "attention_dropout"
     returns_weights: bool = False  # it returns (output, weights)
 
     @abstractmethod
@@ -74,10 +78,31 @@ class Attention(ABC):
         if len(heads) == 1:
             key_heads = (heads[0].shape[-2] - module.num_heads) // 2
             heads = heads[0].split([module.num_heads, key_heads, key_heads], dim=-2)
-        q, k, v = heads
-        if self.norms:
-            q, k = getattr(module, self.norms[0])(q), getattr(module, self.norms[1])(k)
+        q, k, v = [getattr(module, self.norms[at])(x) if at < len(self.norms) else x for at, x in enumerate(heads)]
         return q, k, v
+
+
+def why_kernel_differs(arguments: Arguments, *more_keywords: str) -> str | None:
+    for name in (*more_keywords, *_KERNEL_KEYWORDS):
+        if name in arguments and is_set(arguments[name]):
+            return f"it was given {name}"
+    return None
+
+
+def why_bad_offsets(offsets: Any, tokens: int, mark: object) -> str | None:
+    if not isinstance(offsets, Tensor) or offsets.dim() != 1 or offsets.dtype not in (torch.int32, torch.int64):
+        return "cu_seqlens is not a vector of int32 or int64"
+    return UNCOVERED if is_readable(offsets) and checked(offsets, tokens, mark) is None else None
+
+
+def trusted(offsets: Tensor, tokens: int, mark: object) -> Any:
+    """Of offsets that are not bad."""
+    if isinstance(mark, Vouched):
+        return offsets
+    if is_readable(offsets):
+        return checked(offsets, tokens, mark)
+    torch_internals.assert_on_device(offsets[-1] == tokens, UNCOVERED)
+    return offsets
 
 
 @dataclass(frozen=True)
@@ -92,10 +117,14 @@ class Patched:
 
     def why_stock(self, module: Any, arguments: Arguments, is_observed: bool) -> str | None:
         """`is_observed`: whether a user's code may look at what the module returns."""
+        return self.why_always_stock(module, is_observed) or self.attention.why_inexpressible(module, arguments)
+
+    def why_always_stock(self, module: Any, is_observed: bool) -> str | None:
+        dropout = self.attention.dropout
         if type(module).forward is not self.stock_forward:
             return f"{type(module).__name__}.forward is not transformers' own"
-        if getattr(module, self.attention.dropout) and module.training:  # in this order, `train()` compiles nothing
-            return f"vitops has no {self.attention.dropout}"
+        if dropout and getattr(module, dropout) and module.training:  # in this order, `train()` compiles nothing
+            return f"vitops has no {dropout}"
         implementation = internals.attention_implementation(module.config)
         if not is_plain_implementation(implementation):
             return f"the attention implementation {implementation!r} is not one of transformers' own"
@@ -103,7 +132,7 @@ class Patched:
             is_recorded = bool(torch_internals.hooks_of(module)) and self.recording.is_inside_blocks(module)
             if is_recorded or (is_observed and implementation == "eager"):
                 return "its weights may be wanted, and vitops never forms them"
-        return self.attention.why_inexpressible(module, arguments)
+        return None
 
 
 @torch.compiler.assume_constant_result
@@ -113,7 +142,7 @@ def is_plain_implementation(name: str | None) -> bool:
     if function is None:
         return name in (None, "eager") or is_flash(name)
     if not inspection.is_library_code(getattr(function, "func", function)):
-        return name == OUR_NAME
+        return name in (OUR_NAME, SELECTED_NAME, SELECTED_PACKED_NAME)
     return name in ("sdpa", "flex_attention") or is_flash(name)
 
 

@@ -1,4 +1,4 @@
-"""Attention over a batch of tiles, `[B, N, C]`, which is told of their padding by a mask.
+"""Attention over a batch of tiles, `[B, N, C]`, which is told of their padding by a mask, or of segments by offsets.
 
 A padded token is no key, but it is still a query: the layers after the tower read its output.
 """
@@ -13,14 +13,25 @@ from torch import Tensor
 from vitops._internals.transformers import attention_implementation
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.arguments import Arguments
-from vitops.integrations.transformers.parts.attention import Attention, BlockCall, is_flash
+from vitops.integrations.transformers.parts.attention import (
+    Attention,
+    BlockCall,
+    is_flash,
+    trusted,
+    why_bad_offsets,
+    why_kernel_differs,
+)
+from vitops.integrations.transformers.parts.marks import Unchecked
+from vitops.integrations.transformers.parts.tables import turned
 from vitops.integrations.transformers.tracing import is_readable
 from vitops.kernels.known_offsets import known, known_offsets
 from vitops.ops.attention import varlen_attention
 
+_FLASH_OFFSETS = "cu_seq_lens_q"
+
 
 class Segments(NamedTuple):
-    """Passed as the mask, where only library code can see it."""
+    """Passed as the mask or as `max_seqlen`, where only library code can see it."""
 
     offsets: Tensor  # of the tiles
     key_order: Tensor | None = None  # the real tokens, and then the padding; None if there is none
@@ -65,8 +76,10 @@ def segments_of(module: Any, mask: Tensor | None, states: Tensor, *, may_read: b
     if mask is None:
         return Segments(offsets)
     real = real_tokens(mask)
-    key_order = torch.argsort((~real).flatten().to(torch.uint8), stable=True)
-    key_offsets = F.pad(real.sum(1).cumsum(0), (1, 0)).int()
+    index, earlier = torch.arange(tiles * tokens, device=real.device), real.flatten().long().cumsum(0)
+    places = torch.where(real.flatten(), earlier - 1, index - earlier + real.sum())
+    key_order = torch.zeros_like(index).scatter(0, places, index)
+    key_offsets = F.pad(real.long().sum(1).cumsum(0), (1, 0)).int()
     if may_read:
         key_offsets = known_offsets(key_offsets.tolist(), states.device)
     kept = real.reshape(-1, 1, 1).clone() if is_flash(attention_implementation(module.config)) else None
@@ -88,22 +101,38 @@ def in_full(module: Any, segments: Segments, states: Tensor) -> Segments:
 
 @dataclass(frozen=True)
 class Masked(Attention):
+    rotary_axes: int = 0  # each turns a run of channels of its own
+    passes_keywords: bool = False  # on to its kernel
+    offsets: str | None = None  # the keyword, if it may be given some in place of a mask
+
     def is_vouched(self, arguments: Arguments) -> bool:
-        return isinstance(arguments.get("attention_mask"), Segments)
+        return _marked(arguments) is not None or isinstance(arguments.get("max_seqlen"), Unchecked)
 
     def why_inexpressible(self, module: Any, arguments: Arguments) -> str | None:
-        states = arguments["hidden_states"]
+        states, mask = arguments["hidden_states"], arguments.get("attention_mask")
         if module.is_causal:
             return "is_causal is set"
         if states.dim() != 3:
             return "its input is not [tiles, tokens, channels]"
-        if not self.is_vouched(arguments) and not is_padding(module, arguments.get("attention_mask"), states):
-            return "its attention_mask may do more than hide padding"
-        return None
+        foreign = () if self.offsets == _FLASH_OFFSETS else (_FLASH_OFFSETS,)
+        if self.passes_keywords and (cause := why_kernel_differs(arguments, *foreign)):
+            return cause
+        if self.rotary_axes and not self._has_tables(module, states, arguments):
+            return "position_embeddings is not a pair of tables with a row for each token"
+        if _marked(arguments) is not None:
+            return None
+        if (offsets := self._given_offsets(module, arguments)) is None:
+            return None if is_padding(module, mask, states) else "its attention_mask may do more than hide padding"
+        if mask is not None or states.shape[0] != 1:
+            return "it was given offsets together with a mask or a batch"
+        return why_bad_offsets(offsets, states.shape[1], arguments.get("max_seqlen"))
 
     def attend(self, module: Any, states: Tensor, arguments: Arguments) -> Tensor:
         segments = self._segments(module, states, arguments)
         q, k, v = [x.flatten(0, 1) for x in self.project(module, states)]
+        if self.rotary_axes:
+            cos, sin = [x.flatten(0, -2) for x in arguments["position_embeddings"]]
+            q, k = turned(q, cos, sin, self.rotary_axes), turned(k, cos, sin, self.rotary_axes)
         if segments.key_order is not None:
             k, v = k.index_select(0, segments.key_order), v.index_select(0, segments.key_order)
         out = varlen_attention(q, k, v, segments.offsets, segments.key_offsets, scale=getattr(module, self.scale))
@@ -112,22 +141,47 @@ class Masked(Attention):
         return out.view(states.shape[0], states.shape[1], out.shape[1] * out.shape[2])
 
     def as_stock(self, arguments: Arguments) -> Arguments:
-        if self.is_vouched(arguments):
-            return arguments | {"attention_mask": arguments["attention_mask"].mask}
-        return arguments
+        if isinstance(mask := arguments.get("attention_mask"), Segments):
+            return arguments | {"attention_mask": mask.mask}
+        is_marked = self.is_vouched(arguments)
+        return {name: value for name, value in arguments.items() if name != "max_seqlen" or not is_marked}
 
     def block_call(self, block: Any, states: Tensor, arguments: Arguments, *, is_all_stock: bool) -> BlockCall | None:
         module = getattr(block, self.name)
         segments = in_full(module, self._segments(module, states, arguments), states)
+        keywords: Arguments = {"attention_mask": segments._replace(mask=None)}
         # A batch of one would compile apart from a larger one, so all the tiles go as one row, if no layer can tell.
         if is_all_stock or all(map(inspection.treats_tokens_alike, block.modules())):
             states = states.contiguous().view(1, -1, states.shape[2])
-        return BlockCall(states, {"attention_mask": segments._replace(mask=None)})
+        if self.rotary_axes:
+            keywords["position_embeddings"] = tuple(x.flatten(0, -2) for x in arguments["position_embeddings"])
+        return BlockCall(states, keywords)
 
     def growing(self, states: Tensor, arguments: Arguments) -> list[tuple[Tensor, int]]:
-        segments = arguments["attention_mask"] if self.is_vouched(arguments) else ()
-        return [(states, 0), (states, 1), *[(x, 0) for x in segments if x is not None]]
+        given = *(_marked(arguments) or ()), *(arguments.get("position_embeddings") or ())
+        return [(states, 0), (states, 1), *[(x, 0) for x in given if x is not None]]
+
+    def _has_tables(self, module: Any, states: Tensor, arguments: Arguments) -> bool:
+        tables, positions = arguments.get("position_embeddings"), arguments.get("position_ids")
+        if self.rotary_axes > 1 and positions is not None and positions.shape[-1] != self.rotary_axes:
+            return False
+        shapes = (*states.shape[:2], module.head_dim), (states.shape[0] * states.shape[1], module.head_dim)
+        return tables is not None and all(tuple(x.shape) == shapes[x.dim() == 2] for x in tables)
+
+    def _given_offsets(self, module: Any, arguments: Arguments) -> Any:
+        is_read = self.offsets != _FLASH_OFFSETS or is_flash(attention_implementation(module.config))
+        return arguments.get(self.offsets) if self.offsets and (is_read or self.is_vouched(arguments)) else None
 
     def _segments(self, module: Any, states: Tensor, arguments: Arguments) -> Segments:
-        mask: Any = arguments.get("attention_mask")
-        return mask if isinstance(mask, Segments) else segments_of(module, mask, states, may_read=is_readable(states))
+        if (segments := _marked(arguments)) is not None:
+            return segments
+        if (offsets := self._given_offsets(module, arguments)) is not None:
+            return Segments(trusted(offsets, states.shape[1], arguments.get("max_seqlen")))
+        return segments_of(module, arguments.get("attention_mask"), states, may_read=is_readable(states))
+
+
+def _marked(arguments: Arguments) -> Segments | None:
+    for name in ("attention_mask", "max_seqlen"):
+        if isinstance(arguments.get(name), Segments):
+            return arguments[name]  # type: ignore[no-any-return]
+    return None

@@ -44,6 +44,11 @@ def _unrounded(module: Any, device: torch.device) -> Tensor:
     return torch.where((is_short & is_near & (held == original)).all(), exact, held)
 
 
+def has_plain_frequencies(module: Any) -> bool:
+    """Of a new module."""
+    return torch.allclose(module.inv_freq.float(), _exact(module, module.inv_freq.device))
+
+
 def _exact(module: Any, device: torch.device) -> Tensor:
     return frequencies(module.inv_freq.shape[0], module.config.rope_parameters["rope_theta"], device)
 

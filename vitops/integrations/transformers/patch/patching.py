@@ -2,8 +2,10 @@
 
 from torch import nn
 
-from vitops.integrations.transformers import attention, overrides
+from vitops.integrations.transformers import overrides
 from vitops.integrations.transformers.families import Tower, find_towers
+from vitops.integrations.transformers.interface import selecting
+from vitops.integrations.transformers.notices import Notices
 from vitops.integrations.transformers.patch.forward import PatchedTower
 from vitops.integrations.transformers.patch.plan import Plan, foreign_parts
 from vitops.integrations.transformers.patch.verify import proved_plan
@@ -13,28 +15,39 @@ from vitops.kernels.flash import flash_attn
 def patch_towers(model: nn.Module) -> list[tuple[Tower, PatchedTower]]:
     towers = find_towers(model)
     if not towers:
-        cause = f"{type(model).__name__} is not, and does not hold, a vision tower that vitops knows"
-        raise _refusal(model, cause, "docs/models.md lists the families")
+        raise no_tower(model)
     flash_attn.look_again()  # loading the model may have loaded a kernel
-    plans = [_plan(tower) for tower in towers]  # before any of them changes
-    results = [(tower, plan.apply(tower)) for tower, plan in zip(towers, plans, strict=True)]
+    plans = []
+    for tower in towers:  # before any of them changes
+        try:
+            plans.append((tower, _plan(tower)))
+        except ValueError as refusal:
+            if not tower.family.layout.is_audio or all(each.family.layout.is_audio for each in towers):
+                raise
+            Notices().give("an audio encoder is left as it is", str(refusal).splitlines()[0])
+    results = [(tower, plan.apply(tower)) for tower, plan in plans]
     for tower, patched in results:
         for cause, effect in foreign_parts(tower).items():
             patched.notices.give(effect, cause)
     return results
 
 
+def no_tower(model: nn.Module) -> ValueError:
+    cause = f"{type(model).__name__} is not, and does not hold, a vision tower that vitops knows"
+    return _refusal(model, cause, "docs/models.md lists the families")
+
+
 def patch_attention(model: nn.Module) -> None:
-    modules = attention.packed_modules(model)
+    modules = selecting.attention_modules(model)
     if not modules:
-        raise ValueError(f"no module of {type(model).__name__} passes cu_seqlens to transformers' attention interface")
-    attention.select_ours(modules)
+        raise ValueError(f"no module of {type(model).__name__} uses transformers' attention interface")
+    selecting.select_ours(modules)
 
 
 def restore(model: nn.Module) -> None:
     for module in model.modules():
         overrides.restore(module)
-        attention.restore(module)
+        selecting.restore(module)
 
 
 def _plan(tower: Tower) -> Plan:
@@ -50,6 +63,6 @@ def _plan(tower: Tower) -> Plan:
 
 
 def _refusal(model: nn.Module, cause: str, advice: str) -> ValueError:
-    if attention.packed_modules(model):
+    if selecting.attention_modules(model):
         advice = "vitops.patch(model, attention_only=True) gives it our attention alone"
     return ValueError(f"{cause}.\n{advice}.")

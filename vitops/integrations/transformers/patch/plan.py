@@ -1,6 +1,7 @@
 """Which methods of a tower's modules are replaced, and by what."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import accumulate
 
 from torch import nn
@@ -22,14 +23,16 @@ class Plan:
 
     attention_class: type[nn.Module]
     rotaries: dict[str, type[nn.Module]]  # by path
+    plain_rotaries: frozenset[str]  # those whose frequencies we can work out anew
     patch_shape: tuple[int, ...]
 
     @staticmethod
     def of(stock: Tower) -> "Plan":
         modules = stock.module.named_modules()
         rotaries = {path: type(each) for path, each in modules if type(each).__name__.endswith("RotaryEmbedding")}
-        attention_class = type(getattr(stock.blocks()[0], stock.family.attention.name))
-        return Plan(attention_class, rotaries, patch_shape(stock.module))
+        exact = frozenset(path for path in rotaries if rotary.has_plain_frequencies(stock.module.get_submodule(path)))
+        attention_class = type(getattr(stock.attention_blocks()[0], stock.family.attention.name))
+        return Plan(attention_class, rotaries, exact, patch_shape(stock.module))
 
     def apply(self, tower: Tower) -> forward.PatchedTower:
         """To each module that is as we expect and not yet patched. The tower's `foreign_parts` are left alone."""
@@ -41,14 +44,18 @@ class Plan:
             stock_forward = type(module).forward
             if stock_forward is patched.attention.stock_forward:
                 overrides.override(module, attention.forward, patched.attention)
-            elif type(module) is self.rotaries.get(path):
+            elif type(module) is self.rotaries.get(path) and path in self.plain_rotaries:
                 rotary.refill_if_lost(module, patched.notices)
                 overrides.override(module, rotary.forward, stock_forward)
                 overrides.override(module, rotary.convert, patched.notices, CONVERT)
             elif type(module) in (nn.Conv2d, nn.Conv3d):
                 overrides.override(module, convolution.forward, convolution.Convolution(stock_forward))
-            elif path in replacements:
-                overrides.override(module, replacements[path], patched.watch)
+            elif pattern := next((each for each in replacements if fnmatchcase(path, each)), None):
+                overrides.override(module, replacements[pattern], patched.watch)
+        for path, _, name in (each.partition(":") for each in replacements if ":" in each):
+            module = tower.module.get_submodule(path)
+            if name not in vars(module) and inspection.is_library_code(getattr(type(module), name)):
+                overrides.override(module, replacements[f"{path}:{name}"], patched.watch, name)
         return patched
 
     def _patch_forward(self, tower: Tower) -> forward.PatchedTower:
@@ -76,7 +83,7 @@ def foreign_parts(tower: Tower) -> dict[str, str]:
     if not inspection.has_stock_forward(tower.module):
         cause = f"{type(tower.module).__name__}.forward is not transformers' own"
         found[cause] = "the tower may not compile as one graph, or export"
-    for block in tower.blocks():
+    for block in tower.attention_blocks():
         module = getattr(block, tower.family.attention.name, block)
         if not any(isinstance(overrides.state_of(each), attention.Patched) for each in module.modules()):
             found[f"{type(module).__name__}.forward is not transformers' own"] = "some attention is left as it is"

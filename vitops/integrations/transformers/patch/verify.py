@@ -34,7 +34,10 @@ def proved_plan(tower: Tower) -> Plan:
             patched = plan.apply(probe)
             for (pixels, keywords), stock in zip(examples, expected, strict=True):
                 as_traced = Pass(module, pixels, keywords, patched.watch, plan.patch_shape, is_readable=False)
-                if not _agree(module(pixels, **keywords), stock) or not _agree(layout.forward(as_traced), stock):
+                ours = [module(pixels, **keywords), *([] if layout.why_not_whole else [layout.forward(as_traced)])]
+                if not all(
+                    _agree(layout.comparable(each, keywords), layout.comparable(stock, keywords)) for each in ours
+                ):
                     raise ValueError("a tiny copy gives other outputs once it is patched")
     return plan
 

@@ -1,0 +1,197 @@
+"""`vitops.compat` against flash-attn's own signatures and Python code, and against float64."""
+
+import inspect
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.flash import libraries
+from tests.support.docs import ROOT
+from tests.support.packs import DEVICE
+from vitops import compat
+from vitops.compat import _padding
+from vitops.testing import _oracle as oracle
+
+ATTENTION = [name for name in compat.__all__ if name.startswith("flash_attn")]
+
+
+@pytest.fixture
+def rotary_layer(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn.ops.triton.rotary", mock.Mock())
+    return libraries.layer("2/flash_attn/layers/rotary.py")
+
+
+def parameters(function):
+    return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
+
+
+def test_signatures(rotary_layer):
+    interface = libraries.layer("2/flash_attn/flash_attn_interface.py")
+    assert len(ATTENTION) == 6
+    for name in ATTENTION:
+        assert parameters(getattr(compat, name)) == parameters(getattr(interface, name))
+    assert parameters(compat.apply_rotary_emb) == parameters(rotary_layer.apply_rotary_emb)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE)
+
+
+def offsets(*values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def calls():
+    """Each function with its tensors; then q, k and v packed, and their lengths."""
+    qkv, q, kv = noise(2, 7, 3, 4, 8), noise(2, 7, 4, 8), noise(2, 5, 2, 2, 8)
+    same, apart = (
+        (*qkv.flatten(0, 1).unbind(1), (7, 7), (7, 7)),
+        (q.flatten(0, 1), *kv.flatten(0, 1).unbind(1), (7, 7), (5, 5)),
+    )
+    both = offsets(0, 7, 14), offsets(0, 5, 10), 7, 5
+    return {
+        "flash_attn_func": ((q, *kv.unbind(2)), apart),
+        "flash_attn_kvpacked_func": ((q, kv), apart),
+        "flash_attn_qkvpacked_func": ((qkv,), same),
+        "flash_attn_varlen_func": ((*apart[:3], *both), apart),
+        "flash_attn_varlen_kvpacked_func": ((apart[0], kv.flatten(0, 1), *both), apart),
+        "flash_attn_varlen_qkvpacked_func": ((qkv.flatten(0, 1), both[0], 7), same),
+    }
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention(name, compiled):
+    function, (given, (q, k, v, *lengths)) = getattr(compat, name), calls()[name]
+    if compiled:
+        function = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    out, lse, _ = function(*given, 0.0, 0.4, True, (2, -1), return_attn_probs=True)
+    exact, exact_lse = oracle.attention(q.double(), k.double(), v.double(), *lengths, 0.4, True, (2, -1))
+    assert lse.shape == ((4, 14) if "varlen" in name else (2, 4, 7))
+    torch.testing.assert_close(out.reshape(exact.shape), exact.float())
+    exact_lse = exact_lse.float().nan_to_num(neginf=torch.inf)
+    torch.testing.assert_close(lse if "varlen" in name else lse.transpose(0, 1).flatten(1), exact_lse)
+    plain = oracle.attention(q.double(), k.double(), v.double(), *lengths, None, False, None)[0]
+    torch.testing.assert_close(function(*given).reshape(plain.shape), plain.float())
+
+
+@pytest.mark.parametrize("option", [{"dropout_p": 0.1}, {"softcap": 30.0}, {"alibi_slopes": torch.ones(4)}])
+@pytest.mark.parametrize("name", ATTENTION)
+def test_what_we_lack_is_refused(name, option):
+    with pytest.raises(NotImplementedError, match=f"vitops has no {next(iter(option))}"):
+        getattr(compat, name)(*calls()[name][0], **option)
+
+
+def test_bad_shapes():
+    with pytest.raises(ValueError, match=r"qkv must be \[B, T, 3, H, D\], got shape \[2, 7, 2, 4, 8\]"):
+        compat.flash_attn_qkvpacked_func(noise(2, 7, 2, 4, 8))
+    with pytest.raises(ValueError, match=r"must be \[B, T, H, D\]"):
+        compat.flash_attn_func(*noise(3, 7, 4, 8))
+    with pytest.raises(ValueError, match="positions 3 to 9 are not within the 8 rows"):
+        compat.apply_rotary_emb(noise(2, 7, 4, 8), *noise(2, 8, 4), seqlen_offsets=3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("firsts", [0, 3, (4, 1)])
+def test_rotary(rotary_layer, firsts, interleaved, compiled):
+    function = (
+        torch.compile(compat.apply_rotary_emb, fullgraph=True, backend="aot_eager")
+        if compiled
+        else compat.apply_rotary_emb
+    )
+    torch._dynamo.reset()
+    x, (cos, sin) = noise(2, 7, 4, 10), noise(2, 12, 4)
+    starts, given = ((firsts,) * 2, firsts) if isinstance(firsts, int) else (firsts, offsets(*firsts))
+    rows = [
+        rotary_layer.apply_rotary_emb_torch(row.double(), cos[at : at + 7], sin[at : at + 7], interleaved)
+        for row, at in zip(x, starts, strict=True)
+    ]
+    torch.testing.assert_close(function(x, cos, sin, interleaved, False, given), torch.stack(rows).float())
+    packed = torch.cat([x[0, :3], x[1]])
+    assert function(packed, cos, sin, interleaved, True, given, offsets(0, 3, 10), 7) is packed
+    torch.testing.assert_close(packed, torch.cat([rows[0][:3], rows[1]]).float())
+
+
+def test_padding_helpers():
+    theirs, x, mask = (
+        libraries.layer("2/flash_attn/bert_padding.py"),
+        noise(2, 4, 3),
+        offsets(1, 1, 0, 0, 0, 1, 1, 1).view(2, 4),
+    )
+    for name in ("pad_input", "unpad_input"):
+        assert parameters(getattr(_padding, name)) == parameters(getattr(theirs, name))
+    tokens, places, *_ = found = _padding.unpad_input(x, mask)
+    torch.testing.assert_close(found, theirs.unpad_input(x, mask))
+    torch.testing.assert_close(_padding.pad_input(tokens, places, 2, 4), theirs.pad_input(tokens, places, 2, 4))
+
+
+REMOTE_MODEL = """
+import torch
+from flash_attn import flash_attn_varlen_func
+from flash_attn.bert_padding import pad_input, unpad_input
+from flash_attn.layers.rotary import apply_rotary_emb
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+class Config(PreTrainedConfig):
+    model_type = "remote"
+
+
+class Model(PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain = torch.nn.Parameter(torch.ones(1))
+        self.post_init()
+
+    def forward(self, x, mask):
+        q, places, offsets, longest, _ = unpad_input(x, mask)
+        q = apply_rotary_emb(q, torch.ones(9, 4), torch.zeros(9, 4), cu_seqlens=offsets, max_seqlen=longest)
+        return pad_input(flash_attn_varlen_func(q, q, q, offsets, offsets, longest, longest), places, *mask.shape)
+"""
+LOAD_IT = """
+import sys
+import torch, transformers, vitops
+from transformers import utils
+from vitops.kernels.flash import versions
+
+vitops.compat.install()
+vitops.compat.install()
+config = transformers.AutoConfig.from_pretrained(sys.argv[1], trust_remote_code=True)
+model = transformers.AutoModel.from_config(config, trust_remote_code=True)
+x, mask = torch.randn(1, 5, 2, 8), torch.tensor([[1, 1, 1, 0, 0]])
+expected = torch.nn.functional.scaled_dot_product_attention(*[x[:, :3].transpose(1, 2)] * 3).transpose(1, 2)
+torch.testing.assert_close(model(x, mask)[:, :3], expected)
+
+utils.import_utils.is_torch_cuda_available = lambda: True
+assert not utils.is_flash_attn_2_available() and not utils.is_flash_attn_4_available()
+assert not utils.is_flash_attn_greater_or_equal("2.1.0")
+assert versions.load(versions.VERSION_2) == "is not installed"
+assert transformers.Qwen2_5_VLModel
+"""
+
+
+def test_remote_code_runs_unedited(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (tmp_path / "remote.py").write_text(REMOTE_MODEL)
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "remote", "auto_map": {"AutoConfig": "remote.Config", "AutoModel": "remote.Model"}}'
+    )
+    subprocess.run([sys.executable, "-c", LOAD_IT, tmp_path], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize(
+    ("source", "stands_in"), [("flash_attn_func = 1", False), ("raise OSError('undefined symbol')", True)]
+)
+def test_a_real_package_is_left_alone_if_it_loads(source, stands_in, tmp_path, monkeypatch):
+    (tmp_path / "flash_attn.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        compat.install()
+        assert (sys.modules["flash_attn"].flash_attn_func is compat.flash_attn_func) == stands_in

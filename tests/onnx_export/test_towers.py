@@ -1,0 +1,143 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import vitops
+from tests.support.docs import ROOT
+from tests.support.runtimes import RUNTIMES, onnx_runtime
+from tests.support.towers import GRIDS, WHOLE_NAMES, assert_near, every_family, layout_of, make_inputs, make_tower, run
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    @functools.cache
+    def export(name, dtype=torch.float32):
+        path = tmp_path_factory.mktemp(name) / "tower.onnx"
+        vitops.export_onnx(make_tower(name).to(dtype), path)
+        return path
+
+    return export
+
+
+@torch.no_grad()
+def stock_outputs(stock, inputs):
+    pixels, *others = inputs
+    outputs = dict(stock(pixels, **dict(zip(layout_of(stock).names, others, strict=True))))
+    lists = {name: outputs.pop(name) for name in list(outputs) if isinstance(outputs[name], list)}
+    outputs |= {f"{name}.{index}": x for name, each in lists.items() for index, x in enumerate(each)}
+    return {name: x.cpu() for name, x in outputs.items()}
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES))
+def test_one_file_takes_any_size(name, runtime, exported):
+    stock, model = make_tower(name), runtime(exported(name))
+    for grid in [*GRIDS, [(1, 13, 12), (2, 1, 2)]]:
+        inputs = make_inputs(stock, grid)
+        assert_near(model(*inputs), stock_outputs(stock, inputs), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "qwen2_5_vl" else pytest.mark.slow) for name in WHOLE_NAMES]
+)
+def test_float16(name, exported):
+    exact, stock, model = make_tower(name), make_tower(name).half(), onnx_runtime(exported(name, torch.float16))
+    for grid in (GRIDS[2], GRIDS[5]):
+        inputs = make_inputs(stock, grid)
+        found, theirs = model(*inputs), stock_outputs(stock, inputs)
+        for key, right in stock_outputs(exact, make_inputs(exact, grid)).items():
+            assert found[key].dtype == torch.float16
+            assert (found[key] - right).norm() <= 2 * (theirs[key] - right).norm()
+
+
+def test_the_file_holds_standard_ops_and_nothing_of_this_computer(exported):
+    import onnx
+
+    path = exported("qwen2_5_vl")
+    onnx.checker.check_model(path, full_check=True)
+    model = onnx.load(path)
+    assert [each.domain for each in model.opset_import] == [""]
+    assert not model.functions
+    assert [each.name for each in model.graph.input] == ["pixel_values", "grid_thw"]
+    assert str(ROOT).encode() not in path.read_bytes()
+    assert [each.name for each in path.parent.iterdir()] == ["tower.onnx"]
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_grid_that_disagrees_fails_the_run(runtime, exported):
+    model, (pixels, _) = runtime(exported("qwen2_5_vl")), make_inputs(make_tower())
+    for grid, patches in (
+        ([[1, 4, 4]], 20),
+        ([[1, 4, 4]], 18),
+        ([[1, 4, 6]], 16),
+        ([[1, 4, 4], [0, 2, 2]], 16),
+        ([[1, -4, -4]], 16),
+        ([[1, 3, 4]], 12),
+        ([[2**30 + 1, 2, 2]], 4),
+        ([[2**62 + 1, 2, 2]], 4),
+    ):
+        with pytest.raises(Exception, match=r"(?i)reshape"):
+            model(pixels[:patches], torch.tensor(grid))
+    assert model(pixels[:16], torch.tensor([[1, 4, 4]]))["pooler_output"].shape == (4, 32)
+
+
+def test_a_wrong_file_leaves_the_older_one(tmp_path, monkeypatch):
+    from vitops.integrations.onnx import lowering
+
+    path = tmp_path / "tower.onnx"
+    path.write_text("older")
+    monkeypatch.setattr(lowering, "_rotary", lambda x, *tables: x)
+    with pytest.raises(RuntimeError, match="was not saved, because its output last_hidden_state differs"):
+        vitops.export_onnx(make_tower("qwen2_vl", depth=1), path)
+    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {"tower.onnx": "older"}
+
+
+def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("vitops.integrations.onnx.files._MAX_INNER_BYTES", 1000)
+    (tmp_path / "a[1].onnx.0123abcd.data").write_text("of the older file")
+    (tmp_path / "a[1].onnx.data").write_text("someone else's")
+    tower = make_tower("qwen2_vl", depth=1).train()
+    vitops.export_onnx(tower, tmp_path / "a[1].onnx")
+    assert tower.training
+    assert len(list(tmp_path.iterdir())) == 3
+    assert not (tmp_path / "a[1].onnx.0123abcd.data").exists()
+    inputs = make_inputs(tower)
+    assert_near(
+        onnx_runtime(tmp_path / "a[1].onnx")(*inputs), stock_outputs(make_tower("qwen2_vl", depth=1), inputs), 1e-4
+    )
+
+
+def test_refusals(tmp_path):
+    for tower, path, cause in (
+        (make_tower().bfloat16(), tmp_path / "a.onnx", r"call \.float\(\) or \.half\(\)"),
+        (make_tower("pixtral"), tmp_path / "a.onnx", "because it crops each image"),
+        (make_tower(), tmp_path / "missing" / "a.onnx", "a folder that exists"),
+        (make_tower(), tmp_path, "must name a file"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            vitops.export_onnx(tower, path)
+        assert "not patched" in vitops.describe(tower)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_example_needs_no_torch(tmp_path):
+    import numpy
+    import skimage.data
+    from PIL import Image
+
+    from tests.support.models import make_model
+
+    processor = pytest.importorskip("transformers").Qwen2VLImageProcessorPil()
+    model, photo = make_model(), Image.fromarray(skimage.data.chelsea())
+    photo.save(tmp_path / "photo.png")
+    features = processor(photo, return_tensors="pt")
+    expected = run(model.model.visual, (features["pixel_values"], features["image_grid_thw"])).pooler_output
+    vitops.export_onnx(model, tmp_path / "tower.onnx")
+    without_torch = "import runpy, sys; sys.modules.update(torch=None, vitops=None, transformers=None)"
+    script = f"{without_torch}; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    arguments = ROOT / "examples/onnx_photo.py", "tower.onnx", "photo.png", "features.npy"
+    subprocess.run([sys.executable, "-c", script, *arguments], check=True, cwd=tmp_path)
+    assert_near(torch.from_numpy(numpy.load(tmp_path / "features.npy")), expected, 1e-4)

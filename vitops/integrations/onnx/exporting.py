@@ -1,0 +1,88 @@
+"""From a tower or a program to a checked file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from vitops._internals import torch as internals
+from vitops.integrations.onnx import files, lowering, translations
+from vitops.integrations.onnx.checking import check
+
+# Another count of images than the example's, with a video and with windows that are cut short.
+_SECOND_SIZES = [(1, 5, 6), (2, 2, 1), (1, 3, 3)]
+
+
+@dataclass(frozen=True)
+class _Subject:
+    program: ExportedProgram
+    inputs: list[Any]
+    outputs: list[Tensor]  # what PyTorch makes of them
+    input_names: list[str] | None = None
+    output_names: list[str] | None = None
+
+
+def export_to(model: nn.Module | ExportedProgram, path: str | os.PathLike[str]) -> None:
+    with files.replacing(Path(path)) as draft:
+        subject = _of_program(model) if isinstance(model, ExportedProgram) else _of_tower(model)
+        converted = torch.onnx.export(
+            lowering.lowered(subject.program),
+            input_names=subject.input_names,
+            output_names=subject.output_names,
+            opset_version=translations.OPSET,
+            custom_translation_table=translations.TABLE,
+            verbose=False,
+        )
+        assert converted is not None
+        files.save(converted.model, draft)
+        del converted
+        check(draft, subject.inputs, subject.outputs)
+
+
+def _of_tower(model: nn.Module) -> _Subject:
+    from vitops.integrations.transformers.export import export_tower, the_tower
+
+    tower = the_tower(model)
+    module, layout = tower.module, tower.family.layout
+    if (dtype := next(module.parameters()).dtype) not in (torch.float32, torch.float16):
+        raise ValueError(f"the tower is in {dtype}, which ONNX runtimes do not run: call .float() or .half() on it")
+    modes = {each: each.training for each in module.modules()}
+    try:
+        program, (pixels, *others) = export_tower(module.eval()), layout.inputs(module, _SECOND_SIZES)
+        # Hidden states are asked for so that padding, which an eager pass may skip, gets the file's values.
+        with torch.no_grad():
+            outputs = module(
+                pixels, **dict(zip(layout.names, others, strict=True)), output_hidden_states=True, return_dict=True
+            )
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
+    named = _by_name({name: outputs[name] for name in program.call_spec.out_spec.context})
+    return _Subject(program, [pixels, *others], list(named.values()), ["pixel_values", *layout.names], list(named))
+
+
+def _of_program(program: ExportedProgram) -> _Subject:
+    if program.example_inputs is None:
+        raise ValueError("the program has lost its example_inputs, on which its file is checked: set them again")
+    args, kwargs = program.example_inputs
+    with torch.no_grad():
+        outputs = program.module()(*args, **kwargs)
+    leaves = internals.pytree.get().tree_leaves
+    tensors = [each for each in leaves(outputs) if each is not None]
+    names = list(_by_name(outputs)) if isinstance(outputs, dict) else []
+    return _Subject(program, leaves((args, kwargs)), tensors, None, names if len(names) == len(tensors) else None)
+
+
+def _by_name(outputs: dict[str, Any]) -> dict[str, Any]:
+    """A list's entries are `name.0`, `name.1` and so on."""
+    named: dict[str, Any] = {}
+    for name, value in outputs.items():
+        if isinstance(value, list | tuple):
+            named |= {f"{name}.{index}": each for index, each in enumerate(value) if each is not None}
+        elif value is not None:
+            named[str(name)] = value
+    return named

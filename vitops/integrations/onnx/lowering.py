@@ -1,0 +1,127 @@
+"""Rewrite a program's ops in plain PyTorch, but for attention's loop and the checks, which `translations` has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from vitops._internals import torch as internals
+from vitops.kernels import grid as grids
+from vitops.meta.attention import attention_outputs
+from vitops.meta.grid import checked_output
+
+# They stand only in a program that is on its way to ONNX, and never run.
+_library = torch.library.Library("_vitops", "FRAGMENT")
+_library.define("require(Tensor x, Tensor condition, str message) -> Tensor")
+_library.define(
+    "attend(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor key_offsets, int left, int right) -> (Tensor, Tensor)"
+)
+torch.library.register_fake("_vitops::require", lambda x, *_: torch.empty_like(x), lib=_library)
+torch.library.register_fake("_vitops::attend", lambda q, k, v, *_: attention_outputs(q, v), lib=_library)
+
+_ops, _private = torch.ops.vitops, torch.ops._vitops
+
+
+def lowered(program: ExportedProgram) -> ExportedProgram:
+    """A new program. The one that is given stays as it is."""
+    program = program.run_decompositions(_DECOMPOSITIONS)
+    for node in program.graph.nodes:
+        if getattr(node.target, "namespace", None) == "vitops":
+            raise ValueError(f"only forward ops have a form in ONNX, and the program calls {node.target}")
+    _tie_checks_to_outputs(program)
+    return program
+
+
+def _tie_checks_to_outputs(program: ExportedProgram) -> None:
+    """ONNX has no assertion, and its exporter drops them."""
+    graph, output = program.graph, program.graph.output_node()
+    checks = graph.find_nodes(op="call_function", target=internals.assertion_op.get())
+    for result in output.all_input_nodes if checks else ():
+        if isinstance(result.meta.get("val"), Tensor):
+            guarded = result
+            for check in checks:
+                with graph.inserting_before(output):
+                    guarded = graph.call_function(_private.require.default, (guarded, *check.args))
+                guarded.meta["val"] = result.meta["val"]
+            output.replace_input_with(result, guarded)
+            for spec in program.graph_signature.output_specs:
+                spec.arg.name = guarded.name if spec.arg.name == result.name else spec.arg.name
+    program.graph_module.recompile()
+
+
+def _rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    width, wide = 2 * cos.shape[-1], x.to(torch.promote_types(x.dtype, torch.float32))
+    cos, sin = cos.to(wide.dtype).unsqueeze(-2), sin.to(wide.dtype).unsqueeze(-2)
+    first, second = (
+        (wide[..., :width:2], wide[..., 1:width:2])
+        if interleaved
+        else (wide[..., : width // 2], wide[..., width // 2 : width])
+    )
+    pair = [first * cos - second * sin, second * cos + first * sin]
+    parts = [torch.stack(pair, dim=-1).flatten(-2)] if interleaved else pair
+    return torch.cat(parts if width == x.shape[-1] else [*parts, wide[..., width:]], dim=-1).to(x.dtype)
+
+
+def _rotary_qk(q: Tensor, k: Tensor, *tables: Any) -> tuple[Tensor, Tensor]:
+    return _rotary(q, *tables), _rotary(k, *tables)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen: int | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """In float32 at least, as our kernels sum."""
+    wide, (left, right) = torch.promote_types(q.dtype, torch.float32), window or (-1, -1)
+    offsets = _checked_offsets(cu_seqlens.to(q.device), q)
+    key_offsets = offsets if cu_seqlens_k is None else _checked_offsets(cu_seqlens_k.to(q.device), k)
+    scaled = q.to(wide) * (q.shape[2] ** -0.5 if scale is None else scale)
+    out, lse = _private.attend(scaled, k.to(wide), v.to(wide), offsets, key_offsets, left, 0 if causal else right)
+    return out.to(q.dtype), lse
+
+
+def _checked_offsets(offsets: Tensor, x: Tensor) -> Any:
+    offsets = offsets.long()
+    is_good = (offsets[0] == 0) & (offsets[-1] <= x.shape[0]) & ((offsets[1:] < offsets[:-1]).long().sum() == 0)
+    return _private.require(offsets, is_good, "cu_seqlens must rise from 0 to at most the count of tokens")
+
+
+def _rotary_attention(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cu_seqlens: Tensor, interleaved: bool = False, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    return _attention(*_rotary_qk(q, k, cos, sin, interleaved), v, cu_seqlens, None, *rest)
+
+
+def _checked(grid: Tensor, count: int, merge_size: int) -> Any:
+    """Some runtimes hold integers in 32 bits, so a product that wraps around is caught in floats."""
+    checked_output(grid, count, merge_size)
+    grid = grid.long()
+    is_misshapen = (grid < 1).long().sum() + (grid[:, 1:] % merge_size).abs().sum() > 0
+    adds_up = (grids.volumes(grid).sum() == count) & (grids.volumes(grid.float()).sum() < 2**31)
+    message = "the grid must be positive, divisible by the merge size, and add up to the patches given"
+    return _private.require(grid, adds_up & ~is_misshapen, message)
+
+
+def _on_a_checked_grid(kernel: Any) -> Any:
+    return lambda grid, count, merge_size, *rest: kernel(_checked(grid, count, merge_size), count, merge_size, *rest)
+
+
+_DECOMPOSITIONS: Any = {
+    _ops.rotary.default: _rotary,
+    _ops.rotary_qk.default: _rotary_qk,
+    _ops.varlen_attention.default: _attention,
+    _ops.rotary_attention.default: _rotary_attention,
+    _ops.grid_checked.default: _checked,
+    _ops.grid_positions.default: _on_a_checked_grid(grids.positions),
+    _ops.grid_cu_seqlens.default: _on_a_checked_grid(grids.offsets),
+    _ops.grid_windows.default: _on_a_checked_grid(grids.windows),
+    _ops.grid_interpolation.default: _on_a_checked_grid(grids.interpolation),
+}

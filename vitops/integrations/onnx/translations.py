@@ -1,0 +1,131 @@
+"""The two things that plain PyTorch cannot say to the exporter: a check that fails, and attention's loop.
+
+Each segment is cut into chunks of queries, all padded to one length, and a step of the loop takes as many chunks as
+fit a budget of scores. So short windows go as a batch, a long segment goes a piece at a time, and memory is linear.
+The steps' results are the loop's scan outputs. A sequence of them crashes OpenVINO, and to join them one by one is
+quadratic.
+"""
+
+from typing import Any
+
+import torch
+from onnxscript import BOOL, INT64, graph, script
+from onnxscript import opset18 as op
+
+from vitops.integrations.onnx import lowering  # noqa: F401 (it defines the ops)
+
+OPSET = 18
+_MAX_CHUNK = 512
+_SCORES_A_STEP = 1 << 16  # for each head
+_FAR = 1 << 29  # an open side of a window; sums of it fit 32 bits
+_HIDDEN = float("-inf")
+
+
+def _require(x: Any, condition: Any, message: str) -> Any:
+    """Every runtime fails on a reshape to too many values. Some let an index that is out of range pass."""
+    extra = op.Cast(op.Not(op.Reshape(condition, [1])), to=INT64.dtype)
+    probe = op.Reshape(op.Constant(value_floats=[1.0]), op.Add(extra, 1))
+    probe.producer().name = f"{message} ({id(probe):x})"  # which the runtime's error shows
+    return op.Reshape(x, op.Mul(op.Shape(x), op.Cast(probe, to=INT64.dtype)), allowzero=1)
+
+
+def _owners(starts: Any, count: Any) -> Any:
+    """For each of `count` places, the last of `starts` that is not after it. None of them is beyond `count`."""
+    zeros = op.Expand(op.Constant(value_int=0), op.Reshape(op.Add(count, 1), [1]))
+    marks = op.ScatterElements(zeros, starts, op.Expand(op.Constant(value_int=1), op.Shape(starts)), reduction="add")
+    return op.Sub(op.CumSum(op.Slice(marks, [0], [-1]), 0), 1)
+
+
+def _loop(is_banded: bool, gives_lse: bool) -> Any:
+    """Two loops, so that the one whose result is not used is dropped. `chunks` is `[steps, chunks, 5]`."""
+
+    @script(default_opset=op)
+    def loop(q, k, v, chunks, lanes, left, right):  # type: ignore[no-untyped-def]
+        @graph()
+        def step(index: INT64, goes_on: BOOL):  # type: ignore[no-untyped-def]
+            first, last, first_key, keys, own_key = op.Split(op.Gather(chunks, index), axis=1, num_outputs=5)
+            columns = op.Range(0, op.Max(op.ReduceMax(keys, keepdims=0), 1), 1)
+            # Padding repeats the segment's own rows, so that no other's NaN is multiplied by zero.
+            key_rows = first_key + op.Min(columns, op.Max(keys - 1, 0))
+            queries = op.Transpose(op.Gather(q, op.Min(first + lanes, last)), perm=[0, 2, 1, 3])
+            scores = op.MatMul(queries, op.Transpose(op.Gather(k, key_rows), perm=[0, 2, 3, 1]))
+            visible = op.Unsqueeze(columns < keys, [1])
+            if is_banded:
+                ahead = columns - op.Unsqueeze(own_key + lanes, [2])
+                visible = op.And(visible, op.And(ahead <= right, op.Neg(ahead) <= left))
+            visible = op.Unsqueeze(visible, [1])
+            scores = op.Where(visible, scores, op.CastLike(_HIDDEN, scores))
+            sees = op.ReduceMax(op.Cast(visible, to=1), [3]) > 0.0
+            if gives_lse:
+                highest = op.ReduceMax(scores, [3])
+                total = highest + op.Log(op.ReduceSum(op.Exp(scores - highest), [3]))
+                result = op.Where(sees, total, op.CastLike(_HIDDEN, scores))
+            else:
+                values = op.Transpose(op.Gather(v, key_rows), perm=[0, 2, 1, 3])
+                result = op.Where(sees, op.MatMul(op.Softmax(scores, axis=3), values), op.CastLike(0.0, scores))
+            return op.Identity(goes_on), op.Transpose(result, perm=[0, 2, 1, 3])
+
+        return op.Loop(op.Gather(op.Shape(chunks), 0), op.Cast(1, to=9), body=step)
+
+    # The exporter keeps functions by name.
+    loop.function_ir.name = f"{'banded' if is_banded else 'full'}_{'lse' if gives_lse else 'attention'}"
+    return loop
+
+
+_LOOPS = {(banded, lse): _loop(banded, lse) for banded in (False, True) for lse in (False, True)}
+
+
+def _attend(q: Any, k: Any, v: Any, offsets: Any, key_offsets: Any, left: int, right: int) -> tuple[Any, Any]:
+    heads, group, tokens = q.shape[1], q.shape[1] // k.shape[1], op.Gather(op.Shape(q), 0)
+    # A row of zeros, and an empty segment that owns all that is past the end, leave no index out of range.
+    q, k, v = (op.Pad(x, [0, 0, 0, 1, 0, 0]) for x in (q, k, v))
+    if group > 1:
+        k, v = (op.Gather(x, [head // group for head in range(heads)], axis=1) for x in (k, v))
+    lengths, key_lengths = (
+        op.Pad(op.Sub(op.Slice(x, [1], [_FAR]), op.Slice(x, [0], [-1])), [0, 1]) for x in (offsets, key_offsets)
+    )
+
+    # At most twice the mean length, so that padding at most triples the queries.
+    mean = op.Div(_sum(lengths), op.Max(_sum(op.Min(lengths, 1)), 1))
+    size = op.Max(op.Min(_max(lengths), op.Mul(mean, 2), _MAX_CHUNK), 1)
+    counts = _divide_up(lengths, size)
+    first_chunks, total = op.CumSum(counts, 0, exclusive=1), op.Add(_sum(counts), 1)
+    # Only a run of segments shorter than this shares a step.
+    longest = op.Max(_max(op.Mul(key_lengths, op.Min(lengths, 1))), 1)
+    per_step = op.Max(op.Min(op.Div(op.Div(_SCORES_A_STEP, size), longest), total), 1)
+    padded = op.Mul(_divide_up(total, per_step), per_step)
+
+    segment = _owners(first_chunks, padded)
+    start, length, keys, first_key = (op.Gather(x, segment) for x in (offsets, lengths, key_lengths, key_offsets))
+    place = op.Mul(op.Sub(op.Range(0, padded, 1), op.Gather(first_chunks, segment)), size)
+    last = op.Add(start, op.Max(op.Sub(length, 1), 0))
+    fields = op.Add(start, place), last, first_key, keys, op.Add(place, op.Sub(keys, length))
+    chunks = op.Concat(*(op.Unsqueeze(x, [1]) for x in fields), axis=1)
+    chunks = op.Reshape(chunks, op.Concat([-1], op.Reshape(per_step, [1]), [5], axis=0))
+
+    # Rows past the last offset take the first row of the spare chunk, which sees no key.
+    owner = _owners(offsets, tokens)
+    within = op.Mul(op.Sub(op.Range(0, tokens, 1), op.Gather(offsets, owner)), op.Min(op.Gather(lengths, owner), 1))
+    slots = op.Add(op.Mul(op.Gather(first_chunks, owner), size), within)
+    sides = [op.Constant(value_int=_FAR if side < 0 else min(side, _FAR)) for side in (left, right)]
+    out, lse = (
+        _LOOPS[left >= 0 or right >= 0, gives_lse](q, k, v, chunks, op.Range(0, size, 1), *sides)
+        for gives_lse in (False, True)
+    )
+    out = op.Gather(op.Reshape(out, op.Concat([-1], op.Shape(q, start=1, end=2), op.Shape(v, start=2), axis=0)), slots)
+    return out, op.Transpose(op.Gather(op.Reshape(lse, [-1, heads]), slots), perm=[1, 0])
+
+
+def _sum(x: Any) -> Any:
+    return op.ReduceSum(x, keepdims=0)
+
+
+def _max(x: Any) -> Any:
+    return op.ReduceMax(x, keepdims=0)
+
+
+def _divide_up(x: Any, divisor: Any) -> Any:
+    return op.Div(op.Add(x, op.Sub(divisor, 1)), divisor)
+
+
+TABLE: Any = {torch.ops._vitops.require.default: _require, torch.ops._vitops.attend.default: _attend}

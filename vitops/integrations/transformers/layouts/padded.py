@@ -1,0 +1,120 @@
+"""A batch of patches, `[B, N, values]`, whose padding the model never reads. The blocks get the real ones alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from vitops.integrations.transformers.arguments import Arguments
+from vitops.integrations.transformers.layouts.layout import Layout, Pass, Size, frames_of
+from vitops.integrations.transformers.layouts.tiles import Tiles, encode
+from vitops.integrations.transformers.miniature import noise_for
+from vitops.integrations.transformers.parts import masked
+from vitops.integrations.transformers.tracing import collector, is_readable
+from vitops.integrations.transformers.watch import Watch
+from vitops.kernels.known_offsets import known_offsets
+
+
+@dataclass(frozen=True)
+class Shaped(Tiles):
+    """With a mask, and each image's rows and columns."""
+
+    names: ClassVar[tuple[str, ...]] = ("pixel_attention_mask", "spatial_shapes")
+    dynamic_dims: ClassVar[tuple[tuple[int, ...], ...]] = ((0, 1), (0, 1), (0,))
+
+    examples, from_processor, program = Layout.examples, Layout.from_processor, Layout.program
+
+    def replacements(self) -> dict[str, Callable[..., Any]]:
+        return {"encoder": _encode_shaped}
+
+    def comparable(self, outputs: Any, keywords: Arguments) -> Any:
+        real = outputs["last_hidden_state"] * keywords["pixel_attention_mask"][:, :, None]
+        return type(outputs)(**{**outputs, "last_hidden_state": real})
+
+    def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
+        images = frames_of(sizes)
+        pixels, real = _padded(tower, images, 1)
+        return pixels, real.int(), torch.tensor(images, device=pixels.device)
+
+
+@dataclass(frozen=True)
+class Positioned(Layout):
+    """With each patch's column and row, which are -1 for padding."""
+
+    names: ClassVar[tuple[str, ...]] = ("pixel_position_ids",)
+    why_not_whole: str | None = "it takes a square root of its input's length, and drops the padding from its output"
+
+    def forward(self, call: Pass) -> Any:
+        return call.run(call.pixels, call.keywords)
+
+    def replacements(self) -> dict[str, Callable[..., Any]]:
+        return {"encoder": _encode_positioned}
+
+    def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
+        pooled = tower.config.pooling_kernel_size
+        images = frames_of(sizes, pooled)
+        pixels, real = _padded(tower, images, pooled**2)
+        index = torch.arange(real.shape[1], device=real.device)
+        positions = torch.stack([torch.stack([index % width, index // width], dim=1) for _, width in images])
+        return pixels, positions.masked_fill(~real[:, :, None], -1)
+
+
+def _padded(tower: Any, images: list[tuple[int, int]], spare: int) -> tuple[Tensor, Tensor]:
+    counts = [rows * columns for rows, columns in images]
+    pixels = noise_for(tower, (len(images), max(counts) + spare, 3 * tower.config.patch_size**2))
+    return pixels, (torch.arange(pixels.shape[1]) < torch.tensor(counts)[:, None]).to(pixels.device)
+
+
+def _encode_shaped(
+    encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask: Any = None, **kwargs: Any
+) -> Any:
+    may_pack = attention_mask is not None and _may_pack(watch, inputs_embeds, kwargs)
+    if may_pack and masked.is_padding(encoder, attention_mask, inputs_embeds):
+        outputs = _packed(encoder, masked.real_tokens(attention_mask), {"inputs_embeds": inputs_embeds}, kwargs)
+        if outputs is not None:
+            return outputs
+    return encode(encoder, watch, inputs_embeds, attention_mask, **kwargs)
+
+
+def _encode_positioned(
+    encoder: Any,
+    watch: Watch,
+    /,
+    inputs_embeds: Tensor,
+    attention_mask: Any,
+    pixel_position_ids: Any = None,
+    **kwargs: Any,
+) -> Any:
+    given = {"inputs_embeds": inputs_embeds, "pixel_position_ids": pixel_position_ids}
+    is_padding = (
+        getattr(attention_mask, "dtype", None) == torch.bool and attention_mask.shape == inputs_embeds.shape[:2]
+    )
+    if is_padding and _may_pack(watch, inputs_embeds, kwargs):
+        outputs = _packed(encoder, attention_mask, given, kwargs)
+        if outputs is not None:
+            return outputs
+    return type(encoder).forward(encoder, attention_mask=attention_mask, **given, **kwargs)
+
+
+def _may_pack(watch: Watch, states: Tensor, keywords: Arguments) -> bool:
+    """Not while hidden states are recorded, which must have stock's shape."""
+    if states.dim() != 3 or not is_readable(states) or not collector or collector.get() or "max_seqlen" in keywords:
+        return False
+    return watch.do_blocks_treat_tokens_alike() and watch.serves(keywords)
+
+
+def _packed(encoder: Any, real: Tensor, by_token: Arguments, keywords: Arguments) -> Any:
+    """The encoder's outputs, with zeros for the padding. None if an image is all padding."""
+    counts = real.sum(1).tolist()
+    if not counts or not all(counts):
+        return None
+    places = real.flatten().nonzero()[:, 0]
+    packed = {name: x.flatten(0, 1).index_select(0, places)[None] for name, x in by_token.items()}
+    segments = masked.Segments(known_offsets([0, *accumulate(counts)], real.device))
+    outputs = type(encoder).forward(encoder, attention_mask=None, max_seqlen=segments, **packed, **keywords)
+    states = outputs.last_hidden_state[0]
+    whole = states.new_zeros(real.numel(), states.shape[1]).index_copy_(0, places, states)
+    return type(outputs)(last_hidden_state=whole.unflatten(0, real.shape))
