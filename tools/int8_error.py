@@ -47,9 +47,8 @@ def main():
             features, tokens = reading(model, inputs)
             text = subject.processor.decode(tokens, skip_special_tokens=True)
             same = difflib.SequenceMatcher(None, text, exact_text, autojunk=False).ratio()
-            print(
-                f"  {name}: features off by {relative_error(features, exact_features):.1%}; text {same:.1%} the same: {text!r}"
-            )
+            error = relative_error(features, exact_features)
+            print(f"  {name}: features off by {error:.1%}; text {same:.1%} the same: {text!r}")
 
 
 if __name__ == "__main__":

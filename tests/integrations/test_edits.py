@@ -1,6 +1,7 @@
 """Nothing that a user does to a tower is dropped, before `patch` or after it."""
 
 import copy
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -55,14 +56,18 @@ def test_frequencies_that_learn():
     assert_near(rotary_of(tower).inv_freq.grad, rotary_of(stock).inv_freq.grad, tolerance=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:vitops.*more than hide padding")  # Pixtral's dense mask
 @pytest.mark.parametrize("name", FAMILY_NAMES)
 @torch.no_grad()
 def test_hooks_see_stocks_arguments(name):
     def seen_by(tower):
         seen = []
-        for module in tower.modules():
-            module.register_forward_pre_hook(lambda _, args, kwargs: seen.append((args, kwargs)), with_kwargs=True)
-        run(tower, make_inputs(tower))
+        with ExitStack() as hooks:  # transformers shares some activation modules among its models
+            for module in tower.modules():
+                hooks.enter_context(
+                    module.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True)
+                )
+            run(tower, make_inputs(tower))
         return torch.utils._pytree.tree_flatten(seen)
 
     stock, tower = stock_and_copy(name)

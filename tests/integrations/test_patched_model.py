@@ -161,6 +161,9 @@ def test_loading_through_the_meta_device(name):
     with torch.device("meta"):
         tower = vitops.patch(type(stock)(stock.config).eval())
     tower.to_empty(device=DEVICE).load_state_dict(stock.state_dict())
+    for path, buffer in stock.named_buffers():  # the others are lost as in stock
+        if "inv_freq" not in path or name == "pixtral":
+            tower.get_buffer(path).copy_(buffer)
     assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))
 
 

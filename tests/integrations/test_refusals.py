@@ -43,7 +43,7 @@ def test_a_transformers_whose_tower_differs(monkeypatch, name, changed):
 
 def test_the_advice_works():
     transformers = pytest.importorskip("transformers")
-    model = miniature.tiny_tower(transformers.Dinov2Model, miniature.tiny_config(transformers.Dinov2Config()))
+    model = miniature.tiny_tower(transformers.ViTModel, miniature.tiny_config(transformers.ViTConfig()))
     assert_refused(model, "does not hold", ATTENTION_ONLY)
     vitops.patch(model, attention_only=True)
 

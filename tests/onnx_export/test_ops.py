@@ -72,7 +72,7 @@ def test_a_program_of_any_size(runtime, tmp_path):
             expected = Own()(x.double(), torch.tensor(offsets))["mixed"]
         torch.testing.assert_close(model(x, torch.tensor(offsets))["mixed"], expected.float())
     for offsets in ([1, 1500], [0, 900, 800, 1500], [0, 1501]):
-        with pytest.raises(Exception, match=r"(?i)reshape"):
+        with pytest.raises(Exception, match="cu_seqlens must rise"):
             model(x, torch.tensor(offsets))
 
 

@@ -79,7 +79,7 @@ def test_a_grid_that_disagrees_fails_the_run(runtime, exported):
         ([[2**30 + 1, 2, 2]], 4),
         ([[2**62 + 1, 2, 2]], 4),
     ):
-        with pytest.raises(Exception, match=r"(?i)reshape"):
+        with pytest.raises(Exception, match="the grid must be positive"):
             model(pixels[:patches], torch.tensor(grid))
     assert model(pixels[:16], torch.tensor([[1, 4, 4]]))["pooler_output"].shape == (4, 32)
 

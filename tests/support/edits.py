@@ -42,8 +42,11 @@ def scale_tables(tower):
 
 
 def unequal_table_halves(tower):
+    stock = type(rotary_of(tower)).recomposition_frequencies
+
     def recompose(self, angles):
-        return torch.cat([angles.flatten(1), angles.flatten(1).flip(1)], dim=1)
+        first, second = stock(self, angles).chunk(2, dim=-1)
+        return torch.cat([first, second.roll(1, -1)], dim=-1)
 
     subclass(rotary_of(tower), "Mirrored", recomposition_frequencies=recompose)
 
@@ -103,7 +106,7 @@ def gate_attention(tower):
     stock = type(module).forward
 
     def forward(self, hidden_states, *args, **kwargs):
-        return stock(self, hidden_states / 2, *args, **kwargs)
+        return stock(self, hidden_states.flip(-1), *args, **kwargs)
 
     subclass(module, "GatedAttention", forward=forward)
 

@@ -114,7 +114,28 @@ def _on_a_checked_grid(kernel: Any) -> Any:
     return lambda grid, count, merge_size, *rest: kernel(_checked(grid, count, merge_size), count, merge_size, *rest)
 
 
+def _embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    starts: Tensor,
+    scales_gradient: bool = False,
+    mode: int = 0,
+    is_sparse: bool = False,
+    weights: Tensor | None = None,
+    has_end: bool = False,
+    padding: int | None = None,
+) -> Any:
+    """Weighted sums of a position table's rows. The exporter's own form loops over the bags, and OpenVINO refuses it."""
+    if mode or has_end or weights is None or padding is not None:
+        return NotImplemented
+    marks = starts.new_zeros(indices.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts))
+    terms = (table[indices] * weights[:, None]).to(torch.promote_types(table.dtype, torch.float32))
+    sums = terms.new_zeros(starts.shape[0], table.shape[1]).index_add(0, marks.cumsum(0)[:-1] - 1, terms)
+    return sums.to(table.dtype), starts, starts, starts
+
+
 _DECOMPOSITIONS: Any = {
+    torch.ops.aten.embedding_bag.padding_idx: _embedding_bag,
     _ops.rotary.default: _rotary,
     _ops.rotary_qk.default: _rotary_qk,
     _ops.varlen_attention.default: _attention,

@@ -6,32 +6,44 @@ The steps' results are the loop's scan outputs. A sequence of them crashes OpenV
 quadratic.
 """
 
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar, Union
 
 import torch
-from onnxscript import BOOL, INT64, graph, script
+from onnxscript import BOOL, DOUBLE, FLOAT, INT64, graph, script
 from onnxscript import opset18 as op
+from onnxscript.values import Opset
 
 from vitops.integrations.onnx import lowering  # noqa: F401 (it defines the ops)
+
+_Real = TypeVar("_Real", bound=Union[FLOAT, DOUBLE])  # noqa: UP007 (onnxscript takes no `|`)
+
+_serial = count()
 
 OPSET = 18
 _MAX_CHUNK = 512
 _SCORES_A_STEP = 1 << 16  # for each head
 _FAR = 1 << 29  # an open side of a window; sums of it fit 32 bits
-_HIDDEN = float("-inf")
 
 
 def _require(x: Any, condition: Any, message: str) -> Any:
-    """Every runtime fails on a reshape to too many values. Some let an index that is out of range pass."""
-    extra = op.Cast(op.Not(op.Reshape(condition, [1])), to=INT64.dtype)
-    probe = op.Reshape(op.Constant(value_floats=[1.0]), op.Add(extra, 1))
-    probe.producer().name = f"{message} ({id(probe):x})"  # which the runtime's error shows
-    return op.Reshape(x, op.Mul(op.Shape(x), op.Cast(probe, to=INT64.dtype)), allowzero=1)
+    """By a reshape to too many values, and by an index that is out of range.
+
+    Some runtimes let such an index pass, and OpenVINO does not look again at a reshape that has just failed.
+    """
+    excess = op.Cast(op.Not(op.Reshape(condition, [1])), to=INT64.dtype)
+    # Two sizes, since an optimiser puts -1 in the place of a single unknown one.
+    square = op.Reshape(op.Constant(value_floats=[1.0]), op.Add(op.Concat(excess, excess, axis=0), 1))
+    row = op.GatherND(square, op.Mul(excess, 2))
+    for each in (square, row):
+        each.producer().name = f"{message} ({next(_serial)})"  # which the runtime's error shows
+    one = op.CastLike(_sum(row), x)
+    return op.And(x, one) if x.dtype == BOOL.dtype else op.Mul(x, one)
 
 
-def _owners(starts: Any, count: Any) -> Any:
-    """For each of `count` places, the last of `starts` that is not after it. None of them is beyond `count`."""
-    zeros = op.Expand(op.Constant(value_int=0), op.Reshape(op.Add(count, 1), [1]))
+def _owners(starts: Any, total: Any) -> Any:
+    """For each of `total` places, the last of `starts` that is not after it. None of them is beyond `total`."""
+    zeros = op.Expand(op.Constant(value_int=0), op.Reshape(op.Add(total, 1), [1]))
     marks = op.ScatterElements(zeros, starts, op.Expand(op.Constant(value_int=1), op.Shape(starts)), reduction="add")
     return op.Sub(op.CumSum(op.Slice(marks, [0], [-1]), 0), 1)
 
@@ -39,8 +51,8 @@ def _owners(starts: Any, count: Any) -> Any:
 def _loop(is_banded: bool, gives_lse: bool) -> Any:
     """Two loops, so that the one whose result is not used is dropped. `chunks` is `[steps, chunks, 5]`."""
 
-    @script(default_opset=op)
-    def loop(q, k, v, chunks, lanes, left, right):  # type: ignore[no-untyped-def]
+    @script(Opset(f"vitops.{is_banded:d}{gives_lse:d}", 1), default_opset=op)  # the exporter tells functions by name
+    def loop(q: _Real, k: _Real, v: _Real, chunks: INT64, lanes: INT64, left: INT64, right: INT64) -> _Real:
         @graph()
         def step(index: INT64, goes_on: BOOL):  # type: ignore[no-untyped-def]
             first, last, first_key, keys, own_key = op.Split(op.Gather(chunks, index), axis=1, num_outputs=5)
@@ -54,21 +66,24 @@ def _loop(is_banded: bool, gives_lse: bool) -> Any:
                 ahead = columns - op.Unsqueeze(own_key + lanes, [2])
                 visible = op.And(visible, op.And(ahead <= right, op.Neg(ahead) <= left))
             visible = op.Unsqueeze(visible, [1])
-            scores = op.Where(visible, scores, op.CastLike(_HIDDEN, scores))
+            hidden = op.CastLike(op.Constant(value_float=float("-inf")), scores)
+            scores = op.Where(visible, scores, hidden)
             sees = op.ReduceMax(op.Cast(visible, to=1), [3]) > 0.0
             if gives_lse:
                 highest = op.ReduceMax(scores, [3])
                 total = highest + op.Log(op.ReduceSum(op.Exp(scores - highest), [3]))
-                result = op.Where(sees, total, op.CastLike(_HIDDEN, scores))
+                result = op.Where(sees, total, hidden)
             else:
                 values = op.Transpose(op.Gather(v, key_rows), perm=[0, 2, 1, 3])
-                result = op.Where(sees, op.MatMul(op.Softmax(scores, axis=3), values), op.CastLike(0.0, scores))
+                result = op.Where(
+                    sees,
+                    op.MatMul(op.Softmax(scores, axis=3), values),
+                    op.CastLike(op.Constant(value_float=0.0), scores),
+                )
             return op.Identity(goes_on), op.Transpose(result, perm=[0, 2, 1, 3])
 
         return op.Loop(op.Gather(op.Shape(chunks), 0), op.Cast(1, to=9), body=step)
 
-    # The exporter keeps functions by name.
-    loop.function_ir.name = f"{'banded' if is_banded else 'full'}_{'lse' if gives_lse else 'attention'}"
     return loop
 
 
@@ -100,8 +115,9 @@ def _attend(q: Any, k: Any, v: Any, offsets: Any, key_offsets: Any, left: int, r
     place = op.Mul(op.Sub(op.Range(0, padded, 1), op.Gather(first_chunks, segment)), size)
     last = op.Add(start, op.Max(op.Sub(length, 1), 0))
     fields = op.Add(start, place), last, first_key, keys, op.Add(place, op.Sub(keys, length))
+    any_count = op.Constant(value_ints=[-1])
     chunks = op.Concat(*(op.Unsqueeze(x, [1]) for x in fields), axis=1)
-    chunks = op.Reshape(chunks, op.Concat([-1], op.Reshape(per_step, [1]), [5], axis=0))
+    chunks = op.Reshape(chunks, op.Concat(any_count, op.Reshape(per_step, [1]), op.Constant(value_ints=[5]), axis=0))
 
     # Rows past the last offset take the first row of the spare chunk, which sees no key.
     owner = _owners(offsets, tokens)
@@ -112,7 +128,9 @@ def _attend(q: Any, k: Any, v: Any, offsets: Any, key_offsets: Any, left: int, r
         _LOOPS[left >= 0 or right >= 0, gives_lse](q, k, v, chunks, op.Range(0, size, 1), *sides)
         for gives_lse in (False, True)
     )
-    out = op.Gather(op.Reshape(out, op.Concat([-1], op.Shape(q, start=1, end=2), op.Shape(v, start=2), axis=0)), slots)
+    out = op.Gather(
+        op.Reshape(out, op.Concat(any_count, op.Shape(q, start=1, end=2), op.Shape(v, start=2), axis=0)), slots
+    )
     return out, op.Transpose(op.Gather(op.Reshape(lse, [-1, heads]), slots), perm=[1, 0])
 
 

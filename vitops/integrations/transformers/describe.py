@@ -21,7 +21,7 @@ def account_of(model: nn.Module) -> str:
         lines.append(f"{paths[tower.module] or 'the model'}: {name}, of the family {tower.family.name}")
         lines += [f"  {line}" for line in _tower_lines(tower)]
     if not lines:
-        lines.append(f"{type(model).__name__} holds no tower that vitops knows")
+        lines.append(f"{type(model).__name__} holds no vision tower that vitops knows")
     if selected := sum(map(selecting.is_selected, paths)):
         lines.append(f"attention_only: {selected} modules use the attention of vitops")
     return "\n".join(lines)

@@ -65,7 +65,7 @@ class Stock:
         if "flash" in name:  # those kernels look their own name up in the module's config
             module = copy.copy(module)
             module.config = self.config
-        return kernel(module, *qkv, mask, **options)  # type: ignore[no-any-return]
+        return kernel(module, *qkv, attention_mask=mask, **options)  # type: ignore[no-any-return]
 
 
 def _eager_attention(kind: type) -> Any:

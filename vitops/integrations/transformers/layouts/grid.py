@@ -218,10 +218,8 @@ def _resample_per_image(
     module: Any, watch: Watch, /, embeddings: Tensor, lengths: Any, image_shapes: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """The module takes each segment for a row of the grid, which padded offsets and a video's frames outnumber."""
-    if (
-        watch.is_in_traced_pass
-        or (lengths.shape[0] if isinstance(lengths, Tensor) else len(lengths)) > image_shapes.shape[0]
-    ):
+    count = lengths.shape[0] if isinstance(lengths, Tensor) else len(lengths)
+    if watch.is_in_traced_pass or (image_shapes is not None and count > image_shapes.shape[0]):
         lengths = image_shapes.prod(1)
     elif isinstance(lengths, Tensor):
         lengths = lengths.to(embeddings.device)

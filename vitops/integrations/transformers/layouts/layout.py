@@ -93,10 +93,10 @@ def frames_of(sizes: list[Size], scale: int = 1) -> list[tuple[int, int]]:
 
 def patch_shape(tower: Any) -> tuple[int, ...]:
     """From the first layer that sees the pixels: real configs carry stray sizes that the tower ignores."""
-    embedding = next(each for each in tower.modules() if isinstance(each, nn.Conv2d | nn.Conv3d | nn.Linear))
-    if isinstance(embedding, nn.Linear):
-        return (embedding.in_features,)
-    return (embedding.in_channels, *embedding.kernel_size)
+    layers = [each for each in tower.modules() if isinstance(each, nn.Conv2d | nn.Conv3d) and each.groups == 1]
+    if not layers:
+        return (next(each.in_features for each in tower.modules() if isinstance(each, nn.Linear)),)
+    return (layers[0].in_channels, *layers[0].kernel_size)
 
 
 class Exported(nn.Module):

@@ -23,9 +23,9 @@ class Shaped(Tiles):
     """With a mask, and each image's rows and columns."""
 
     names: ClassVar[tuple[str, ...]] = ("pixel_attention_mask", "spatial_shapes")
-    dynamic_dims: ClassVar[tuple[tuple[int, ...], ...]] = ((0, 1), (0, 1), (0,))
+    why_not_whole: str | None = "a trace of its pooling head holds for one image or for several, not both"
 
-    examples, from_processor, program = Layout.examples, Layout.from_processor, Layout.program
+    examples, from_processor = Layout.examples, Layout.from_processor
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
         return {"encoder": _encode_shaped}

@@ -74,12 +74,20 @@ class Attention(ABC):
 
     def project(self, module: Any, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each `[..., H, D]`."""
-        heads = [getattr(module, name)(states).unflatten(-1, (-1, module.head_dim)) for name in self.projections]
-        if len(heads) == 1:
-            key_heads = (heads[0].shape[-2] - module.num_heads) // 2
-            heads = heads[0].split([module.num_heads, key_heads, key_heads], dim=-2)
-        q, k, v = [getattr(module, self.norms[at])(x) if at < len(self.norms) else x for at, x in enumerate(heads)]
+        if len(self.projections) == 1:
+            heads = self._heads(module, 0, states)
+            key_heads = (heads.shape[-2] - module.num_heads) // 2
+            parts = heads.split([module.num_heads, key_heads, key_heads], dim=-2)
+            q, k, v = [self._normed(module, index, parts[index]) for index in range(3)]
+        else:  # in stock's order, which hooks can see
+            q, k, v = [self._normed(module, index, self._heads(module, index, states)) for index in range(3)]
         return q, k, v
+
+    def _heads(self, module: Any, index: int, states: Tensor) -> Any:
+        return getattr(module, self.projections[index])(states).unflatten(-1, (-1, module.head_dim))
+
+    def _normed(self, module: Any, index: int, x: Tensor) -> Any:
+        return getattr(module, self.norms[index])(x) if index < len(self.norms) else x
 
 
 def why_kernel_differs(arguments: Arguments, *more_keywords: str) -> str | None:

@@ -75,14 +75,15 @@ def segments_of(module: Any, mask: Tensor | None, states: Tensor, *, may_read: b
         offsets = torch.arange(tiles + 1, dtype=torch.int32, device=states.device) * tokens
     if mask is None:
         return Segments(offsets)
-    real = real_tokens(mask)
+    # To flatten a slice of the mask would have a trace assume more than one tile.
+    real = mask.new_empty((tiles, tokens), dtype=torch.bool).copy_(real_tokens(mask))
     index, earlier = torch.arange(tiles * tokens, device=real.device), real.flatten().long().cumsum(0)
     places = torch.where(real.flatten(), earlier - 1, index - earlier + real.sum())
     key_order = torch.zeros_like(index).scatter(0, places, index)
     key_offsets = F.pad(real.long().sum(1).cumsum(0), (1, 0)).int()
     if may_read:
         key_offsets = known_offsets(key_offsets.tolist(), states.device)
-    kept = real.reshape(-1, 1, 1).clone() if is_flash(attention_implementation(module.config)) else None
+    kept = real.view(-1, 1, 1) if is_flash(attention_implementation(module.config)) else None
     return Segments(offsets, key_order, key_offsets, kept, mask)
 
 
