@@ -1,4 +1,4 @@
-# Other builds of the C++ kernel, each under build/. docs/cpu.md says what they need and what they show.
+# Other builds of the C++ kernel, each under build/. docs/contributing.md says what they need.
 CPU_SOURCES := vitops/kernels/cpu/csrc
 CPU_LIBRARY := vitops/kernels/cpu/libvitops_cpu.so
 CPU_INPUTS := setup.py make/cpu.mk $(wildcard $(CPU_SOURCES)/*)

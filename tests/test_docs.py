@@ -1,5 +1,6 @@
 """The samples in the docs run, and their links lead somewhere."""
 
+import copy
 import functools
 import os
 import re
@@ -7,6 +8,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,9 +20,9 @@ from vitops.cli import make_parser
 from vitops.kernels.choice import plugins
 
 OPS_PAGES = ["docs/ops.md", "docs/backends.md", "docs/plugins.md"]
-MODEL_PAGES = ["README.md", "docs/compile.md"]
 PAGES_WITH_A_TEST_OF_THEIR_OWN = [
-    "docs/opcheck.md",
+    "README.md",  # tests/trained
+    *(f"docs/{name}.md" for name in ("compile", "export", "models", "opcheck")),
     "docs/migrating.md",  # tests/flash/test_migrating.py
     "docs/distributed.md",  # tests/distributed
     "docs/vllm.md",  # tests/vllm_plugin
@@ -39,7 +41,7 @@ SHELL_LINES = [line for page in PAGES for sample in samples(page, "sh") for line
 
 def test_every_sample_has_a_test():
     assert {language for page in PAGES for language, _ in blocks(page)} == {"python", "sh", "toml", "text"}
-    assert set(filter(samples, PAGES)) == {*OPS_PAGES, *MODEL_PAGES, *PAGES_WITH_A_TEST_OF_THEIR_OWN}
+    assert set(filter(samples, PAGES)) == {*OPS_PAGES, *PAGES_WITH_A_TEST_OF_THEIR_OWN}
     assert [page for page in PAGES if samples(page, "toml")] == ["docs/plugins.md"]
 
 
@@ -49,18 +51,69 @@ def test_ops_and_backends(page, own_registry):
     assert run_samples(page)["out"].isfinite().all()
 
 
-@pytest.mark.parametrize("page", MODEL_PAGES)
-@torch.no_grad()
-def test_models(page, monkeypatch, tmp_path):
+@pytest.fixture
+def given(monkeypatch, tmp_path):
+    """The variables that the pages on models take, and the stock tower's features as `expected`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     model, prompt = make_model(), make_prompt()
-    monkeypatch.setattr(type(model), "from_pretrained", lambda name: model)
     pixels, grid_thw = prompt["pixel_values"], prompt["image_grid_thw"]
-    expected = model.model.visual(pixels, grid_thw).pooler_output
-    given = {"torch": torch, "vitops": vitops, "model": model, "prompt": prompt, "pixels": pixels, "grid_thw": grid_thw}
-    tower = run_samples(page, **({} if page == "README.md" else given))["tower"]
-    torch.testing.assert_close(tower(pixels, grid_thw).pooler_output, expected, rtol=1e-4, atol=1e-4)
+    expected = model.model.visual(pixels, grid_thw).pooler_output.detach()
+    inputs = {"prompt": prompt, "pixels": pixels, "grid_thw": grid_thw}
+    return {"torch": torch, "vitops": vitops, "model": model, "expected": expected, **inputs}
+
+
+def run_sample(marker, variables):
+    (sample,) = [each for each in samples("docs/compile.md") if marker in each]
+    exec(sample, variables)
+    return variables
+
+
+def features_of(given):
+    return given["model"].model.visual(given["pixels"], given["grid_thw"]).pooler_output
+
+
+@torch.no_grad()
+def test_compile_page(given):
+    assert len(samples("docs/compile.md")) == 4  # the other two are below
+    tokens = given["model"].generate(**given["prompt"], max_new_tokens=4)
+    assert torch.equal(run_sample("generate", given)["tokens"], tokens)
+    torch.testing.assert_close(run_sample("fullgraph", given)["features"], given["expected"], rtol=1e-4, atol=1e-4)
+
+
+def test_lora_recipe(given):
+    pytest.importorskip("peft")
+    given["dataset"] = [given["prompt"] | {"labels": given["prompt"]["input_ids"]}]
+    stock = given | {"model": copy.deepcopy(given["model"]), "vitops": mock.Mock(compile=lambda model: model)}
+    for variables in (stock, given):
+        torch.manual_seed(0)
+        run_sample("Trainer", variables)
+    learned, expected = (features_of(each) - given["expected"] for each in (given, stock))
+    assert expected.norm() > 1e-4 * given["expected"].norm()
+    assert (learned - expected).norm() < 0.05 * expected.norm()
+
+
+@torch.no_grad()
+def test_int8_recipe(given):
+    pytest.importorskip("torchao")
+    error = features_of(run_sample("quantize_", given)) - given["expected"]
+    assert 1e-4 < error.norm() / given["expected"].norm() < 0.05
+    assert vitops.describe(given["model"]).endswith("; compiled")
+
+
+@torch.no_grad()
+def test_export_page(given):
+    pytest.importorskip("onnxscript")
+    variables = run_samples("docs/export.md", **given)
+    for features in (variables["features"], torch.from_numpy(variables["from_onnx"])):
+        torch.testing.assert_close(features, given["expected"], rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_models_page(given):
+    run_samples("docs/models.md", **given)
+    assert vitops.explain(features_of, given).backend
+    torch.testing.assert_close(features_of(given), given["expected"], rtol=1e-4, atol=1e-4)
 
 
 def test_opcheck_page():

@@ -7,7 +7,7 @@ from vitops.cli.bench import report, results
 from vitops.cli.bench.jobs import WORKS
 from vitops.cli.bench.peers import LOOP
 from vitops.cli.bench.results import OURS, Entry, Result, Run
-from vitops.cli.bench.tower import STOCK
+from vitops.cli.bench.tower import INT8, STOCK
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE, CHART = DOCS / "performance.md", DOCS / "performance.svg"
@@ -25,11 +25,11 @@ def page(runs: dict[str, Run]) -> str:
 
 
 def _section(name: str, run: Run) -> Iterator[str]:
-    yield from (f"### [{name}](results/{name})", "", report.describe_machine(run.machine), "")
-    speeds = [_speed_row(result) for result in run.results if result.work != "memory"]
-    yield from _table(["work", "inputs", "vitops, ms", "of peak", "baseline", "best other peer"], speeds)
+    yield from (f"### [{name}](results/{name})", "")
+    speeds = [row for result in run.results if result.work != "memory" for row in _speed_rows(result)]
+    yield from _table(["work", "inputs", "ms", "of peak", "baseline", "best peer"], speeds)
     memories = [_memory_row(result) for result in run.results if result.work == "memory"]
-    yield from _table(["inputs", "working memory, MB", "q, k and v in float32, MB"], memories)
+    yield from _table(["inputs", "working memory, MB"], memories)
 
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -52,23 +52,27 @@ def _title(result: Result) -> str:
     return f"{WORKS[result.work]}, {result.workload}"
 
 
-def _speed_row(result: Result) -> list[str]:
+def _speed_rows(result: Result) -> Iterator[list[str]]:
     ours, baseline = _ours(result), result.timed(LOOP) or result.timed(STOCK)
     best = min((each for each in _peers(result) if each is not baseline), key=lambda each: each.seconds, default=None)
-    share = report.share_of_peak(result, ours)
-    return [
-        _title(result),
-        report.describe_inputs(result),
-        report.milliseconds(ours),
-        f"{share} of {result.peak_flops / 1e9:,.0f} GFLOP/s" if result.peak_flops else "",
-        f"{baseline.seconds / ours.seconds:.2f}x" if baseline else "",
-        f"{best.seconds / ours.seconds:.2f}x {best.name}" if best else "",
-    ]
+
+    def times(entry: Entry, share: str) -> list[str]:
+        over_baseline = f"{baseline.seconds / entry.seconds:.2f}x" if baseline else ""
+        over_best = f"{best.seconds / entry.seconds:.2f}x {best.name}" if best and entry is ours else ""
+        return [report.milliseconds(entry), share, over_baseline, over_best]
+
+    yield [_title(result), _inputs(result), *times(ours, report.share_of_peak(result, ours))]
+    if int8 := result.timed(INT8):
+        yield ["the same", "int8", *times(int8, "")]
+
+
+def _inputs(result: Result) -> str:
+    size = f"{result.depth} layers" if result.depth else f"{result.heads}x{result.head_size}"
+    return f"{result.dtype}, {size}, {result.tokens:,} tokens"
 
 
 def _memory_row(result: Result) -> list[str]:
-    sizes = _ours(result).memory_bytes, report.inputs_in_float32(result)
-    return [report.describe_inputs(result), *map(report.megabytes, sizes)]
+    return [_inputs(result), report.megabytes(_ours(result).memory_bytes)]
 
 
 def draw_chart(runs: dict[str, Run]) -> None:

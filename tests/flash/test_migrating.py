@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import subprocess
 import sys
 from unittest import mock
 
@@ -9,9 +10,15 @@ import pytest
 import torch
 
 from tests.flash import libraries
-from tests.support.docs import ROOT, run_samples
+from tests.support.docs import ROOT, samples
 
 PAGE = "docs/migrating.md"
+INSTALL, *OP_SAMPLES = samples(PAGE)
+
+
+def run_op_samples(**variables):
+    exec("".join(OP_SAMPLES), variables)
+    return variables
 
 
 @pytest.fixture
@@ -36,14 +43,26 @@ def test_the_tables_have_every_parameter(flash_attn_varlen_func, rotary_layer):
 def test_attention(flash_attn_varlen_func):
     (call,) = re.findall(r"^# (flash_attn_varlen_func.*)", (ROOT / PAGE).read_text(), re.MULTILINE)
     torch.manual_seed(0)
-    variables = run_samples(PAGE, flash_attn_varlen_func=flash_attn_varlen_func)
+    variables = run_op_samples(flash_attn_varlen_func=flash_attn_varlen_func)
     torch.testing.assert_close(variables["out"], eval(call, variables), rtol=0, atol=4e-3)
 
 
 def test_rotary(rotary_layer):
     torch.manual_seed(0)
-    variables = run_samples(PAGE)
+    variables = run_op_samples()
     cos, sin = variables["cos"].double(), variables["sin"].double()
     segments = variables["q"].double().split([7, 5])
     expected = torch.cat([rotary_layer.apply_rotary_emb_torch(x, cos[: len(x)], sin[: len(x)]) for x in segments])
     torch.testing.assert_close(variables["rotated"], expected.half())
+
+
+def test_complex_frequencies():
+    variables = run_op_samples()
+    pairs = torch.view_as_complex(variables["q"].double().unflatten(-1, (-1, 2)))
+    expected = torch.view_as_real(pairs * variables["freqs_cis"][:, None]).flatten(-2)
+    torch.testing.assert_close(variables["turned"], expected.half())
+
+
+def test_install():
+    check = "assert 'vitops' in flash_attn_varlen_func.__module__ or 'flash_attn_2_cuda' in __import__('sys').modules"
+    subprocess.run([sys.executable, "-c", INSTALL + check], cwd=ROOT, check=True)

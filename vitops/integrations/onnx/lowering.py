@@ -125,7 +125,7 @@ def _embedding_bag(
     has_end: bool = False,
     padding: int | None = None,
 ) -> Any:
-    """Weighted sums of a position table's rows. The exporter's own form loops over the bags, and OpenVINO refuses it."""
+    """Weighted sums of a position table's rows. OpenVINO refuses the exporter's own form, a loop over the bags."""
     if mode or has_end or weights is None or padding is not None:
         return NotImplemented
     marks = starts.new_zeros(indices.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts))

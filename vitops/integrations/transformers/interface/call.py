@@ -21,7 +21,9 @@ from vitops.ops.batches import batch_attention
 
 _INEXPRESSIBLE = ("dropout", "softcap", "s_aux", "sinks", "position_bias", "output_attentions", "block_indices")
 # Below these, SDPA is done before we have made up for our time in Python. Measured on one Zen 5 core.
-_FEW_QUERIES, _FEW_MULTIPLIES, _FEW_MULTIPLIES_WITH_A_MASK = 16, 1 << 22, 1 << 24
+_FEW_QUERIES, _FEW_MULTIPLIES, _FEW_MULTIPLIES_WITH_A_MASK = 16, 1 << 21, 1 << 23
+# For each row with stray queries, which costs a call of SDPA.
+_FEW_MULTIPLIES_FOR_STRAYS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Call:
         if cause := self._why_inexpressible():
             return cause
         offsets = self.stock.offsets(self.options)
-        if offsets is None and self._is_stock_faster():
+        if offsets is None and is_stock_faster(self.query, self.key, self.mask):
             return None
         q, k, v = (x.transpose(1, 2) for x in (self.query, self.key, self.value))
         scale, causal = self.options.get("scaling"), self.stock.is_causal(self.module, self.options)
@@ -85,16 +87,6 @@ class Call:
         is_batch = all(x.dim() == 4 and x.shape[0] == self.query.shape[0] for x in (self.query, self.key, self.value))
         return None if is_batch else "its q, k and v are not [batch, heads, tokens, channels]"
 
-    def _is_stock_faster(self) -> bool:
-        rows, heads, queries, size = self.query.shape
-        if _is_forced():
-            return False
-        if not self.query.is_cpu:  # where SDPA, with no mask, runs the very kernels that we would
-            return self.mask is None or statically_known_true(queries < _FEW_QUERIES)
-        least = _FEW_MULTIPLIES if self.mask is None else _FEW_MULTIPLIES_WITH_A_MASK
-        is_small = statically_known_true(rows * heads * queries * self.key.shape[2] * size < least)
-        return is_small or statically_known_true(queries < _FEW_QUERIES) or not _leads_sdpa(self.query.dtype)
-
     def _under_the_mask(self, offsets: tuple[Tensor, Tensor] | None) -> Tensor | str | None:
         mask, (rows, _, queries, _) = self.mask, self.query.shape
         if not isinstance(mask, Tensor) or is_flash(self.stock.name):  # those kernels skip what it hides
@@ -110,7 +102,10 @@ class Call:
             packing = self._cut_further(packing, offsets)
         if packing is None:
             return "its attention_mask is more than padding, segments and a window"
-        return None if packing.strays and not mask.is_cpu and not _is_forced() else self._packed(packing)
+        least = len(packing.strays) * _FEW_MULTIPLIES_FOR_STRAYS
+        if least and not _is_forced() and (not mask.is_cpu or self.query.numel() * self.key.shape[2] < least):
+            return None
+        return self._packed(packing)
 
     def _cut_further(self, packing: Packing, offsets: tuple[Tensor, Tensor]) -> Packing | None:
         """By offsets that the mask may know nothing of."""
@@ -136,6 +131,19 @@ class Call:
             own = F.scaled_dot_product_attention(*inputs, mask, scale=scale, enable_gqa=k.shape[1] != heads)
             out[row, strays] = own[0].transpose(0, 1)
         return out
+
+
+def is_stock_faster(query: Tensor, key: Tensor, mask: Any) -> bool:
+    """For a call with no offsets."""
+    if _is_forced():
+        return False
+    has_few_queries = statically_known_true(query.shape[2] < _FEW_QUERIES)
+    if not query.is_cpu:  # where SDPA, with no mask, runs the very kernels that we would
+        return mask is None or has_few_queries
+    least = _FEW_MULTIPLIES if mask is None else _FEW_MULTIPLIES_WITH_A_MASK
+    return (
+        has_few_queries or statically_known_true(query.numel() * key.shape[2] < least) or not _leads_sdpa(query.dtype)
+    )
 
 
 def _tokens(x: Tensor, places: Tensor | None) -> Tensor:

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from vitops._internals import transformers as internals
-from vitops.integrations.transformers.interface.call import Call
-from vitops.integrations.transformers.interface.stock import Stock
+from vitops.integrations.transformers.inspection import attention_functions
+from vitops.integrations.transformers.interface.call import Call, is_stock_faster
+from vitops.integrations.transformers.interface.stock import NOT_IN_SDPA, Stock
 from vitops.integrations.transformers.notices import Notices
 from vitops.integrations.transformers.parts.attention import OUR_NAME
 
 # These drop queries before their last layers, and allow for a missing causal mask only under the name "sdpa".
 _NEED_CAUSAL_MASKS = "transformers.models.gemma4"
+
+_NOT_PLAIN = frozenset({*NOT_IN_SDPA, "cu_seq_lens_q", "output_attentions"})
 
 _notices = Notices()
 _defaults: dict[str, str] = {}
@@ -33,8 +36,11 @@ def attention(
         raise NotImplementedError(
             f'{type(module).__name__} selects blocks of keys: use attn_implementation="sdpa" for it'
         )
-    stock = Stock(_default_for(type(getattr(module, "config", module)).__module__), _notices)
-    return Call(module, query, key, value, attention_mask, options, stock).run()
+    default = _default_for(type(getattr(module, "config", module)).__module__)
+    is_plain = default == "sdpa" and query.dim() == 4 and not any(name in _NOT_PLAIN for name in options)
+    if is_plain and is_stock_faster(query, key, attention_mask):  # first, since a small call feels each microsecond
+        return attention_functions()["sdpa"](module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
+    return Call(module, query, key, value, attention_mask, options, Stock(default, _notices)).run()
 
 
 def _mask(*args: Any, **kwargs: Any) -> Any:

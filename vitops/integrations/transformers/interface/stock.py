@@ -16,7 +16,7 @@ from vitops.integrations.transformers.notices import Notices
 from vitops.integrations.transformers.parts.attention import is_flash
 
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-_NOT_IN_SDPA = ("softcap", "s_aux", "sinks")
+NOT_IN_SDPA = ("softcap", "s_aux", "sinks")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Stock:
 
     def _call(self, module: Any, qkv: tuple[Tensor, ...], mask: Any, options: Arguments) -> tuple[Tensor, Any]:
         name = self.name
-        if self.config is None and name == "sdpa" and any(is_set(options.get(each)) for each in _NOT_IN_SDPA):
+        if self.config is None and name == "sdpa" and any(is_set(options.get(each)) for each in NOT_IN_SDPA):
             name, mask = "eager", _as_terms(mask, qkv[0], qkv[1], self.is_causal(module, options))
         kernel = _eager_attention(type(module)) if name == "eager" else attention_functions()[name]
         if "flash" in name:  # those kernels look their own name up in the module's config
