@@ -85,7 +85,8 @@ class _FixedQwen(nn.Module):
         for block, is_full in zip(self.tower.blocks, self.is_full, strict=True):
             q, k, v = block.attn.qkv(block.norm1(x)).unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
             groups = batches(self.frames if is_full else self.runs, *apply_rotary_pos_emb_vision(q, k, *self.tables), v)
-            outs = [F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in group)) for group in groups]
+            heads_first = [[each.transpose(1, 2) for each in group] for group in groups]
+            outs = [F.scaled_dot_product_attention(q, k, v) for q, k, v in heads_first]
             x = x + block.attn.proj(torch.cat([out.transpose(1, 2).reshape(-1, x.shape[1]) for out in outs]))
             x = x + block.mlp(block.norm2(x))
         return x[self.to_stock], self.tower.merger(x)[self.to_merged]

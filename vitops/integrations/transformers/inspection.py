@@ -42,7 +42,7 @@ def has_stock_forward(module: nn.Module) -> bool:
 
 def treats_tokens_alike(module: nn.Module) -> bool:
     """Whether it is known not to tell where a token stands, or which others there are. Ask its children too."""
-    if type(module).__name__.endswith("DropPath") and getattr(module, "drop_prob", 1):  # it drops whole rows of a batch
+    if type(module).__name__.endswith("DropPath") and getattr(module, "drop_prob", True):  # it drops whole rows
         return False
     is_torch_layer = type(module).forward.__module__.startswith("torch.nn.modules.")
     return has_stock_forward(module) and (

@@ -67,7 +67,7 @@ class Call:
             return UNCOVERED
         key_offsets = None if offsets[1] is offsets[0] and k.shape[1] == q.shape[1] else offsets[1]
         out = varlen_attention(
-            *(x.flatten(0, 1) for x in (q, k, v)), offsets[0], key_offsets, scale=scale, causal=causal
+            q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets[0], key_offsets, scale=scale, causal=causal
         )
         return out.view(*q.shape[:3], v.shape[3])
 

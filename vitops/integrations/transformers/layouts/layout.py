@@ -109,7 +109,7 @@ class Exported(nn.Module):
     def forward(self, pixels: Tensor, second: Tensor, third: Tensor | None = None) -> dict[str, Any]:
         return self.outputs(pixels, **dict(zip(self.names, (second, third), strict=False)))
 
-    def outputs(self, pixels: Tensor, **keywords: Tensor) -> dict[str, Any]:
+    def outputs(self, pixels: Tensor, **keywords: Tensor | None) -> dict[str, Any]:
         # A copy takes pixels of any dtype. Export would turn `to` into an assertion that they have the example's.
         pixels = pixels.new_empty(pixels.shape, dtype=self.dtype).copy_(pixels)
         # A program that returned a `ModelOutput` would load only with transformers imported.
