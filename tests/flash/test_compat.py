@@ -195,3 +195,10 @@ def test_a_real_package_is_left_alone_if_it_loads(source, stands_in, tmp_path, m
     with mock.patch.dict(sys.modules):
         compat.install()
         assert (sys.modules["flash_attn"].flash_attn_func is compat.flash_attn_func) == stands_in
+
+
+def test_a_tensor_as_the_scale_and_any_negative_window():
+    q, k, v = torch.randn(3, 2, 9, 2, 8, dtype=torch.float64)
+    expected = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), scale=0.25)
+    found = compat.flash_attn_func(q, k, v, softmax_scale=torch.tensor(0.25), window_size=(-2, -7))
+    torch.testing.assert_close(found, expected.transpose(1, 2))

@@ -178,3 +178,62 @@ def test_gemma4_stays_causal_when_it_drops_queries():
         assert_near(
             WAYS["by name"](copy.deepcopy(stock))(IDS, logits_to_keep=4).logits, stock(IDS).logits[:, -4:], 1e-4
         )
+
+
+def packed(*lengths, rows=1):
+    offsets = torch.tensor([0, *lengths], dtype=torch.int32).cumsum(0)
+    positions = torch.cat([torch.arange(length) for length in lengths]).view(rows, -1)
+    return {"position_ids": positions, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": False}
+
+
+@pytest.mark.parametrize("lengths", [(12, 8), (9, 8)])  # the second add up to the tower's 17 tokens too
+def test_the_offsets_of_the_text_do_not_cut_the_image(lengths):
+    vision = SIZES | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
+    del vision["vocab_size"]
+    stock = build("llava", vision_config=vision, text_config=DECODER | {"model_type": "llama"}, image_token_index=63)
+    ids = IDS[:1, : sum(lengths)].index_fill(1, torch.arange(16), 63)
+    inputs = {"pixel_values": torch.randn(1, 3, 32, 32), **packed(*lengths)}
+    assert_near(*(each(ids, **inputs)[0] for each in (WAYS["by name"](copy.deepcopy(stock)), stock)))
+
+
+@torch.no_grad()
+def test_packed_offsets_and_a_mask_in_one_graph():
+    torch._dynamo.reset()
+    stock = build("llama")
+    compiled = torch.compile(WAYS["by name"](copy.deepcopy(stock)), fullgraph=True, backend="aot_eager")
+    with pytest.warns(UserWarning, match="a mask cannot be read"):
+        assert_near(compiled(IDS[:1], **packed(12, 8))[0], stock(IDS[:1], **packed(12, 8))[0])
+
+
+@pytest.mark.parametrize("use_cache", [False, True])  # with a cache, the model builds no mask of the segments
+def test_packed_rows_with_dropout(use_cache):
+    stock, inputs = build("llama", attention_dropout=1e-12).train(), packed(12, 8, 20, rows=2)
+    with one_warning("attention_dropout"):
+        found = WAYS["by name"](copy.deepcopy(stock))(IDS[:2], **inputs | {"use_cache": use_cache})
+    assert_near(found[0], stock(IDS[:2], **inputs)[0])
+
+
+def test_attention_weights_that_the_config_asks_for():
+    stock = build("llama", attn_implementation="eager")
+    stock.config.output_attentions = True
+    with one_warning("weights may be wanted"):
+        found = WAYS["attention only"](copy.deepcopy(stock))(IDS).attentions
+    assert len(found) == 2
+    assert_near(found, stock(IDS).attentions)
+
+
+def test_a_model_without_sdpa_beside_models_with_it():
+    stock = build("gemma4_audio", hidden_size=32, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=32)
+    inputs = torch.randn(2, 40, 128), torch.arange(40) < torch.tensor([[40], [25]])
+    assert_near(*(each(*inputs)[0] for each in (WAYS["by name"](copy.deepcopy(stock)), stock)))
+
+
+def test_a_subclass_of_a_config_without_sdpa():
+    import transformers
+
+    class Config(transformers.SplinterConfig):
+        pass
+
+    stock = transformers.SplinterModel(Config(**SIZES)).eval()
+    miniature.randomise(stock)
+    assert_near(*(each(IDS)[0] for each in (WAYS["by name"](copy.deepcopy(stock)), stock)))

@@ -8,7 +8,17 @@ import torch
 import vitops
 from tests.support.docs import ROOT
 from tests.support.runtimes import RUNTIMES, onnx_runtime
-from tests.support.towers import GRIDS, WHOLE_NAMES, assert_near, every_family, layout_of, make_inputs, make_tower, run
+from tests.support.towers import (
+    GRIDS,
+    WHOLE_NAMES,
+    assert_near,
+    every_family,
+    layout_of,
+    make_inputs,
+    make_tower,
+    run,
+    stock_and_copy,
+)
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +61,16 @@ def test_float16(name, exported):
         for key, right in stock_outputs(exact, make_inputs(exact, grid)).items():
             assert found[key].dtype == torch.float16
             assert (found[key] - right).norm() <= 2 * (theirs[key] - right).norm()
+
+
+@pytest.mark.parametrize(("name", "side"), [("minicpmv4_6", 70), ("smolvlm", 27)])
+def test_patches_on_the_boundaries_of_a_real_position_table(name, side, tmp_path):
+    stock, tower = stock_and_copy(name, image_size=14 * side, patch_size=14)
+    vitops.export_onnx(tower, tmp_path / "tower.onnx")
+    model = onnx_runtime(tmp_path / "tower.onnx")
+    for rows in range(2, 36):
+        inputs = make_inputs(stock, [(1, rows, 2)])
+        assert_near(model(*inputs), stock_outputs(stock, inputs), 1e-4)
 
 
 def test_the_file_holds_standard_ops_and_nothing_of_this_computer(exported):

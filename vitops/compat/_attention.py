@@ -31,9 +31,8 @@ def flash_attn_varlen_func(
     """q, k and v are `[T, H, D]`. The longest lengths are not needed, so a wrong one does no harm."""
     _check_options(q, dropout_p, softcap, deterministic, alibi_slopes=alibi_slopes, block_table=block_table)
     key_offsets = None if cu_seqlens_k is cu_seqlens_q and k.shape[0] == q.shape[0] else cu_seqlens_k
-    out, lse = varlen_attention(
-        q, k, v, cu_seqlens_q, key_offsets, scale=softmax_scale, causal=causal, window=window_size, return_lse=True
-    )
+    options = _ours(softmax_scale, causal, window_size)
+    out, lse = varlen_attention(q, k, v, cu_seqlens_q, key_offsets, return_lse=True, **options)
     return _with_lse(out, lse) if return_attn_probs else out
 
 
@@ -93,7 +92,7 @@ def flash_attn_func(
 ) -> Any:
     """q, k and v are `[B, T, H, D]`."""
     _check_options(q, dropout_p, softcap, deterministic, alibi_slopes=alibi_slopes)
-    out, lse = batch_attention(q, k, v, scale=softmax_scale, causal=causal, window=window_size)
+    out, lse = batch_attention(q, k, v, **_ours(softmax_scale, causal, window_size))
     return _with_lse(out, lse) if return_attn_probs else out
 
 
@@ -130,6 +129,12 @@ def flash_attn_qkvpacked_func(
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     q, k, v = _unpacked("qkv", qkv, "B", "T", "3", "H", "D")
     return flash_attn_func(q, k, v, *options)
+
+
+def _ours(scale: Any, causal: bool, window: Sequence[int]) -> dict[str, Any]:
+    """flash-attn reads a tensor's value as the scale, and any negative side of a window as open."""
+    scale = scale.item() if isinstance(scale, Tensor) else scale
+    return {"scale": scale, "causal": causal, "window": [max(side, -1) for side in window]}
 
 
 def _unpacked(name: str, x: Tensor, *dims: str) -> tuple[Tensor, ...]:

@@ -18,6 +18,8 @@ _library.define("require(Tensor x, Tensor condition, str message) -> Tensor")
 _library.define(
     "attend(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor key_offsets, int left, int right) -> (Tensor, Tensor)"
 )
+_library.define("constant(float[] values) -> Tensor")
+torch.library.register_fake("_vitops::constant", lambda values: torch.empty(len(values)), lib=_library)
 torch.library.register_fake("_vitops::require", lambda x, *_: torch.empty_like(x), lib=_library)
 torch.library.register_fake("_vitops::attend", lambda q, k, v, *_: attention_outputs(q, v), lib=_library)
 
@@ -30,8 +32,17 @@ def lowered(program: ExportedProgram) -> ExportedProgram:
     for node in program.graph.nodes:
         if getattr(node.target, "namespace", None) == "vitops":
             raise ValueError(f"only forward ops have a form in ONNX, and the program calls {node.target}")
+    _freeze_ranges(program)
     _tie_checks_to_outputs(program)
     return program
+
+
+def _freeze_ranges(program: ExportedProgram) -> None:
+    """ONNX rounds a range of floats differently, which moves a patch that lies on a boundary of the position table."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.arange.start_step):
+        if node.meta["val"].dtype == torch.float32 and not node.all_input_nodes:
+            values = torch.arange(*node.args, dtype=torch.float32).tolist()
+            node.target, node.args, node.kwargs = _private.constant.default, (values,), {}
 
 
 def _tie_checks_to_outputs(program: ExportedProgram) -> None:

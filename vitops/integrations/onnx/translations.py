@@ -1,4 +1,4 @@
-"""The two things that plain PyTorch cannot say to the exporter: a check that fails, and attention's loop.
+"""What plain PyTorch cannot say to the exporter: a check that fails, exact constants, and attention's loop.
 
 Each segment is cut into chunks of queries, all padded to one length, and a step of the loop takes as many chunks as
 fit a budget of scores. So short windows go as a batch, a long segment goes a piece at a time, and memory is linear.
@@ -146,4 +146,9 @@ def _divide_up(x: Any, divisor: Any) -> Any:
     return op.Div(op.Add(x, op.Sub(divisor, 1)), divisor)
 
 
-TABLE: Any = {torch.ops._vitops.require.default: _require, torch.ops._vitops.attend.default: _attend}
+def _constant(values: list[float]) -> Any:
+    return op.Constant(value_floats=values)
+
+
+_ops = torch.ops._vitops
+TABLE: Any = {_ops.require.default: _require, _ops.attend.default: _attend, _ops.constant.default: _constant}

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from vitops._internals.torch import hooks_of
 from vitops.integrations.transformers.arguments import Arguments, is_set
 from vitops.integrations.transformers.interface.masks import Packing, packing_of
 from vitops.integrations.transformers.interface.stock import Stock
 from vitops.integrations.transformers.parts.attention import RUNS_AS_STOCK, is_flash, is_plain_implementation
 from vitops.integrations.transformers.parts.marks import UNCOVERED, checked
-from vitops.integrations.transformers.tracing import is_readable
+from vitops.integrations.transformers.tracing import Recording, is_readable
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import defers
 from vitops.ops.attention import varlen_attention
@@ -24,6 +25,8 @@ _INEXPRESSIBLE = ("dropout", "softcap", "s_aux", "sinks", "position_bias", "outp
 _FEW_QUERIES, _FEW_MULTIPLIES, _FEW_MULTIPLIES_WITH_A_MASK = 16, 1 << 21, 1 << 23
 # For each row with stray queries, which costs a call of SDPA.
 _FEW_MULTIPLIES_FOR_STRAYS = 1 << 23
+
+_recording = Recording()
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class Call:
         for option in _INEXPRESSIBLE:
             if is_set(given := options.get(option)) and (option != "dropout" or given):
                 return "vitops has no attention_dropout" if option == "dropout" else f"it was given {option}"
+        if name == "eager" and hooks_of(self.module) and _recording.is_inside_blocks(self.module):
+            return "its weights may be wanted, and vitops never forms them"
         # Flash kernels take from these what the others take from the mask.
         if is_flash(name) or self.stock.offsets(options) is not None:
             if self.mask is None and not self.stock.masks_windows and is_set(options.get("sliding_window")):

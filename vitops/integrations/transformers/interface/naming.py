@@ -9,17 +9,18 @@ from torch import Tensor
 from vitops._internals import transformers as internals
 from vitops.integrations.transformers.inspection import attention_functions
 from vitops.integrations.transformers.interface.call import Call, is_stock_faster
-from vitops.integrations.transformers.interface.stock import NOT_IN_SDPA, Stock
+from vitops.integrations.transformers.interface.stock import NOT_IN_SDPA, Stock, is_packed
 from vitops.integrations.transformers.notices import Notices
 from vitops.integrations.transformers.parts.attention import OUR_NAME
 
 # These drop queries before their last layers, and allow for a missing causal mask only under the name "sdpa".
 _NEED_CAUSAL_MASKS = "transformers.models.gemma4"
 
+_SIGNS_OF_A_TOWER = ("patch_size", "image_size", "num_mel_bins")
 _NOT_PLAIN = frozenset({*NOT_IN_SDPA, "cu_seq_lens_q", "output_attentions"})
 
 _notices = Notices()
-_defaults: dict[str, str] = {}
+_defaults: dict[type, str] = {}
 
 
 def register() -> None:
@@ -36,28 +37,49 @@ def attention(
         raise NotImplementedError(
             f'{type(module).__name__} selects blocks of keys: use attn_implementation="sdpa" for it'
         )
-    default = _default_for(type(getattr(module, "config", module)).__module__)
+    default = _default_for(type(getattr(module, "config", module)))
     is_plain = default == "sdpa" and query.dim() == 4 and not any(name in _NOT_PLAIN for name in options)
     if is_plain and is_stock_faster(query, key, attention_mask):  # first, since a small call feels each microsecond
         return attention_functions()["sdpa"](module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
-    return Call(module, query, key, value, attention_mask, options, Stock(default, _notices)).run()
+    stock = Stock(default, _notices, takes_offsets=not _is_unpacked_tower(module))
+    return Call(module, query, key, value, attention_mask, options, stock).run()
+
+
+def _is_unpacked_tower(module: Any) -> bool:
+    """A model hands its keywords to its image and audio towers too, the offsets of its text among them."""
+    config = getattr(module, "config", None)
+    is_tower = not hasattr(config, "vocab_size") and any(hasattr(config, name) for name in _SIGNS_OF_A_TOWER)
+    return is_tower and not is_packed(type(module))
 
 
 def _mask(*args: Any, **kwargs: Any) -> Any:
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    home = type(kwargs.get("config")).__module__
-    if home.startswith(_NEED_CAUSAL_MASKS):
+    kind = type(kwargs.get("config"))
+    if _needs_causal_masks(kind):
         kwargs["allow_is_causal_skip"] = False
-    return (eager_mask if _default_for(home) == "eager" else sdpa_mask)(*args, **kwargs)
+    return (eager_mask if _default_for(kind) == "eager" else sdpa_mask)(*args, **kwargs)
 
 
 @torch.compiler.assume_constant_result
-def _default_for(home: str) -> str:
-    """What the model of this module would run on. One that cannot use SDPA may add its mask to the scores itself."""
-    if home not in _defaults:
-        source = sys.modules.get(home.replace("configuration_", "modeling_"))
-        own = [each for each in vars(source).values() if isinstance(each, type)] if source else []
-        support = [internals.supports_sdpa(each) for each in own if source and each.__module__ == source.__name__]
-        _defaults[home] = "eager" if False in support and True not in support else "sdpa"
-    return _defaults[home]
+def _needs_causal_masks(kind: Any) -> bool:
+    return any(base.__module__.startswith(_NEED_CAUSAL_MASKS) for base in kind.__mro__)
+
+
+@torch.compiler.assume_constant_result
+def _default_for(kind: Any) -> str:
+    """What a model with this class of config would run on. One without SDPA may add its mask to the scores itself."""
+    if kind not in _defaults:
+        near = [(base, model) for base in kind.__mro__ for model in _models_beside(base)]
+        own = [(base, model) for base, model in near if getattr(model, "config_class", None) is base] or near
+        support = [internals.supports_sdpa(model) for base, model in own if base is own[0][0]]
+        _defaults[kind] = "sdpa" if any(support) or not support else "eager"
+    return _defaults[kind]
+
+
+def _models_beside(kind: type) -> list[type]:
+    home = kind.__module__.replace("configuration_", "modeling_")
+    if home == "transformers.modeling_utils" or home not in sys.modules:
+        return []
+    classes = [each for each in vars(sys.modules[home]).values() if isinstance(each, type) and each.__module__ == home]
+    return [each for each in classes if internals.supports_sdpa(each) is not None]

@@ -1,7 +1,6 @@
 """`patch(attention_only=True)`: each attention module gets a config of its own, which names our function."""
 
 import copy
-import inspect
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from vitops._internals import transformers as internals
-from vitops.integrations.transformers.interface import naming
+from vitops.integrations.transformers.interface import naming, stock
 from vitops.integrations.transformers.interface.call import Call
-from vitops.integrations.transformers.interface.stock import Stock
 from vitops.integrations.transformers.notices import Notices
 from vitops.integrations.transformers.parts.attention import OUR_NAME, SELECTED_NAME, SELECTED_PACKED_NAME, is_flash
 
@@ -46,7 +44,7 @@ def select_ours(modules: list[nn.Module]) -> None:
     for module in modules:
         if not is_selected(module):
             config: Any = copy.copy(module.config)
-            is_packed = any("cu_seqlens" in inspect.signature(each).parameters for each in _forwards(module))
+            is_packed = stock.is_packed(type(module))
             was_flash = is_flash(internals.attention_implementation(config))
             internals.set_attention_implementation(
                 config, SELECTED_PACKED_NAME if is_packed or was_flash else SELECTED_NAME
@@ -64,14 +62,10 @@ def restore(module: nn.Module) -> None:
         module.config = selection.config
 
 
-def _forwards(module: nn.Module) -> list[Any]:
-    return [inspect.unwrap(vars(base)["forward"]) for base in type(module).__mro__ if "forward" in vars(base)]
-
-
 def _may_use_the_interface(module: nn.Module) -> bool:
     """Not a block or a model: those read the name to choose their masks, which must stay stock's."""
     is_attention = hasattr(module, "is_causal") or "Attention" in type(module).__name__
-    homes = [sys.modules.get(each.__module__) for each in _forwards(module)]
+    homes = [sys.modules.get(each.__module__) for each in stock.forwards(type(module))]
     if not is_attention or not any(hasattr(home, "ALL_ATTENTION_FUNCTIONS") for home in homes):
         return False
     return not any(hasattr(each, "config") and _may_use_the_interface(each) for each in list(module.modules())[1:])
@@ -84,5 +78,5 @@ def _attention(
     name = internals.attention_implementation(selection.config) or "eager"
     if name == OUR_NAME:
         return naming.attention(module, query, key, value, attention_mask, **options)
-    stock = Stock(name, selection.notices, selection.is_packed or "flash" in name, selection.config)
-    return Call(module, query, key, value, attention_mask, options, stock).run()
+    own = stock.Stock(name, selection.notices, selection.is_packed or "flash" in name, selection.config)
+    return Call(module, query, key, value, attention_mask, options, own).run()

@@ -14,6 +14,7 @@ from vitops.integrations.transformers.arguments import Arguments, is_set
 from vitops.integrations.transformers.inspection import attention_functions
 from vitops.integrations.transformers.notices import Notices
 from vitops.integrations.transformers.parts.attention import is_flash
+from vitops.integrations.transformers.tracing import is_readable
 
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 NOT_IN_SDPA = ("softcap", "s_aux", "sinks")
@@ -44,9 +45,16 @@ class Stock:
         offsets = self.offsets(options)
         if offsets is None or "flash" in self.name:
             return self._call(module, qkv, mask, options)
-        if qkv[0].shape[0] != 1 or not (mask is None or isinstance(mask, Tensor)):
-            raise ValueError(f"with cu_seq_lens_q, {self.name} attention needs a batch of one row and a dense mask")
+        if not (mask is None or isinstance(mask, Tensor)):
+            raise ValueError(f"with cu_seq_lens_q, {self.name} attention needs a dense mask")
         options = {key: value for key, value in options.items() if key not in _PACKING}
+        if qkv[0].shape[0] != 1 or not is_readable(qkv[0]):
+            visible = _within_segments(qkv[0], qkv[1], offsets, mask is None and self.is_causal(module, options))
+            if mask is None:
+                mask = visible if self.name == "sdpa" else _as_terms(visible, qkv[0], qkv[1], is_causal=False)
+            else:
+                mask = mask.where(visible, torch.finfo(mask.dtype).min) if mask.is_floating_point() else mask & visible
+            return self._call(module, qkv, mask, options)
         pieces = [x.split(each.diff().tolist(), dim=2) for x, each in zip(qkv, (*offsets, offsets[1]), strict=True)]
         spans = zip(*(pairwise(each.tolist()) for each in offsets), strict=True)
         masks = [
@@ -68,13 +76,35 @@ class Stock:
         return kernel(module, *qkv, attention_mask=mask, **options)  # type: ignore[no-any-return]
 
 
+def forwards(kind: type) -> list[Any]:
+    return [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
+
+
+@torch.compiler.assume_constant_result
+def is_packed(kind: Any) -> bool:
+    return any("cu_seqlens" in inspect.signature(each).parameters for each in forwards(kind))
+
+
+def _within_segments(query: Tensor, key: Tensor, offsets: tuple[Tensor, Tensor], is_causal: bool) -> Tensor:
+    """The offsets as SDPA's mask, for where the batch cannot be cut at them."""
+
+    def segment_and_distance_to_its_end(x: Tensor, ends: Tensor) -> Tensor:
+        places, ends = torch.arange(x.shape[0] * x.shape[2], device=x.device), ends.to(x.device, torch.long)
+        segment = torch.searchsorted(ends, places, right=True)
+        return torch.stack([segment, ends[segment.clamp(max=ends.shape[0] - 1)] - places]).view(2, x.shape[0], 1, -1)
+
+    queries = segment_and_distance_to_its_end(query, offsets[0]).unsqueeze(-1)
+    keys = segment_and_distance_to_its_end(key, offsets[1]).unsqueeze(-2)
+    return (queries[0] == keys[0]) & (queries[1] <= keys[1]) if is_causal else queries[0] == keys[0]
+
+
 def _eager_attention(kind: type) -> Any:
     return getattr(sys.modules[_home_of(kind)], "eager_attention_forward", None) or attention_functions()["sdpa"]
 
 
 @torch.compiler.assume_constant_result
 def _home_of(kind: Any) -> str:
-    homes = [inspect.unwrap(vars(base)["forward"]).__module__ for base in kind.__mro__ if "forward" in vars(base)]
+    homes = [each.__module__ for each in forwards(kind)]
     return next((home for home in homes if hasattr(sys.modules.get(home), "eager_attention_forward")), __name__)
 
 
