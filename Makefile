@@ -28,7 +28,7 @@ lint: $(INSTALLED)
 
 # Every family under Inductor, `vitops.compile`, `vitops.export` and AOTInductor, and training under Inductor.
 test-families: $(INSTALLED)
-	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests tests/interface
 
 # Downloads granite-docling, DINOv2-small and MiniLM, about 700 MB.
 test-trained: $(INSTALLED) peers

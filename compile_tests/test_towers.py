@@ -37,12 +37,12 @@ def test_the_stock_tower_fails():
         run(torch.compile(tower, fullgraph=True, dynamic=True, backend="eager"), make_inputs(tower))
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen3_vl", "qwen2_5_vl"]))
 def test_inductor(name, graphs):
     check_every_grid(*compiled_pair(name), graphs)
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, also=ONE_OF_EACH_LAYOUT))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=ONE_OF_EACH_LAYOUT))
 def test_traces(name, graphs):
     check_every_grid(*compiled_pair(name, "eager"), graphs)
 

@@ -81,7 +81,7 @@ def test_every_target_on_a_gpu_has_a_job():
         for work, workload in (("forward", "video"), ("forward", "page"), ("fused", "windows"), ("backward", "video")):
             assert jobs.Job(work, workload, "bfloat16", size) in planned
     assert jobs.Job("tower", "page") in planned
-    assert workloads._lengths(workloads.GPU_GRIDS["video"][0], windowed=False) == [2304] * 4
+    assert workloads.lengths_of(workloads.GPU_GRIDS["video"][0], windowed=False) == [2304] * 4
 
 
 def test_gpu_peers_of_pytorch_compute_attention(bench, monkeypatch):

@@ -46,7 +46,7 @@ def test_such_a_name_can_be_printed():
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="no limit is set beside an accelerator")
 def test_sizes_that_need_more_memory_than_there_is(capsys, monkeypatch):
-    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2**22, "SC_PAGE_SIZE": 4096}.get)
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2**21, "SC_PAGE_SIZE": 4096}.get)
     limits = resource.getrlimit(resource.RLIMIT_DATA)
     options = ["--workload", "windows", "--patches", "100000", "--head-size", "1024", "--peer", "sdpa-loop"]
     assert main(["bench", *options]) == 2

@@ -89,4 +89,4 @@ def test_very_thin(size, canvas, tmp_path):
     photo = read(Image.new("RGB", size, RED), tmp_path / "thin.png")
     assert (photo.size, photo.image.size, photo.image.getpixel((0, 0))) == (size, canvas, RED)
     patches = cut_into_patches(photo, Subject(tiny_tower(), transformers.Qwen2VLImageProcessorPil(), ""))
-    assert len(patches.pixels) == torch.prod(patches.grid_thw) > 0
+    assert len(patches.pixels) == torch.prod(patches.keywords["grid_thw"]) > 0

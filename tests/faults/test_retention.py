@@ -34,7 +34,8 @@ def bytes_left_by_a_layout(step):
     """On average over the second 500 of 1,000 pairs of sizes."""
     layouts, held = product(range(1, 41), range(1, 26)), []
     for _ in range(2):
-        for sizes in islice(layouts, 500):
+        # Both halves end alike, so that a bounded cache holds entries of the same sizes at each reading.
+        for sizes in [*islice(layouts, 500), *product([1, 2], range(1, 26))]:
             step(*sizes)
         held.append(allocated_bytes())
     return (held[1] - held[0]) / 500

@@ -127,7 +127,7 @@ def test_pixtral(way, our_calls):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", ["bert", "llama"])
+@pytest.mark.parametrize("name", [pytest.param("bert", marks=pytest.mark.slow), "llama"])
 @torch.no_grad()
 def test_one_graph(name, way, our_calls):
     torch._dynamo.reset()

@@ -42,7 +42,7 @@ def stock_outputs(stock, inputs):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl", "idefics3"]))
 def test_one_file_takes_any_size(name, runtime, exported):
     stock, model = make_tower(name), runtime(exported(name))
     for grid in [*GRIDS, [(1, 13, 12), (2, 1, 2)]]:
@@ -50,9 +50,7 @@ def test_one_file_takes_any_size(name, runtime, exported):
         assert_near(model(*inputs), stock_outputs(stock, inputs), 1e-4)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "qwen2_5_vl" else pytest.mark.slow) for name in WHOLE_NAMES]
-)
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl"]))
 def test_float16(name, exported):
     exact, stock, model = make_tower(name), make_tower(name).half(), onnx_runtime(exported(name, torch.float16))
     for grid in (GRIDS[2], GRIDS[5]):
@@ -63,7 +61,7 @@ def test_float16(name, exported):
             assert (found[key] - right).norm() <= 2 * (theirs[key] - right).norm()
 
 
-@pytest.mark.parametrize(("name", "side"), [("minicpmv4_6", 70), ("smolvlm", 27)])
+@pytest.mark.parametrize(("name", "side"), [pytest.param("minicpmv4_6", 70, marks=pytest.mark.slow), ("smolvlm", 27)])
 def test_patches_on_the_boundaries_of_a_real_position_table(name, side, tmp_path):
     stock, tower = stock_and_copy(name, image_size=14 * side, patch_size=14)
     vitops.export_onnx(tower, tmp_path / "tower.onnx")

@@ -135,6 +135,6 @@ def gradients(model, inputs, call=None, **options):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
 
 
-def every_family(names=FAMILY_NAMES, also=()):
-    """Parameters for all the families. All but one of each kind are slow."""
-    return [pytest.param(name, marks=() if name in (*ONE_OF_EACH_KIND, *also) else pytest.mark.slow) for name in names]
+def every_family(names=FAMILY_NAMES, quick=ONE_OF_EACH_KIND):
+    """Parameters for all the families, of which `make test` runs the quick ones."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]

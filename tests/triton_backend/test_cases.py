@@ -14,8 +14,7 @@ pytestmark = pytest.mark.usefixtures("repairs")
 
 # Every case runs in bfloat16. The other dtypes run the same code, so `make test` has only these in them.
 IN_EVERY_DTYPE = {
-    "ragged", "outliers", "scores past float16", "rising scores", "gradient of lse", "negative scale",
-    "window, separate keys", "head size 72", "head size 256", "fused, tail", "fused, head size 72",
+    "ragged", "scores past float16", "gradient of lse", "window, separate keys", "fused, head size 72",
     "NaN in a neighbour",
 }  # fmt: skip
 

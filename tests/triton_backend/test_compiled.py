@@ -81,7 +81,13 @@ def test_float32_uses_tensor_cores_only_if_torch_allows(compiler, setting):
 
 @pytest.mark.parametrize(
     ("architecture", "matrix_instruction"),
-    [("sm_80", "HMMA"), ("sm_86", "HMMA"), ("sm_100", "UTCHMMA"), ("gfx942", "v_mfma"), ("gfx1100", "v_wmma")],
+    [
+        ("sm_80", "HMMA"),
+        ("sm_100", "UTCHMMA"),
+        ("gfx942", "v_mfma"),
+        pytest.param("sm_86", "HMMA", marks=pytest.mark.slow),
+        pytest.param("gfx1100", "v_wmma", marks=pytest.mark.slow),
+    ],
 )
 def test_every_kernel_compiles_and_fits(compiler, architecture, matrix_instruction):
     kernels = compiler(compile_all, architecture, torch.bfloat16, 80, disassemble=True)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -20,7 +20,6 @@ _FOR_EACH_TOKEN = (
 )
 
 
-@cache
 def attention_functions() -> Any:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
