@@ -59,8 +59,9 @@ def test_what_dynamo_cannot_trace(name, change, options, graphs, recwarn):
         assert_near(gradients(tower, make_inputs(tower, grid)), exact)
         attempts.append(torch._dynamo.utils.counters["frames"]["total"])
     assert attempts[0] == attempts[-1]
-    # Some releases of torch and transformers can trace the first two.
-    assert sum("vitops: a block runs uncompiled" in str(each.message) for each in recwarn) + graphs() == 1
+    # Some releases can trace the first two. Under an adapter, the first block's input alone needs no gradient.
+    warned = sum("vitops: a block runs uncompiled" in str(each.message) for each in recwarn)
+    assert (warned, graphs()) in [(1, 0), (0, 2 if change is add_dora else 1)]
 
 
 def test_an_explicit_fullgraph_raises():

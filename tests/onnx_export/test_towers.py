@@ -148,7 +148,11 @@ def test_the_example_needs_no_torch(tmp_path):
 
     from tests.support.models import make_model
 
-    processor = pytest.importorskip("transformers").Qwen2VLImageProcessorPil()
+    size = {
+        "shortest_edge": 56**2,
+        "longest_edge": 1280 * 28**2,
+    }  # transformers 5.17 shares its default among instances
+    processor = pytest.importorskip("transformers").Qwen2VLImageProcessorPil(size=size)
     model, photo = make_model(), Image.fromarray(skimage.data.chelsea())
     photo.save(tmp_path / "photo.png")
     features = processor(photo, return_tensors="pt")

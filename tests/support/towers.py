@@ -4,9 +4,11 @@ import copy
 import importlib
 import warnings
 from contextlib import contextmanager
+from importlib.metadata import version
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 from torch.utils._pytree import tree_leaves
 
 from tests.support.packs import DEVICE
@@ -18,6 +20,7 @@ BY_NAME = {f"{family.name}-audio" if family.layout.is_audio else family.name: fa
 FAMILY_NAMES = list(BY_NAME)
 GRID_NAMES = [name for name, family in BY_NAME.items() if isinstance(family.layout, Grid)]
 WHOLE_NAMES = [name for name, family in BY_NAME.items() if not family.layout.why_not_whole]
+REBUILT_SINCE_5_17 = ["kimi_k25", "minicpmv4_6", "muse_glimmer", "pixtral", "radio"]
 ONE_OF_EACH_KIND = ["qwen3_vl", "qwen2_5_vl", "idefics3"]
 ONE_OF_EACH_LAYOUT = list({(family.layout, family.attention): name for name, family in BY_NAME.items()}.values())
 
@@ -40,6 +43,8 @@ def make_tower(name="qwen2_5_vl", **changes):
     module = pytest.importorskip(f"transformers.models.{family.name}.modeling_{family.name}")
     if name == "minimax_m3_vl" and not hasattr(module, "get_vision_attention_seqlens"):
         pytest.skip("this transformers has no packed MiniMax tower")
+    if name in REBUILT_SINCE_5_17 and TorchVersion(version("transformers")) < "5.27":
+        pytest.skip("this transformers may build the tower differently, and `patch` then refuses it")
     configs = importlib.import_module(module.__name__.replace("modeling_", "configuration_"))
     if family.layout.is_audio or name in ("radio", "llava_onevision1_5"):
         config_class = getattr(module, family.tower).config_class

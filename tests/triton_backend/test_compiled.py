@@ -6,6 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+import triton
+from torch.torch_version import TorchVersion
 
 from tools.survey_tiles import survey
 from tools.triton_compile import SHARED_MEMORY, compile_all, count_kernels
@@ -45,7 +47,8 @@ def test_the_main_shapes_on_sm_90(compiler, head_size):
         assert count(kernel, r"HGMMA\.64x16x16"), f"{kernel.kernel} does not split the head"
         assert not count(kernel, "HMMA"), f"{kernel.kernel} uses the older tensor-core instructions"
     _, long, fused, grad_q, grad_kv, _ = kernels
-    for kernel in (long, grad_q, grad_kv):
+    # Before triton 3.8, `grad_q` must give up its second stage, or be serialised.
+    for kernel in (long, grad_kv, *[grad_q] * (TorchVersion(triton.__version__) >= "3.8")):
         assert count(kernel, r"LDGSTS\..*128"), f"{kernel.kernel} does not prefetch in its loop"
     # Programs that share a multiprocessor hide each other's softmax and loads.
     row = tiles.TABLE["sm_90", 16, 80]

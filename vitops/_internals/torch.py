@@ -88,11 +88,13 @@ _size_oblivious = Private(
 
 
 def graphs_allowed() -> Callable[[int], AbstractContextManager[Any]]:
-    """Graphs that are compiled inside also go without the profiler's mark on Dynamo's own work, which adds to it."""
+    """A context for compiling blocks, in which Dynamo keeps so many graphs."""
     if dynamo_config.or_else(None) is None:
         return nullcontext
-    unmarked = {"record_runtime_overhead": False} if hasattr(torch._dynamo.config, "record_runtime_overhead") else {}
-    return lambda count: torch._dynamo.config.patch({"recompile_limit": count, **unmarked})
+    # The profiler's mark on Dynamo's own work adds to it. Guards that trust dict tags miss a module's new class.
+    unwanted = "record_runtime_overhead", "use_recursive_dict_tags_for_guards"
+    off = {name: False for name in unwanted if hasattr(torch._dynamo.config, name)}
+    return lambda count: torch._dynamo.config.patch({"recompile_limit": count, **off})
 
 
 def is_from_compiling(error: BaseException, dynamo_error: Any) -> bool:

@@ -102,7 +102,9 @@ def tiles_at(device: torch.device, dtype: torch.dtype, head_size: int) -> tiles.
         return row
     architecture = tile_architecture(device)
     row = tiles.TABLE[tiles.key(architecture, dtype, head_size)]
-    return row._replace(grad_q=row.grad_q._replace(stages=1)) if _STAGES_SERIALISE and architecture == "sm_90" else row
+    if _STAGES_SERIALISE and architecture == "sm_90":  # with one stage it would spill under its cap
+        return row._replace(grad_q=row.grad_q._replace(stages=1, registers=None))
+    return row
 
 
 def tiles_for(call: AttentionCall) -> tiles.Tiles:

@@ -166,8 +166,8 @@ class Masked(Attention):
         tables, positions = arguments.get("position_embeddings"), arguments.get("position_ids")
         if self.rotary_axes > 1 and positions is not None and positions.shape[-1] != self.rotary_axes:
             return False
-        shapes = (*states.shape[:2], module.head_dim), (states.shape[0] * states.shape[1], module.head_dim)
-        return tables is not None and all(tuple(x.shape) == shapes[x.dim() == 2] for x in tables)
+        batched, flat = (*states.shape[:2], module.head_dim), (states.shape[0] * states.shape[1], module.head_dim)
+        return tables is not None and all(tuple(x.shape) == (flat if x.dim() == 2 else batched) for x in tables)
 
     def _given_offsets(self, module: Any, arguments: Arguments) -> Any:
         is_read = self.offsets != _FLASH_OFFSETS or is_flash(attention_implementation(module.config))
