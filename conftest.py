@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -19,6 +20,11 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     else:
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # Dynamo and the tests collect garbage often, and would each time walk all that has been imported.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -52,7 +52,7 @@ def all_inputs(tower):
     return [make_inputs(tower, grid) for grid in [[]] * isinstance(layout_of(tower), Grid) + GRIDS]
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl", "idefics3"]))
 def test_saved_program_takes_any_grid(name, tmp_path):
     stock, tower = stock_and_copy(name)
     torch.export.save(vitops.export(tower), tmp_path / "tower.pt2")
@@ -62,7 +62,7 @@ def test_saved_program_takes_any_grid(name, tmp_path):
     check_outputs(stock, inputs, torch.load(tmp_path / "outputs.pt"))
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl"]))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=[]))
 def test_aot_inductor_package(name, tmp_path):
     stock, tower = stock_and_copy(name)
     path = torch._inductor.aoti_compile_and_package(vitops.export(tower), package_path=str(tmp_path / "tower.pt2"))

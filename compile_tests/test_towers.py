@@ -6,7 +6,6 @@ import torch
 import vitops
 from tests.support.towers import (
     GRIDS,
-    ONE_OF_EACH_LAYOUT,
     WHOLE_NAMES,
     assert_near,
     every_family,
@@ -37,12 +36,12 @@ def test_the_stock_tower_fails():
         run(torch.compile(tower, fullgraph=True, dynamic=True, backend="eager"), make_inputs(tower))
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen3_vl", "qwen2_5_vl"]))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl"]))
 def test_inductor(name, graphs):
     check_every_grid(*compiled_pair(name), graphs)
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=ONE_OF_EACH_LAYOUT))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES))
 def test_traces(name, graphs):
     check_every_grid(*compiled_pair(name, "eager"), graphs)
 
@@ -53,6 +52,7 @@ def test_graph_count_in_an_unlucky_order(graphs):
     check_every_grid(stock, compiled, graphs, [GRIDS[2], [(1, 4, 6)], *GRIDS, [(1, 40, 30)]])
 
 
+@pytest.mark.slow
 def test_training():
     stock, compiled = compiled_pair()
     for grid in (GRIDS[5], GRIDS[8]):

@@ -126,7 +126,7 @@ def test_pixtral(way, our_calls):
     assert [call.lengths for call in our_calls] == [[9, 12, 12]] * 2
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["by name", pytest.param("attention only", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [pytest.param("bert", marks=pytest.mark.slow), "llama"])
 @torch.no_grad()
 def test_one_graph(name, way, our_calls):

@@ -50,7 +50,7 @@ def test_one_file_takes_any_size(name, runtime, exported):
         assert_near(model(*inputs), stock_outputs(stock, inputs), 1e-4)
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl"]))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=[]))
 def test_float16(name, exported):
     exact, stock, model = make_tower(name), make_tower(name).half(), onnx_runtime(exported(name, torch.float16))
     for grid in (GRIDS[2], GRIDS[5]):
@@ -61,7 +61,8 @@ def test_float16(name, exported):
             assert (found[key] - right).norm() <= 2 * (theirs[key] - right).norm()
 
 
-@pytest.mark.parametrize(("name", "side"), [pytest.param("minicpmv4_6", 70, marks=pytest.mark.slow), ("smolvlm", 27)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "side"), [("minicpmv4_6", 70), ("smolvlm", 27)])
 def test_patches_on_the_boundaries_of_a_real_position_table(name, side, tmp_path):
     stock, tower = stock_and_copy(name, image_size=14 * side, patch_size=14)
     vitops.export_onnx(tower, tmp_path / "tower.onnx")
@@ -151,7 +152,7 @@ def test_the_example_needs_no_torch(tmp_path):
     size = {
         "shortest_edge": 56**2,
         "longest_edge": 1280 * 28**2,
-    }  # transformers 5.17 shares its default among instances
+    }  # in 5.17, instances share the default
     processor = pytest.importorskip("transformers").Qwen2VLImageProcessorPil(size=size)
     model, photo = make_model(), Image.fromarray(skimage.data.chelsea())
     photo.save(tmp_path / "photo.png")

@@ -32,7 +32,7 @@ def count(kernel, pattern):
     return sum(times for name, times in kernel.instructions.items() if re.match(pattern, name))
 
 
-@pytest.mark.parametrize("head_size", [72, 80])
+@pytest.mark.parametrize("head_size", [pytest.param(72, marks=pytest.mark.slow), 80])
 def test_the_main_shapes_on_sm_90(compiler, head_size):
     kernels = compiler(compile_all, "sm_90", torch.bfloat16, head_size, disassemble=True)
     assert [kernel.kernel for kernel in kernels] == KERNELS
@@ -86,7 +86,7 @@ def test_float32_uses_tensor_cores_only_if_torch_allows(compiler, setting):
     ("architecture", "matrix_instruction"),
     [
         ("sm_80", "HMMA"),
-        ("sm_100", "UTCHMMA"),
+        pytest.param("sm_100", "UTCHMMA", marks=pytest.mark.slow),
         ("gfx942", "v_mfma"),
         pytest.param("sm_86", "HMMA", marks=pytest.mark.slow),
         pytest.param("gfx1100", "v_wmma", marks=pytest.mark.slow),

@@ -8,7 +8,8 @@ from vitops.integrations.transformers.tracing import is_readable
 
 def half_of(table: Tensor, interleaved: bool) -> Tensor:
     """As our ops take it."""
-    return table[:, ::2] if interleaved else table[:, : table.shape[1] // 2]
+    # torch 2.11 cannot tell the size of a slice, where the width follows from a count of patches.
+    return table[:, ::2] if interleaved else table.unflatten(1, (2, -1))[:, 0]
 
 
 def repeat_their_halves(cos: Tensor, sin: Tensor, interleaved: bool) -> bool:
