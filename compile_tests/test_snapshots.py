@@ -10,7 +10,7 @@ from tests.support.towers import make_inputs, make_tower, run
 expecttest = pytest.importorskip("expecttest")
 
 # Their number and kind vary between torch versions, and they compute nothing.
-VIEWS = {"view", "_unsafe_view", "t", "detach", "alias", "slice", "sym_size"}
+VIEWS = {"view", "_unsafe_view", "t", "detach", "alias", "slice", "select", "sym_size"}
 
 
 def block_graphs():

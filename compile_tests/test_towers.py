@@ -17,6 +17,13 @@ from tests.support.towers import (
 )
 
 
+@pytest.fixture
+def name(request, monkeypatch):
+    if request.param in ("idefics3", "smolvlm") and torch.__version__ < "2.10":  # as docs/limits.md advises
+        monkeypatch.setattr(torch._dynamo.config, "capture_dynamic_output_shape_ops", True)
+    return request.param
+
+
 def compiled_pair(name="qwen2_5_vl", backend="inductor", **changes):
     stock, patched = stock_and_copy(name, **changes)
     return stock, torch.compile(vitops.patch(patched), fullgraph=True, dynamic=True, backend=backend)
@@ -36,12 +43,12 @@ def test_the_stock_tower_fails():
         run(torch.compile(tower, fullgraph=True, dynamic=True, backend="eager"), make_inputs(tower))
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl"]))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl"]), indirect=True)
 def test_inductor(name, graphs):
     check_every_grid(*compiled_pair(name), graphs)
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES), indirect=True)
 def test_traces(name, graphs):
     check_every_grid(*compiled_pair(name, "eager"), graphs)
 

@@ -1,7 +1,7 @@
 # `make test` on other releases of torch, each in an environment of its own, of about 7 GB.
 TORCH_RELEASES ?= 2.9 2.11 newest
-# The older ones also get the oldest transformers.
-pins = $(if $(filter newest,$1),--upgrade torch transformers,torch==$1.* transformers==5.17.*)
+# The older ones also get the oldest transformers, and a torchao that can be imported beside them.
+pins = $(if $(filter newest,$1),--upgrade torch transformers,torch==$1.* transformers==5.17.* torchao==0.16.*)
 
 .PHONY: test-versions
 

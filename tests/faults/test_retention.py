@@ -34,8 +34,7 @@ def bytes_left_by_a_layout(step):
     """On average over the second 500 of 1,000 pairs of sizes."""
     layouts, held = product(range(1, 41), range(1, 26)), []
     for _ in range(2):
-        # Both halves end alike, so that a bounded cache holds entries of the same sizes at each reading.
-        for sizes in [*islice(layouts, 500), *product([1, 2], range(1, 26))]:
+        for sizes in islice(layouts, 500):
             step(*sizes)
         held.append(allocated_bytes())
     return (held[1] - held[0]) / 500
@@ -59,6 +58,9 @@ def test_a_patched_tower(monkeypatch):
 
     # Stock or patched, oneDNN keeps a GELU kernel for each of the last 1,024 token counts.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    # These are emptied when full, so each reading would find them filled to another level.
+    monkeypatch.setattr("vitops.integrations.transformers.layouts.grid._MAX_REMEMBERED_GRIDS", 1)
+    monkeypatch.setattr("vitops.kernels.choice.registry._MAX_KINDS", 1)
     tower = vitops.patch(make_tower().cpu())
     assert bytes_left_by_a_layout(step) < 64
 

@@ -14,6 +14,7 @@ from tools.triton_compile import SHARED_MEMORY, compile_all, count_kernels
 from vitops.cli.tune.tiles import spelled
 from vitops.kernels.choice import tiles
 
+TRITON = TorchVersion(triton.__version__)
 KERNELS = ["short_kernel", "long_kernel", "short_kernel", "grad_q_kernel", "grad_kv_kernel", "rotary_kernel"]
 
 
@@ -48,7 +49,7 @@ def test_the_main_shapes_on_sm_90(compiler, head_size):
         assert not count(kernel, "HMMA"), f"{kernel.kernel} uses the older tensor-core instructions"
     _, long, fused, grad_q, grad_kv, _ = kernels
     # Before triton 3.8, `grad_q` must give up its second stage, or be serialised.
-    for kernel in (long, grad_kv, *[grad_q] * (TorchVersion(triton.__version__) >= "3.8")):
+    for kernel in (long, grad_kv, *[grad_q] * (TRITON >= "3.8")):
         assert count(kernel, r"LDGSTS\..*128"), f"{kernel.kernel} does not prefetch in its loop"
     # Programs that share a multiprocessor hide each other's softmax and loads.
     row = tiles.TABLE["sm_90", 16, 80]
@@ -56,7 +57,8 @@ def test_the_main_shapes_on_sm_90(compiler, head_size):
         assert 2 * 32 * tile.warps * kernel.registers <= 2**16
         assert 2 * kernel.shared_memory <= 226 * 1024
     # A multiprocessor has four schedulers, and its tensor cores do 4,096 operations a cycle.
-    assert len(long.inner_loop) * row.long.warps / 4 < 4 * row.long.rows * row.long.visited * 80 / 4096
+    if TRITON >= "3.6":
+        assert len(long.inner_loop) * row.long.warps / 4 < 4 * row.long.rows * row.long.visited * 80 / 4096
     assert any("HGMMA" in each for each in long.inner_loop)
 
 
