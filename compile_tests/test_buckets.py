@@ -11,6 +11,7 @@ import vitops
 from tests.support.graphs import Graph
 from tests.support.packs import DEVICE
 from tests.support.towers import (
+    GRID_NAMES,
     GRIDS,
     assert_near,
     blocks_of,
@@ -69,7 +70,7 @@ def test_each_replay_has_stocks_values_and_keeps_them(name, replays):
     stock, tower = captured(name)
     inputs = [make_inputs(stock, grid) for grid in GRIDS if grid != [(1, 1, 1)] or name != "idefics3"]
     outputs = [warm(tower, each) for each in inputs]
-    assert len(replays) >= len(inputs)
+    assert len(replays) >= len(inputs) if name in (*GRID_NAMES, "idefics3", "smolvlm") else not replays
     for each, output in zip(inputs, outputs, strict=True):
         assert_near(output, run(stock, each))
 
