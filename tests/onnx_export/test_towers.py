@@ -149,10 +149,8 @@ def test_the_example_needs_no_torch(tmp_path):
 
     from tests.support.models import make_model
 
-    size = {
-        "shortest_edge": 56**2,
-        "longest_edge": 1280 * 28**2,
-    }  # in 5.17, instances share the default
+    # In transformers 5.17, another processor's limits change the default.
+    size = {"shortest_edge": 56**2, "longest_edge": 1280 * 28**2}
     processor = pytest.importorskip("transformers").Qwen2VLImageProcessorPil(size=size)
     model, photo = make_model(), Image.fromarray(skimage.data.chelsea())
     photo.save(tmp_path / "photo.png")
