@@ -6,6 +6,8 @@ import tempfile
 import pytest
 import torch
 
+pytest_plugins = ["tests.support.fixtures"]
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Stock towers embed patches by a convolution, which cuDNN would otherwise round to TF32.

@@ -1,11 +1,15 @@
 """`mode="reduce-overhead"`. With no GPU, a graph is the list of ops that ran, replayed on the same buffers."""
 
 import copy
+import gc
+import weakref
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import vitops
 from tests.support.graphs import Graph
@@ -23,8 +27,9 @@ from tests.support.towers import (
     stock_and_copy,
 )
 from vitops.cli.check import tower as tower_check
-from vitops.integrations.transformers import graphs, recorder
-from vitops.integrations.transformers.compile import obstacles
+from vitops.integrations.blocks import block
+from vitops.integrations.blocks.compiler import Compiler
+from vitops.integrations.transformers import graphs
 
 
 class CpuRecorder:
@@ -34,23 +39,29 @@ class CpuRecorder:
         self.in_turn = nullcontext
 
     def record(self, function):
-        with torch.compiler.set_stance("force_eager"), Graph(may_read=False) as graph:
+        function()  # As on a GPU, a first run compiles what the capture needs.
+        with torch.compiler.set_stance("fail_on_recompile"), Graph(may_read=False) as graph:
             outputs = function()
         return graph.replay, outputs
 
 
+def run_compiled(compiler, block, args, kwargs, uncompiled, run=Compiler.run):
+    return run(compiler, block, args, kwargs, lambda: pytest.fail("a block was captured uncompiled"))
+
+
 @pytest.fixture(autouse=True)
 def replays(monkeypatch):
-    """Has one entry for each replay."""
-    log, base = [], recorder.Recorder if DEVICE == "cuda" else CpuRecorder
+    """The list has one entry for each replay."""
+    log, base = [], graphs.Recorder if DEVICE == "cuda" else CpuRecorder
 
     class Logging(base):
         def record(self, function):
-            replay, outputs = super().record(function)
+            with mock.patch.object(Compiler, "run", run_compiled):
+                replay, outputs = super().record(function)
             return lambda: log.append(replay()), outputs
 
-    monkeypatch.setattr(recorder, "Recorder", Logging)
-    monkeypatch.setattr(obstacles, "dispatch_modes", int)
+    monkeypatch.setattr(graphs, "Recorder", Logging)
+    monkeypatch.setattr(block, "dispatch_modes", int)
     with torch.no_grad():
         yield log
 
@@ -75,7 +86,13 @@ def test_each_replay_has_stocks_values_and_keeps_them(name, replays):
         assert_near(output, run(stock, each))
 
 
-def test_the_modes_under_inductor(replays):
+def test_the_modes_under_inductor(replays, monkeypatch):
+    def record(self, function):
+        """A dispatch mode cannot see Inductor's own kernels, so this replay runs the function again."""
+        outputs = function()
+        return lambda: tree_map(torch.Tensor.copy_, dict(outputs), dict(function())), outputs
+
+    monkeypatch.setattr(CpuRecorder, "record", record)
     tower_check.buckets(torch.float32, torch.device(DEVICE))
     assert len(replays) == 5
 
@@ -92,23 +109,34 @@ def test_an_earlier_nan_does_not_stay_in_the_padding(replays):
 CHANGES = {
     "weights in place": lambda tower: tower.blocks[1].mlp.up_proj.weight.mul_(2),
     "new memory": lambda tower: setattr(w := tower.blocks[1].mlp.up_proj.weight, "data", 2 * w),
-    "assigned": lambda tower: tower.load_state_dict({k: 2 * v for k, v in tower.state_dict().items()}, assign=True),
+    "assigned": lambda tower: tower.load_state_dict({k: v / 2 for k, v in tower.state_dict().items()}, assign=True),
     "a number": lambda tower: setattr(tower.blocks[0].attn, "scaling", 0.9),
     "a module": lambda tower: setattr(tower.blocks[0], "mlp", nn.Tanh()),
-    "a hook": lambda tower: tower.merger.register_forward_hook(lambda module, args, out: 2 * out),
     "the config": lambda tower: setattr(tower.config, "output_hidden_states", True),
+    "a hook": lambda tower: tower.merger.register_forward_hook(lambda module, args, out: 2 * out),
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_seen_by_the_next_call(change):
+def test_a_change_is_seen_by_the_next_call(replays):
     stock, tower = captured()
     inputs = make_inputs(stock)
-    warm(tower, inputs)
-    for each in (stock, tower):
-        CHANGES[change](each)
-    for _ in range(3):
-        assert_near(run(tower, inputs), run(stock, inputs))
+    for name, change in CHANGES.items():
+        warm(tower, inputs)
+        assert replays, f"nothing was replayed before {name}"
+        change(stock), change(tower)
+        for _ in range(3):
+            replays.clear()
+            assert_near(run(tower, inputs), run(stock, inputs))
+    assert not replays
+
+
+def test_the_snapshot_keeps_no_weight_alive():
+    tower = captured()[1]
+    run(tower, make_inputs(tower))
+    weights = [weakref.ref(each) for each in tower.blocks[1].parameters()]
+    del tower.blocks[1]
+    gc.collect()
+    assert not any(each() is not None for each in weights)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3"])
@@ -147,7 +175,7 @@ def test_a_capture_that_fails_warns_once(monkeypatch):
     def refuse(self, function):
         raise RuntimeError("operation not permitted when stream is capturing\nand more")
 
-    monkeypatch.setattr(recorder.Recorder, "record", refuse)
+    monkeypatch.setattr(graphs.Recorder, "record", refuse)
     stock, tower = captured()
     inputs = make_inputs(stock)
     with one_warning("a capture failed (operation not permitted when stream is capturing)"):

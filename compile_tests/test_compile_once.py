@@ -70,7 +70,7 @@ def test_bfloat16_products_on_a_processor_without_them(monkeypatch):
         parameter.data = parameter.data.bfloat16()
     inputs = make_inputs(stock)
     outputs, (code,) = run_and_get_code(run, vitops.compile(tower), inputs)
-    assert re.search(r"torch\.float32\)\n(.*\n)?.*extern_kernels\.addmm", code)
+    assert re.search(r"_vitops\.linear\.default\(.*, True\)", code)
     assert outputs.pooler_output.dtype == torch.bfloat16
     stock_output = run(stock, inputs).pooler_output
     exact = run(stock.double(), inputs).pooler_output

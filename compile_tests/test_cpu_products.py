@@ -9,7 +9,6 @@ from torch._inductor.utils import run_and_get_code
 
 import vitops
 from tests.support.towers import DEVICE, GRIDS, assert_near, blocks_of, gradients, make_inputs, run, stock_and_copy
-from vitops.integrations.inductor import with_our_pass
 from vitops.kernels.cpu import onednn, products
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -29,7 +28,7 @@ def onednn_calls(monkeypatch):
 
 
 def compiled_by_our_pass(function):
-    return torch.compile(function, **with_our_pass({"fullgraph": True}))
+    return torch.compile(function, backend="vitops", fullgraph=True)
 
 
 @torch.no_grad()

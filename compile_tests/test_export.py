@@ -136,3 +136,9 @@ def test_a_tower_with_another_forward_is_refused():
 def test_two_towers_are_ambiguous():
     with pytest.raises(ValueError, match="holds 2 towers"):
         vitops.export(torch.nn.ModuleList([make_tower(), make_tower()]))
+
+
+def test_a_tower_after_quantize_dynamic_is_refused_in_one_line():
+    tower = pytest.importorskip("torch.ao.quantization").quantize_dynamic(make_tower().cpu())
+    with pytest.raises(ValueError, match=r"^vitops cannot export .* because quantize_dynamic .*blocks\.0\.attn\.qkv$"):
+        vitops.export(tower)

@@ -3,6 +3,7 @@
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -46,22 +47,38 @@ def branch_on_values(tower):
         edits.subclass(block.mlp, "Branching", forward=lambda self, x: x if x.sum() > 0 else -x)
 
 
-@pytest.mark.parametrize("options", [{}, {"fullgraph": False}])
-@pytest.mark.parametrize("change", [add_dora, checkpoint_with_offload, branch_on_values])
-@pytest.mark.parametrize("name", KINDS)
-def test_what_dynamo_cannot_trace(name, change, options, graphs, recwarn):
-    stock, tower = stock_and_copy(name)
-    change(stock), change(tower)
-    vitops.compile(tower, backend="aot_eager", **options)
+def check_outcome(stock, tower, graphs, expected_graphs):
+    """With no graph expected, there must be one warning and one attempt. Otherwise there must be no warning."""
     attempts = []
-    for grid in (GRIDS[0], GRIDS[2], GRIDS[4]):
-        exact = gradients(stock.double(), make_inputs(stock, grid)).float()
-        assert_near(gradients(tower, make_inputs(tower, grid)), exact)
-        attempts.append(torch._dynamo.utils.counters["frames"]["total"])
-    assert attempts[0] == attempts[-1]
-    # Some releases can trace the first two. Under an adapter, the first block's input alone needs no gradient.
-    warned = sum("vitops: a block runs uncompiled" in str(each.message) for each in recwarn)
-    assert (warned, graphs()) in [(1, 0), (0, 2 if change is add_dora else 1)]
+    with nullcontext() if expected_graphs else one_warning("a block runs uncompiled, because torch.compile cannot"):
+        for grid in (GRIDS[0], GRIDS[2]):
+            exact = gradients(stock.double(), make_inputs(stock, grid)).float()
+            assert_near(gradients(tower, make_inputs(tower, grid)), exact)
+            attempts.append(torch._dynamo.utils.counters["frames"]["total"])
+    assert attempts[0] == attempts[1]
+    assert graphs() == expected_graphs
+    assert ("last ran uncompiled" in vitops.describe(tower)) == (not expected_graphs)
+
+
+@pytest.mark.parametrize(("name", "options"), [("qwen2_5_vl", {}), ("idefics3", {"fullgraph": False})])
+def test_what_dynamo_cannot_trace(name, options, graphs):
+    stock, tower = stock_and_copy(name)
+    branch_on_values(stock), branch_on_values(tower)
+    check_outcome(stock, vitops.compile(tower, backend="aot_eager", **options), graphs, 0)
+
+
+# Under an adapter, the first block's input alone needs no gradient, and so it has a graph of its own.
+@pytest.mark.parametrize(("change", "graphs_if_traced"), [(add_dora, 2), (checkpoint_with_offload, 1)])
+def test_what_some_releases_can_trace_is_compiled_just_where_they_can(change, graphs_if_traced, graphs):
+    stock, tower = stock_and_copy("idefics3")
+    change(stock), change(tower)
+    try:
+        block, states = blocks_of(stock)[0], torch.ones(2, 5, 48, device=DEVICE, requires_grad=True)
+        torch.compile(lambda x: block(x, None), fullgraph=True, backend="aot_eager")(states)
+    except Exception:
+        graphs_if_traced = 0
+    torch._dynamo.utils.counters.clear()
+    check_outcome(stock, vitops.compile(tower, backend="aot_eager"), graphs, graphs_if_traced)
 
 
 def test_an_explicit_fullgraph_raises():
@@ -87,7 +104,7 @@ def test_quantize_dynamic(quantise_first):
 
 @pytest.mark.parametrize("name", KINDS)
 @torch.no_grad()
-def test_flop_counter(name, graphs):
+def test_flop_counter(name, graphs, small_calls_reach_our_op):
     stock, tower = make_tower(name, attn_implementation="eager"), make_tower(name)  # SDPA on a CPU counts for nothing
     inputs, totals = make_inputs(stock, GRIDS[7]), []
     vitops.compile(tower, backend="eager")

@@ -4,8 +4,8 @@ The names below are the public interface. Every other module is private.
 """
 
 from vitops import compat, testing
+from vitops.integrations.api import compile, describe, export, patch, register_attention, unpatch
 from vitops.integrations.onnx.api import export_onnx
-from vitops.integrations.transformers.api import compile, describe, export, patch, register_attention, unpatch
 from vitops.kernels.adapt.external import register_backend
 from vitops.kernels.choice.explain import explain
 from vitops.kernels.choice.registry import use_backend

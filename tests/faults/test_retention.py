@@ -58,8 +58,7 @@ def test_a_patched_tower(monkeypatch):
 
     # Stock or patched, oneDNN keeps a GELU kernel for each of the last 1,024 token counts.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    # These are emptied when full, so each reading would find them filled to another level.
-    monkeypatch.setattr("vitops.integrations.transformers.layouts.grid._MAX_REMEMBERED_GRIDS", 1)
+    # This is emptied when full, so each reading would find it filled to another level.
     monkeypatch.setattr("vitops.kernels.choice.registry._MAX_KINDS", 1)
     tower = vitops.patch(make_tower().cpu())
     assert bytes_left_by_a_layout(step) < 64

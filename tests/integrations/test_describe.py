@@ -21,7 +21,7 @@ def test_each_stage():
 
 
 def test_no_tower():
-    assert vitops.describe(torch.nn.ReLU()) == "ReLU holds no vision tower that vitops knows"
+    assert vitops.describe(torch.nn.ReLU()) == "ReLU holds no block that attends"
 
 
 @pytest.mark.filterwarnings("ignore:vitops")

@@ -80,7 +80,7 @@ def test_a_grid_that_is_not_a_tensor():
 def test_only_a_layout_names_the_grid():
     package = Path(vitops.__file__).parent
     naming = {path.relative_to(package).as_posix() for path in package.rglob("*.py") if "grid_thw" in path.read_text()}
-    grid_ops, signatures = {"meta/grid.py", "ops/grid.py"}, {"integrations/transformers/api.py"}
+    grid_ops, signatures = {"meta/grid.py", "ops/grid.py"}, {"integrations/api.py"}
     assert {path for path in naming if "/layouts/" not in path} == grid_ops | signatures
 
 

@@ -90,5 +90,5 @@ def test_an_omni_model_has_both_towers_patched_and_exports_its_vision_tower():
 def test_an_audio_encoder_that_differs_does_not_cost_the_vision_tower(monkeypatch):
     model = torch.nn.ModuleDict({"audio": make_tower("qwen2_5_omni-audio"), "visual": make_tower("qwen2_5_omni")})
     monkeypatch.delattr("transformers.models.qwen2_5_omni.modeling_qwen2_5_omni.get_pool_indices")
-    with one_warning("an audio encoder is left as it is"):
+    with one_warning("a tower gets our attention alone"):
         assert vitops.describe(vitops.patch(model)).count("attention patched") == 1

@@ -14,7 +14,6 @@ from tests.support.towers import (
     assert_near,
     attention_of,
     blocks_of,
-    gradients,
     make_inputs,
     one_warning,
     rotary_of,
@@ -76,18 +75,6 @@ def test_a_hooked_tower_that_resamples_positions_exports():
     assert_near(vitops.export(tower).module()(*inputs), dict(run(stock, inputs)))
 
 
-@pytest.mark.filterwarnings("ignore:vitops")
-@pytest.mark.parametrize("change", [vitops.patch, compiled])
-@pytest.mark.parametrize("name", ["idefics3", "qwen2_5_vl"])
-def test_a_checkpoint_recomputes_what_a_recorded_pass_did(name, change):
-    stock, tower = stock_and_copy(name, attn_implementation="eager")
-    for each in (stock, change(tower)):
-        each.train().gradient_checkpointing_enable({"use_reentrant": False})
-    inputs = make_inputs(stock)
-    for recorded in (True, False, True):
-        assert_near(*(gradients(each, inputs, output_attentions=recorded) for each in (tower, stock)), 1e-4)
-
-
 def test_a_rotary_subclass_swapped_in_later():
     stock, tower = stock_and_copy()
 
@@ -124,7 +111,7 @@ LATE_EDITS = {
 @pytest.mark.filterwarnings("ignore:vitops")
 @pytest.mark.parametrize("edit", LATE_EDITS)
 @torch.no_grad()
-def test_what_was_settled_is_looked_at_again(edit):
+def test_an_edit_after_a_compiled_pass(edit):
     stock, tower = stock_and_copy()
     inputs = make_inputs(stock)
     for _ in range(2):

@@ -101,8 +101,8 @@ def test_generate(name, padding, cache, our_calls):
 
 
 def test_a_decoding_step_and_a_small_call_go_to_sdpa(our_calls, monkeypatch):
-    monkeypatch.setattr("vitops.integrations.transformers.interface.call._is_forced", lambda: False)
-    monkeypatch.setattr("vitops.integrations.transformers.interface.call._leads_sdpa", lambda dtype: True)
+    monkeypatch.setattr("vitops.integrations.attention.choice.is_steered", lambda: False)
+    monkeypatch.setattr("vitops.integrations.attention.choice._leads_sdpa", lambda dtype: True)
     model = build("llama", "AutoModelForCausalLM", attn_implementation="vitops")
     model(IDS)
     model.generate(IDS[:1].repeat(1, 40), max_new_tokens=3, do_sample=False)
@@ -133,10 +133,9 @@ def test_one_graph(name, way, our_calls):
     torch._dynamo.reset()
     stock = build(name)
     compiled = torch.compile(WAYS[way](copy.deepcopy(stock)), fullgraph=True, dynamic=True, backend="aot_eager")
-    with pytest.warns(UserWarning, match="a mask cannot be read"):
-        assert_near(compiled(IDS, PADDINGS["right"])[0], stock(IDS, PADDINGS["right"])[0])
-    for ids in (IDS, IDS[:2, :17]):
-        assert_near(compiled(ids)[0], stock(ids)[0])
+    assert_near(compiled(IDS, PADDINGS["right"])[0], stock(IDS, PADDINGS["right"])[0])
+    assert [call.lengths_k for call in our_calls] == [[20, 11, 1]] * 2
+    assert_near(compiled(IDS[:2, :17])[0], stock(IDS[:2, :17])[0])
 
 
 @pytest.mark.parametrize(

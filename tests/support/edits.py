@@ -7,6 +7,7 @@ import torch
 
 from tests.support.towers import attention_of, blocks_of, mlp_of, rotary_of
 from vitops import unpatch
+from vitops.integrations.serving import other_stacks
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.layouts.grid import Grid
 
@@ -154,6 +155,34 @@ OF_ANY_TOWER = [
     sharpen_attention,
     flip_the_pixels_in_a_subclass,
 ]
+
+
+def general_blocks(model):
+    return list(other_stacks(model)[0].blocks.values())
+
+
+def last_linear_layer(block):
+    return [each for each in block.modules() if isinstance(each, torch.nn.Linear)][-1]
+
+
+def halve_a_weight(model):
+    last_linear_layer(general_blocks(model)[0]).weight.data.mul_(0.5)
+
+
+def double_a_blocks_output(model):
+    general_blocks(model)[1].register_forward_hook(lambda module, args, out: edited(out, lambda x: 2 * x))
+
+
+def flip_a_layers_output(model):
+    layer = last_linear_layer(general_blocks(model)[2])
+    layer.forward = lambda x: type(layer).forward(layer, x).flip(-2)
+
+
+def hook_inside_any_block(model):
+    last_linear_layer(general_blocks(model)[1]).register_forward_hook(lambda module, args, out: -out)
+
+
+OF_ANY_ENCODER = [halve_a_weight, double_a_blocks_output, flip_a_layers_output, hook_inside_any_block]
 
 
 def edits_for(tower):

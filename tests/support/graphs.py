@@ -17,6 +17,11 @@ class Graph(TorchDispatchMode):
         super().__init__()
         self.nodes, self.may_read = [], may_read
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Compiled code then stays compiled under this mode, which sees the ops that it runs."""
+        return True
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert self.may_read or not str(op).startswith(_NOT_IN_A_CAPTURE), f"{op} cannot be captured"
         if self.bakes_offsets:

@@ -64,23 +64,24 @@ def assert_on_device(condition: Tensor, message: str) -> None:
         raise RuntimeError(message)
 
 
-def version_of(x: Tensor) -> int | None:
-    """A count of the writes to `x`, where torch keeps one."""
-    return None if x.is_inference() else getattr(x, "_version", None)
-
-
 # Tracing and compiling.
 is_fake = Private("torch._subclasses.fake_tensor:is_fake", "a patched tower does not run on fake tensors")
-mark_dynamic = Private("torch._dynamo:maybe_mark_dynamic", "a compiled block compiles again for a second size")
+without_compiling = Private("torch._dynamo:run", "compiled blocks take longer to start, and run one at a time")
+find_backend = Private("torch._dynamo:lookup_backend", "blocks keep SDPA under any backend but Inductor")
+saved_tensor_hooks = Private(
+    "torch._C._autograd:_top_saved_tensors_default_hooks", "a checkpoint may fail after outputs were recorded inside it"
+)
 dynamo_config = Private("torch._dynamo:config.recompile_limit", "blocks run uncompiled past torch's limit of graphs")
 compile_error = Private("torch._dynamo.exc:TorchDynamoException", "a block that cannot be compiled may raise")
 dispatch_mode_count = Private("torch._C:_len_torch_dispatch_stack", "a compiled block may raise under a dispatch mode")
 in_func_transform = Private(
     "torch._C:_are_functorch_transforms_active", "a block that once ran under torch.func stays uncompiled"
 )
-_NO_PASS = "compiled blocks go without the Inductor pass of vitops"
-graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", _NO_PASS)
-mode_options = Private("torch._inductor:list_mode_options", _NO_PASS)
+_NO_BACKEND = "the vitops backend of torch.compile cannot be used"
+inductor = Private("torch._inductor.compile_fx:compile_fx", _NO_BACKEND)
+inductor_config = Private("torch._inductor.config", _NO_BACKEND)
+mode_options = Private("torch._inductor:list_mode_options", _NO_BACKEND)
+graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", "graphs go without our Inductor pass")
 list_options = Private("torch._inductor:list_options", "training on a GPU may compile again for a large image")
 _size_oblivious = Private(
     "torch.fx.experimental._config:backed_size_oblivious", "a program cannot be exported for every size"
@@ -95,6 +96,15 @@ def graphs_allowed() -> Callable[[int], AbstractContextManager[Any]]:
     unwanted = "record_runtime_overhead", "use_recursive_dict_tags_for_guards"
     off = {name: False for name in unwanted if hasattr(torch._dynamo.config, name)}
     return lambda count: torch._dynamo.config.patch({"recompile_limit": count, **off})
+
+
+def passes_in_turn(first: Any, second: Any) -> Any:
+    """One value for an Inductor option that holds a pass. `first` is what the option held, and may be None."""
+    if first is None:
+        return second
+    if as_tuple := getattr(torch._inductor.custom_graph_pass, "get_custom_graph_passes", None):
+        return [*as_tuple(first), second]
+    return lambda graph: (first(graph), second(graph))  # Older releases take no list.
 
 
 def is_from_compiling(error: BaseException, dynamo_error: Any) -> bool:
@@ -117,12 +127,17 @@ FORWARD_HOOKS = "_forward_hooks"
 _NO_HOOKS = "hooks cannot be seen"
 
 
-def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+def hooks_of(*modules: nn.Module) -> list[Callable[..., Any]]:
     try:
-        kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+        return [
+            hook
+            for each in modules
+            if each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks
+            for kind in (each._forward_hooks, each._forward_pre_hooks, each._backward_hooks, each._backward_pre_hooks)
+            for hook in kind.values()
+        ]
     except AttributeError as error:
         raise MissingNameError("torch", f"Module.{error.name}", _NO_HOOKS) from error
-    return [hook for kind in kinds for hook in kind.values()] if any(kinds) else []
 
 
 def has_global_hooks() -> bool:
@@ -135,15 +150,14 @@ def has_global_hooks() -> bool:
 def modules_inside(module: nn.Module) -> list[nn.Module]:
     """Several times as fast as `modules()`, which also names them."""
     try:
-        found = [each for each in module._modules.values() if each is not None]
-        seen = {module, *found}
-        for parent in found:  # it grows as we go
-            children = [each for each in parent._modules.values() if each is not None and each not in seen]
-            found += children
-            seen.update(children)
+        found, parents = [module], set()
+        for each in found:  # The list grows as we go.
+            if each is not None and each._modules and each not in parents:
+                parents.add(each)
+                found += each._modules.values()  # type: ignore[arg-type]
     except AttributeError:
-        _, *found = module.modules()
-    return found
+        found = list(module.modules())
+    return [each for each in found if each is not None and each is not module]
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

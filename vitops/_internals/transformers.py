@@ -1,11 +1,13 @@
 """transformers' private names, and the two of accelerate's that its models carry."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
-from vitops._internals.private import MissingNameError, Private
+from vitops._internals.private import Private
 
 _CAPTURING = "transformers.utils.output_capturing"
 
@@ -17,6 +19,9 @@ install_output_hooks = Private(
 )
 model_from_config = Private("transformers:PreTrainedModel._from_config", "a tower with random weights cannot be built")
 
+# A config names its attention function in this attribute.
+IMPLEMENTATION = "_attn_implementation"
+
 # accelerate's device hooks take over `forward`, and call what they found there under this name.
 BENEATH_DEVICE_HOOK = "_old_forward"
 
@@ -25,21 +30,45 @@ def is_output_hook(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__module__", None) == _CAPTURING
 
 
-def records_inside_blocks(active_collector: Any) -> bool:
-    """Whether this pass wants more than hidden states, which are all that is recorded from outside a block."""
-    return any("hidden_states" not in name for name in active_collector.get() or ())
+def collector_if_loaded() -> Any:
+    """The context variable that holds the lists of a pass. It is None in a process that has no use for it."""
+    return collector.or_else(None) if _CAPTURING in sys.modules else None
+
+
+@contextmanager
+def collecting_by_thread(active: Any) -> Iterator[None]:
+    """While any thread compiles, transformers 5 has all threads share one set of lists, and so lose their outputs."""
+    if variable := getattr(active, "context_var", None):
+        active.set = variable.set
+    try:
+        yield
+    finally:
+        getattr(active, "__dict__", {}).pop("set", None)
+
+
+def hide_lists_from_a_trace(active: Any, is_hidden: bool) -> None:
+    """An idle output hook then reads an attribute, and not a context variable, which Dynamo cannot trace."""
+    if active is not None:
+        active.compiling, active.global_var = is_hidden, None
+
+
+def records_more_than_hidden_states() -> bool:
+    """Dynamo can trace this, unlike `is_recording`. It errs towards true."""
+    active = getattr(sys.modules.get(_CAPTURING), "_active_collector", None)
+    return active is None or any("hidden_states" not in name for name in active.get() or ())
+
+
+def is_recording(hook: Any) -> bool:
+    """Whether an output hook has something to record in this pass."""
+    if not (wanted := collector.get().get()):
+        return False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return "key" not in cells or cells["key"].cell_contents in wanted
 
 
 def attention_implementation(config: Any) -> str | None:
     """None also where it cannot be read: all of transformers' own give the same answers."""
-    return getattr(config, "_attn_implementation", None)
-
-
-def set_attention_implementation(config: Any, name: str) -> None:
-    """On this config alone: the usual setter would reach sub-configs, which a copy shares."""
-    config._attn_implementation_internal = name
-    if attention_implementation(config) != name:
-        raise MissingNameError("transformers", "_attn_implementation_internal", "attention_only=True cannot be used")
+    return getattr(config, IMPLEMENTATION, None)
 
 
 def supports_sdpa(kind: type) -> bool | None:

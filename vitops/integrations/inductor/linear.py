@@ -1,30 +1,71 @@
-"""Matrix products go to oneDNN, through an op that stands only in the code that Inductor writes."""
+"""A private op for linear layers on a CPU, which picks the fastest product once it knows the count of rows."""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
-from vitops.integrations.inductor.nodes import PRODUCTS, aten, call, on_cpu, replace, value
+from vitops.integrations.inductor.nodes import aten, call, on_cpu, replace, value
 from vitops.kernels.cpu import onednn
+
+# With fewer rows, to convert the weights takes longer than the faster product saves. See docs/performance.md.
+_ROWS_TO_WIDEN = 8
 
 # Inductor would lower oneDNN's own op only for weights that are constants.
 _library = torch.library.Library("_vitops", "FRAGMENT")
-_library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-_library.impl("linear", onednn.linear, "CPU")
+_library.define("linear(Tensor x, Tensor weight, Tensor? bias, bool in_float32) -> Tensor")
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool) -> Tensor:
+    """`F.linear` of a matrix, through oneDNN or else in float32, in which PyTorch sums half precision anyway."""
+    if not in_float32:
+        return onednn.linear(x, weight, bias)
+    if x.shape[0] < _ROWS_TO_WIDEN:
+        return F.linear(x, weight, bias).contiguous()
+    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype).contiguous()
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, ctx.in_float32 = inputs
+    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    grad_x = None if weight is None else linear_op(grad, weight.T, None, ctx.in_float32)
+    grad_weight = None if x is None else linear_op(grad.T, x.T, None, ctx.in_float32)
+    return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+linear_op = torch.ops._vitops.linear.default
+_library.impl("linear", _product, "CPU")
+torch.library.register_autograd(linear_op, _gradients, setup_context=_save, lib=_library)
 
 
 @torch.library.register_fake("_vitops::linear", lib=_library)
-def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
-def to_onednn(graph: Graph, dtypes: list[torch.dtype]) -> None:
-    for node in on_cpu(graph, *PRODUCTS):
+def to_our_op(graph: Graph, widened: list[torch.dtype], for_onednn: list[torch.dtype]) -> None:
+    """A product that is known to be too small to gain stays as Inductor has it."""
+    for node in on_cpu(graph, aten.mm.default, aten.addmm.default):
         *bias, left, right = node.args
-        # One of the three sizes counts the tokens: in a weight's gradient, the one that is summed over.
-        widths = [size for size in (*value(left).shape, value(right).shape[1]) if isinstance(size, int)]
-        is_wide = len(widths) >= 2 and widths[-1] * widths[-2] >= onednn.MIN_WEIGHTS
-        is_plain = not node.kwargs and all(value(each).shape == value(right).shape[1:] for each in bias)
-        if value(node).dtype in dtypes and is_wide and is_plain:
-            weight = call(graph, aten.permute.default, right, [1, 0])
-            replace(node, call(graph, torch.ops._vitops.linear.default, left, weight, *(bias or [None])))
+        (rows, inner), columns, dtype = value(left).shape, value(right).shape[1], value(node).dtype
+        if dtype in widened:
+            gains = not is_known(rows < _ROWS_TO_WIDEN) and not is_known(rows * inner * columns < onednn.MIN_MULTIPLIES)
+        else:
+            gains = dtype in for_onednn and _suits_onednn(rows, inner, columns)
+        if gains and not node.kwargs and all(value(each).shape == value(right).shape[1:] for each in bias):
+            operands = left, call(graph, aten.permute.default, right, [1, 0]), *(bias or [None])
+            replace(node, call(graph, linear_op, *operands, dtype in widened))
+
+
+def _suits_onednn(rows: Any, inner: Any, columns: Any) -> bool:
+    # One of the three sizes counts the tokens: in a weight's gradient, it is the one that is summed over.
+    widths = [size for size in (rows, inner, columns) if isinstance(size, int)]
+    is_wide = len(widths) >= 2 and widths[-1] * widths[-2] >= onednn.MIN_WEIGHTS
+    return is_wide and not is_known(rows * inner * columns < onednn.MIN_MULTIPLIES)

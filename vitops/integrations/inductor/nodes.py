@@ -8,7 +8,6 @@ from torch.fx import Graph, Node
 
 aten = torch.ops.aten
 convert = torch.ops.prims.convert_element_type.default
-PRODUCTS = aten.mm.default, aten.addmm.default
 
 
 def value(node: Any) -> Any:
@@ -16,7 +15,7 @@ def value(node: Any) -> Any:
 
 
 def on_cpu(graph: Graph, *targets: Any) -> Iterator[Any]:
-    """The calls of `targets`. New nodes go before the one that was last yielded."""
+    """Yield the calls of `targets`. New nodes go before the one that was last yielded."""
     for node in list(graph.nodes):
         if node.target in targets and isinstance(node.meta.get("val"), torch.Tensor) and value(node).is_cpu:
             with graph.inserting_before(node):

@@ -1,1 +1,1 @@
-"""transformers' packed vision towers on our ops."""
+"""Step 3: the families of packed towers in transformers, and its attention interface."""

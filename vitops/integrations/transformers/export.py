@@ -6,15 +6,15 @@ from torch import nn
 from vitops._internals.torch import without_assuming_sizes_above_one
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.families import Tower, find_towers
-from vitops.integrations.transformers.patch.patching import no_tower, patch_towers
+from vitops.integrations.transformers.patch.patching import plan_for
 
 
 def the_tower(model: nn.Module) -> Tower:
-    """The one to export. Beside a vision tower, an audio encoder does not count."""
+    """The tower to export. Beside a vision tower, an audio encoder does not count."""
     found = find_towers(model)
     towers = [each for each in found if not each.family.layout.is_audio] or found
     if not towers:
-        raise no_tower(model)
+        raise ValueError(f"{type(model).__name__} is not, and does not hold, a tower of a family that vitops exports")
     if len(towers) > 1:
         raise ValueError(f"{type(model).__name__} holds {len(towers)} towers: pass the one to export")
     name = type(towers[0].module).__name__
@@ -22,13 +22,18 @@ def the_tower(model: nn.Module) -> Tower:
         raise ValueError(f"vitops cannot export {name} for every size, because {cause}")
     if not inspection.has_stock_forward(towers[0].module):
         raise ValueError(f"{name}.forward is not transformers' own, so vitops cannot export it for every size")
+    for path, module in towers[0].module.named_modules():
+        if type(module).__module__.startswith("torch.ao.nn.quantized"):
+            raise ValueError(f"vitops cannot export {name}, because quantize_dynamic or its kin has replaced {path}")
     return towers[0]
 
 
 def export_tower(model: nn.Module) -> "torch.export.ExportedProgram":
     tower = the_tower(model)
-    with without_assuming_sizes_above_one():  # or the program would reject a single image
-        patch_towers(tower.module)
+    with without_assuming_sizes_above_one():  # Without this, the program would reject a single image.
+        if isinstance(plan := plan_for(tower), str):
+            raise ValueError(f"vitops cannot export this tower, because {plan}")
+        plan.apply(tower)
         program = tower.family.layout.program(tower.module)
         shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in program.dynamic_dims)
         return torch.export.export(program.module, program.example, dynamic_shapes=shapes, strict=False)

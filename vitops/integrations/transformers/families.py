@@ -5,42 +5,44 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from vitops._internals.torch import inside_checkpoint_wrapper
-from vitops.integrations.transformers.layouts import audio, padded, sized
+from vitops.integrations.transformers.layouts import looping_grids, other_grids, padded, sized
 from vitops.integrations.transformers.layouts.grid import Grid
-from vitops.integrations.transformers.layouts.grids.antialiased import Antialiased
-from vitops.integrations.transformers.layouts.grids.base import OwnGrid
-from vitops.integrations.transformers.layouts.grids.class_tokens import ClassTokens
-from vitops.integrations.transformers.layouts.grids.convolved import Convolved
-from vitops.integrations.transformers.layouts.grids.merged_apart import MergedApart
-from vitops.integrations.transformers.layouts.grids.pooled_clips import PooledClips
-from vitops.integrations.transformers.layouts.grids.shuffled_windows import ShuffledWindows
 from vitops.integrations.transformers.layouts.layout import Layout
 from vitops.integrations.transformers.layouts.tiles import Tiles
-from vitops.integrations.transformers.parts.attention import Attention
-from vitops.integrations.transformers.parts.masked import Masked
-from vitops.integrations.transformers.parts.packed import Packed
+from vitops.integrations.transformers.parts.attention import Attention, Rotating
 
 _GRID, _WINDOWED = Grid(), Grid(windows=True)
 _INTERPOLATED, _RESAMPLED = Grid(position_table=""), Grid(resampler="embeddings")
 
-_PACKED, _NORMED = Packed(), Packed(norms=("q_norm", "k_norm"))
-_SIGLIP_LAYERS = "self_attn", ("q_proj", "k_proj", "v_proj"), "out_proj"
-_SIGLIP = Packed(*_SIGLIP_LAYERS, returns_weights=True)
-_MASKED_SIGLIP = Masked(*_SIGLIP_LAYERS, scale="scale", dropout="dropout", returns_weights=True)
-_QKV = ("q_proj", "k_proj", "v_proj")
-_SPLIT, _UNROTATED = Packed(projections=_QKV), replace(_SIGLIP, rotates=False)
-_HUNYUAN = replace(_UNROTATED, output="o_proj", dropout=None)
-_AUDIO = replace(_UNROTATED, returns_weights=False)
-_BATCHED = Masked("attention", _QKV, "o_proj", returns_weights=True, passes_keywords=True)
+_QKV, _NORMS = ("q_proj", "k_proj", "v_proj"), ("q_norm", "k_norm")
+_PACKED, _NORMED = Attention(rotating=Rotating()), Attention(rotating=Rotating(norms=_NORMS))
+_SPLIT = Attention(rotating=Rotating(_QKV))
+_UNROTATED = Attention("self_attn", returns_weights=True)
+_SIGLIP = replace(_UNROTATED, rotating=Rotating(_QKV, "out_proj"))
+_NO_WEIGHTS = Attention("self_attn")
+_BATCHED = Attention("attention", returns_weights=True, is_batched=True)
+_MASKED_SIGLIP = replace(_BATCHED, name="self_attn", passes_keywords=False)
 
-_STRIP = sized.Strip(carriers=("embeddings",))
-_NEWLINES = "its merger adds a token to each row of each image, in a Python loop"
+_SIGLIP_NORMED = replace(_UNROTATED, rotating=Rotating(_QKV, "out_proj", _NORMS))
+_INTERLEAVED = replace(_UNROTATED, rotating=Rotating(_QKV, "out_proj", interleaved=True))
+_PIXTRAL, _RADIO = replace(_BATCHED, offsets="cu_seq_lens_q"), replace(_BATCHED, offsets="cu_seqlens")
+
+_RASTER = Grid(position_table="embeddings", raster=True, patch_dim=1)
+_STRIP, _SHUFFLED = sized.Strip(carriers=("embeddings",)), other_grids.ShuffledWindows()
+_POOLED = other_grids.PooledClips(("patch_embed", "patch_embed.pos_emb"))
+_FRAMED = other_grids.StockGrid(
+    ("cls_embeddings",), "it adds and removes a class token for each frame, in Python loops"
+)
+_NEWLINES = other_grids.StockGrid((), "its merger adds a token to each row of each image, in a Python loop")
+_CROPPED = sized.Cropped((), "it crops each image to a size of its own, in a Python loop")
+_RESIZED = sized.PackedOrWhole((), "it resizes its position table for each image, in a Python loop")
+_ENCODER = "encoder.layers"
 
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # the folder in transformers.models
-    tower: str  # the class
+    name: str  # This is its folder in transformers.models.
+    tower: str  # This is the name of the class.
     layout: Layout = _GRID
     attention: Attention = _PACKED
     blocks: str = "blocks"
@@ -63,95 +65,36 @@ FAMILIES = (
     Family("qwen4_exp", "Qwen4ExpVisionModel", _INTERPOLATED),
     Family("qwen4_moe", "Qwen4MoeVisionModel", _INTERPOLATED),
     Family("cohere_compass", "CohereCompassVisionModel", _INTERPOLATED),
-    Family(
-        "paddleocr_vl",
-        "PaddleOCRVisionTransformer",
-        Grid(position_table="embeddings", raster=True, patch_dim=1),
-        _SIGLIP,
-        "encoder.layers",
-    ),
+    Family("paddleocr_vl", "PaddleOCRVisionTransformer", _RASTER, _SIGLIP, _ENCODER),
     Family("glm4v", "Glm4vVisionModel", _RESAMPLED),
     Family("glm4v_moe", "Glm4vMoeVisionModel", _RESAMPLED),
-    Family("glm_image", "GlmImageVisionModel", _RESAMPLED, Packed(rotates=False)),
+    Family("glm_image", "GlmImageVisionModel", _RESAMPLED, Attention()),
     Family("qwen2_5_vl", "Qwen2_5_VisionTransformerPretrainedModel", _WINDOWED),
-    Family("qwen2_5_omni", "Qwen2_5OmniVisionEncoder", _WINDOWED, Packed(projections=("q", "k", "v"))),
+    Family("qwen2_5_omni", "Qwen2_5OmniVisionEncoder", _WINDOWED, Attention(rotating=Rotating(("q", "k", "v")))),
     Family("exaone4_5", "Exaone4_5_VisionModel", _WINDOWED),
     Family("ovis2_5", "Ovis2_5VisionModel", Grid(windows=True, position_table="embeddings"), _SIGLIP, "layers"),
-    Family("idefics3", "Idefics3VisionTransformer", Tiles(), _MASKED_SIGLIP, "encoder.layers"),
-    Family("smolvlm", "SmolVLMVisionTransformer", Tiles(), _MASKED_SIGLIP, "encoder.layers"),
-    Family("siglip2", "Siglip2VisionModel", padded.Shaped(), _MASKED_SIGLIP, "encoder.layers"),
-    Family(
-        "gemma4",
-        "Gemma4VisionModel",
-        padded.Positioned(),
-        replace(_BATCHED, name="self_attn", norms=("q_norm", "k_norm", "v_norm"), rotary_axes=2),
-        "encoder.layers",
-    ),
-    Family(
-        "kimi_k25",
-        "Kimi_K25VisionModel",
-        PooledClips(("patch_embed", "patch_embed.pos_emb")),
-        _SPLIT,
-        "layers",
-    ),
-    Family("muse_glimmer", "MuseGlimmerVisionModel", ShuffledWindows(), _SPLIT, "layers"),
-    Family("muse_spark", "MuseSparkVisionModel", ShuffledWindows(), _SPLIT, "layers"),
-    Family(
-        "inkling2",
-        "Inkling2VisionModel",
-        ClassTokens(("embeddings",)),
-        replace(_SIGLIP, interleaved=True),
-        "layers",
-    ),
-    Family(
-        "cosmos3_edge",
-        "Cosmos3EdgeVisionModel",
-        Antialiased(),
-        replace(_AUDIO, scale="scale", dropout="dropout"),
-        "encoder.layers",
-    ),
-    Family(
-        "lfm3_vl",
-        "Lfm3VlVisionModel",
-        Convolved(),
-        replace(_SIGLIP, norms=("q_norm", "k_norm")),
-        "layers",
-        all_blocks_attend=False,
-    ),
-    Family("video_llama_3", "VideoLlama3VisionModel", MergedApart(), _SIGLIP, "encoder.layers"),
-    Family("minicpm_ocr", "MiniCPMOcrVisionModel", _STRIP, _UNROTATED, "encoder.layers"),
-    Family("minicpmv4_6", "MiniCPMV4_6VisionModel", _STRIP, _UNROTATED, "encoder.layers"),
-    Family("minicpmv4_7", "MiniCPMV4_7VisionModel", _STRIP, _UNROTATED, "encoder.layers"),
-    Family(
-        "llava_onevision1_5",
-        "LlavaOnevision15VisionModel",
-        OwnGrid(("cls_embeddings",), "it adds and removes a class token for each frame, in Python loops"),
-    ),
-    Family(
-        "hunyuan_vl",
-        "HunYuanVLVisionTransformer",
-        OwnGrid((), _NEWLINES, takes_video=False),
-        _HUNYUAN,
-        "layers",
-    ),
-    Family("hy_v4_vl", "HYV4VLVisionModel", OwnGrid((), _NEWLINES), _HUNYUAN, "layers"),
-    Family(
-        "pixtral",
-        "PixtralVisionModel",
-        sized.Cropped((), "it crops each image to a size of its own, in a Python loop"),
-        replace(_BATCHED, dropout="dropout", rotary_axes=1, offsets="cu_seq_lens_q"),
-        "transformer.layers",
-    ),
-    Family(
-        "radio",
-        "RadioModel",
-        sized.PackedOrWhole((), "it resizes its position table for each image, in a Python loop"),
-        replace(_BATCHED, offsets="cu_seqlens"),
-        "encoder.layer",
-    ),
-    Family("qwen2_5_omni", "Qwen2_5OmniAudioEncoder", audio.Clips(), _AUDIO, "layers"),
-    Family("qwen3_omni_moe", "Qwen3OmniMoeAudioEncoder", audio.Clips(), _AUDIO, "layers"),
-    Family("qwen3_asr", "Qwen3ASREncoder", audio.PaddedClips(), _AUDIO, "layers"),
+    Family("idefics3", "Idefics3VisionTransformer", Tiles(), _MASKED_SIGLIP, _ENCODER),
+    Family("smolvlm", "SmolVLMVisionTransformer", Tiles(), _MASKED_SIGLIP, _ENCODER),
+    Family("siglip2", "Siglip2VisionModel", padded.Shaped(), _MASKED_SIGLIP, _ENCODER),
+    Family("gemma4", "Gemma4VisionModel", padded.Positioned(), replace(_BATCHED, name="self_attn"), _ENCODER),
+    Family("kimi_k25", "Kimi_K25VisionModel", _POOLED, _SPLIT, "layers"),
+    Family("muse_glimmer", "MuseGlimmerVisionModel", _SHUFFLED, _SPLIT, "layers"),
+    Family("muse_spark", "MuseSparkVisionModel", _SHUFFLED, _SPLIT, "layers"),
+    Family("inkling2", "Inkling2VisionModel", other_grids.ClassTokens(("embeddings",)), _INTERLEAVED, "layers"),
+    Family("cosmos3_edge", "Cosmos3EdgeVisionModel", looping_grids.Antialiased(), _NO_WEIGHTS, _ENCODER),
+    Family("lfm3_vl", "Lfm3VlVisionModel", looping_grids.Convolved(), _SIGLIP_NORMED, "layers", False),
+    Family("video_llama_3", "VideoLlama3VisionModel", looping_grids.MergedApart(), _SIGLIP, _ENCODER),
+    Family("minicpm_ocr", "MiniCPMOcrVisionModel", _STRIP, _UNROTATED, _ENCODER),
+    Family("minicpmv4_6", "MiniCPMV4_6VisionModel", _STRIP, _UNROTATED, _ENCODER),
+    Family("minicpmv4_7", "MiniCPMV4_7VisionModel", _STRIP, _UNROTATED, _ENCODER),
+    Family("llava_onevision1_5", "LlavaOnevision15VisionModel", _FRAMED),
+    Family("hunyuan_vl", "HunYuanVLVisionTransformer", replace(_NEWLINES, takes_video=False), _UNROTATED, "layers"),
+    Family("hy_v4_vl", "HYV4VLVisionModel", _NEWLINES, _UNROTATED, "layers"),
+    Family("pixtral", "PixtralVisionModel", _CROPPED, _PIXTRAL, "transformer.layers"),
+    Family("radio", "RadioModel", _RESIZED, _RADIO, "encoder.layer"),
+    Family("qwen2_5_omni", "Qwen2_5OmniAudioEncoder", sized.Clips(), _NO_WEIGHTS, "layers"),
+    Family("qwen3_omni_moe", "Qwen3OmniMoeAudioEncoder", sized.Clips(), _NO_WEIGHTS, "layers"),
+    Family("qwen3_asr", "Qwen3ASREncoder", sized.PaddedClips(), _NO_WEIGHTS, "layers"),
 )
 
 _BY_CLASS = {(f"transformers.models.{row.name}.modeling_{row.name}", row.tower): row for row in FAMILIES}
@@ -163,7 +106,7 @@ class Tower:
 
     module: nn.Module
     family: Family
-    stock_class: type[nn.Module]  # FSDP and others put a subclass in its place
+    stock_class: type[nn.Module]  # FSDP and others put a subclass in its place.
 
     def blocks(self) -> list[nn.Module]:
         return [inside_checkpoint_wrapper(each) for each in self.module.get_submodule(self.family.blocks).children()]

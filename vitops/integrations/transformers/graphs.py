@@ -4,20 +4,20 @@ Inductor's own graphs do not serve: each entry into the shared block would free 
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from vitops.integrations.transformers import recorder
-from vitops.integrations.transformers.arguments import Arguments, map_tensors
-from vitops.integrations.transformers.notices import Notices
-from vitops.integrations.transformers.tracing import dispatch_modes, in_func_transform
-from vitops.integrations.transformers.watch import Watch
+from vitops.integrations.arguments import Arguments, map_tensors
+from vitops.integrations.notices import Notices
+from vitops.integrations.tracing import dispatch_modes, in_func_transform
+from vitops.integrations.transformers.snapshot import Snapshot
 from vitops.kernels.choice import registry
 
-# In patches. Past the last, a GPU has more to do than the host, and padding would only add to it.
+# These count patches. Past the last, a GPU has more to do than the host, and padding would only add to it.
 BUCKETS = (*range(256, 2048, 256), *range(2048, 4097, 512))
 MAX_GRAPHS = 16
 _MAX_SEEN = 256
@@ -32,21 +32,39 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """Of one tower, for as long as nothing in it changes."""
+    """The graphs of one tower. They are dropped when anything in it changes, and a copy starts with none."""
 
-    def __init__(self, weights: list[Tensor], device: torch.device, notices: Notices) -> None:
-        self._weights, self._addresses = weights, list(map(Tensor.data_ptr, weights))
-        self._device, self._notices, self._recorder = device, notices, recorder.Recorder(device)
-        self._lock = threading.Lock()
-        self._seen: set[Hashable] = set()
+    def __init__(self, notices: Notices) -> None:
+        self._notices, self._lock = notices, threading.Lock()
+        self._snapshot: Snapshot | None = None
+        self._device = torch.device("meta")
         self.recorded: dict[Hashable, _Graph] = {}
 
-    def is_current(self, device: torch.device) -> bool:
-        """A cast or a move gives a weight new memory, and leaves it the same object."""
-        return device == self._device and list(map(Tensor.data_ptr, self._weights)) == self._addresses
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graphs, (self._notices,)
+
+    def are_usable(self, tower: nn.Module, x: Tensor, is_unobserved: Callable[[], bool]) -> bool:
+        """This is false where a replay would skip something that is wanted."""
+        # What has been warned of runs as stock, which reads the device.
+        if x.device.type != Recorder.device_type or type(x) is not Tensor or self._notices.given:
+            return False
+        if torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type) or registry.is_steered():
+            return False
+        if dispatch_modes() or in_func_transform():
+            return False
+        with self._lock:
+            if self._snapshot is None or x.device != self._device or not self._snapshot.is_current():
+                weights = *tower.parameters(), *tower.buffers()
+                self._is_plain = is_unobserved() and all(
+                    w.device == x.device and type(w.data) is Tensor for w in weights
+                )
+                self._snapshot, self._device, self._recorder = Snapshot(tower), x.device, Recorder(x.device)
+                self._seen: set[Hashable] = set()
+                self.recorded = {}
+            return self._is_plain
 
     def run(self, function: Callable[[Inputs], Any], inputs: Inputs, keywords: Arguments) -> Any:
-        """A copy of `function(inputs)`, which may also depend on `keywords`. None if the caller must run uncaptured.
+        """A copy of `function(inputs)`, which may also depend on `keywords`, or None to run it uncaptured.
 
         A shape is recorded when it comes a second time, so a tower that is changed for every pass loses nothing.
         """
@@ -70,32 +88,41 @@ class Graphs:
         static = {name: x.to(self._device, copy=True) for name, x in inputs.items()}
         try:
             self.recorded[kind] = _Graph(static, *self._recorder.record(lambda: function(static)))
-        except RuntimeError as error:  # if the fault was the input's, the uncaptured pass raises it again
+        except RuntimeError as error:  # If the fault was the input's, the uncaptured pass raises it again.
             self._notices.give("the tower runs without CUDA graphs", f"a capture failed ({error}".splitlines()[0] + ")")
         return self.recorded.get(kind)
-
-
-def graphs_for(tower_watch: Watch, x: Tensor) -> Graphs | None:
-    """For a pass on `x` that has just been looked at. None where a replay would skip something that is wanted."""
-    notices, findings = tower_watch.graph_notices, tower_watch.latest.findings
-    if notices is None or x.device.type != recorder.Recorder.device_type or type(x) is not Tensor:
-        return None
-    # What has been warned of runs as stock, which reads the device.
-    if findings is None or not findings.is_all_unobserved or notices.given:
-        return None
-    if torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type) or registry.is_steered():
-        return None
-    if dispatch_modes() or in_func_transform():
-        return None
-    graphs: Graphs | None = findings.kept.get("graphs")
-    if graphs is None or not graphs.is_current(x.device):
-        weights = tower_watch.weights()
-        if any(each.device != x.device or type(each.data) is not Tensor for each in weights):
-            return None
-        graphs = findings.kept["graphs"] = Graphs(weights, x.device, notices)
-    return graphs
 
 
 def _settings() -> tuple[Hashable, ...]:
     precision = torch.backends.cuda.matmul.fp32_precision
     return torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled(), precision
+
+
+class Recorder:
+    """The calls to CUDA. Its graphs share their working memory, so only one may run at a time."""
+
+    device_type = "cuda"
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._stream, self._last_use = torch.cuda.Stream(device), torch.cuda.Event()
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """Wait for the last use, on whichever stream that was."""
+        with torch.cuda.device(self._device):
+            self._last_use.wait()
+            try:
+                yield
+            finally:
+                self._last_use.record()
+
+    def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """Return a callable that replays `function`, and the outputs that a replay fills."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            function()  # This compiles, checks and loads its kernels, which a capture may not do.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            outputs = function()
+        return graph.replay, outputs

@@ -76,7 +76,7 @@ def randomise(model: nn.Module) -> None:
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator, device="cpu")
             if parameter.dim() > 1:
-                parameter.copy_(noise * 1.5 * parameter[0].numel() ** -0.5)
+                parameter.copy_(noise * 1.5 * max(parameter.shape[1:].numel(), 1) ** -0.5)
             else:
                 parameter.copy_(0.2 * noise + name.endswith("weight"))
 

@@ -1,35 +1,52 @@
-"""Whether anything in a tower has been set, swapped, added or removed since an earlier pass.
+"""Whether anything in a tower has been set, swapped, added, removed or moved since a CUDA graph recorded it.
 
-To ask costs a small part of what it costs to inspect the tower again. Writes into a tensor are not seen.
+It keeps no module and no tensor alive. Writes into a tensor are not seen, and a replay has no need to see them.
 """
 
+import weakref
 from itertools import chain
-from operator import is_
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from vitops.integrations.transformers.inspection import attention_functions
 
 
 class Snapshot:
     def __init__(self, tower: nn.Module) -> None:
-        self._modules = list(tower.modules())
-        self._types = list(map(type, self._modules))
-        configs = {
-            id(each): each for module in self._modules if hasattr(each := vars(module).get("config"), "__dict__")
-        }
-        attributes = [vars(each) for each in (*self._modules, *configs.values())]
-        # Parameters, children, hooks, and such as a LoRA layer's active adapters.
-        containers = [value for each in attributes for value in each.values() if isinstance(value, dict | list | set)]
-        classes = [vars(base) for base in {base for kind in self._types for base in kind.__mro__}]
-        self._empty = [each for each in containers if not each]
-        self._views: list[Any] = [each.values() for each in (*attributes, *classes)]
-        self._views += [each.values() if isinstance(each, dict) else each for each in containers if each]
-        self._views.append(attention_functions().values())
-        self._values = list(chain.from_iterable(self._views))
+        modules = list(tower.modules())
+        configs = {id(each): each for module in modules if hasattr(each := vars(module).get("config"), "__dict__")}
+        # Dynamo's first compilation edits `nn.Module` itself, which would cost the first graphs.
+        classes = {base for each in modules for base in type(each).__mro__} - {nn.Module}
+        owners = [*modules, *configs.values(), *classes]
+        self._owners = list(map(weakref.ref, owners))
+        # These hold parameters, children, hooks, and such as a LoRA layer's active adapters.
+        containers = [
+            (index, name, value)
+            for index, owner in enumerate(owners)
+            for name, value in vars(owner).items()
+            if isinstance(value, dict | list | set) and not isinstance(owner, type)
+        ]
+        self._empty = [value for _, _, value in containers if not value]
+        self._filled = [(index, name) for index, name, value in containers if value]
+        values = self._values(owners)
+        self._ids = list(map(id, values))
+        # An id tells objects apart only while they live, so each is either watched or kept.
+        self._watched = [weakref.ref(each) for each in values if type(each).__weakrefoffset__]
+        self._kept = [each for each in values if not type(each).__weakrefoffset__ and not isinstance(each, dict | list)]
+        self._addresses = [each.data_ptr() for each in values if type(each) in (Tensor, nn.Parameter)]
+        self._tensors = [place for place, each in enumerate(values) if type(each) in (Tensor, nn.Parameter)]
 
     def is_current(self) -> bool:
-        values = list(chain.from_iterable(self._views))
-        is_same = len(values) == len(self._values) and all(map(is_, values, self._values))
-        return is_same and not any(self._empty) and list(map(type, self._modules)) == self._types
+        owners = [each() for each in self._owners]
+        if any(each() is None for each in self._watched) or any(each is None for each in owners) or any(self._empty):
+            return False
+        values = self._values(owners)
+        # A cast or a move gives a weight new memory, and leaves it the same object.
+        return list(map(id, values)) == self._ids and [values[i].data_ptr() for i in self._tensors] == self._addresses
+
+    def _values(self, owners: list[Any]) -> list[Any]:
+        attributes = list(map(vars, owners))
+        containers = [*attributes, *[attributes[index].get(name) or () for index, name in self._filled]]
+        contents = [each.values() if hasattr(each, "values") else each for each in containers]
+        return [*map(type, owners), *attention_functions().values(), *chain.from_iterable(contents)]

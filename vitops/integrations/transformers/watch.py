@@ -1,7 +1,5 @@
-"""What a patched tower asks about itself at the start of a pass."""
+"""What a patched tower asks about itself at the start of a pass. No answer is kept for the next one."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,62 +8,52 @@ from torch import nn
 from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as internals
 from vitops._internals.private import MissingNameError
-from vitops.integrations.transformers import inspection, overrides
-from vitops.integrations.transformers.arguments import Arguments
-from vitops.integrations.transformers.notices import Notices
-from vitops.integrations.transformers.parts.attention import why_kernel_differs
-from vitops.integrations.transformers.snapshot import Snapshot
-
-
-@dataclass
-class Findings:
-    """All that holds for as long as the tower stays as it is."""
-
-    snapshot: Snapshot
-    is_route_unobserved: bool
-    do_blocks_treat_tokens_alike: bool  # and are unobserved
-    is_all_unobserved: bool  # so nothing can change during a pass
-    kept: dict[Hashable, Any] = field(default_factory=dict)  # for other parts to fill
-
-
-class Latest:
-    """The findings of a tower's last pass. A copy has none, so a copy of a block does not drag the tower along."""
-
-    findings: Findings | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Latest, ()
+from vitops.integrations import overrides
+from vitops.integrations.arguments import Arguments
+from vitops.integrations.transformers import inspection
+from vitops.integrations.transformers.graphs import Graphs
+from vitops.integrations.transformers.implementations import implementation_of, why_foreign
+from vitops.integrations.transformers.parts.attention import Attention
 
 
 class Watch:
     """Dynamo runs these methods as it traces, and takes their answers for constants, as it does a module's hooks."""
 
-    def __init__(self, tower: nn.Module, blocks: str, attention: str, route: tuple[str, ...]) -> None:
+    def __init__(self, tower: nn.Module, blocks: str, attention: Attention, route: tuple[str, ...]) -> None:
         """`route` names the modules, outside the blocks, that make or carry what attention is given."""
         self._tower, self._blocks, self._attention, self._route = tower, blocks, attention, route
         self.is_in_traced_pass = False
         self.has_compiled_blocks = False
-        self.graph_notices: Notices | None = None  # the tower's, if it is to use CUDA graphs
-        self.latest = Latest()
+        self.graphs: Graphs | None = None
 
     @torch.compiler.assume_constant_result
     def is_route_unobserved(self) -> bool:
         """Whether only library code stands between the tower's `forward` and our attention."""
-        return (findings := self.look()) is not None and findings.is_route_unobserved
+        try:
+            outside, attending = [self._tower.get_submodule(path) for path in self._route], self._attention_modules()
+            inside = [each for wrapper in self._layers() for each in self._down_to_attention(wrapper)]
+            if torch_internals.has_global_hooks() or not all(map(overrides.state_of, attending)):
+                return False
+            is_plain = inspection.are_unobserved(*outside, *inside) and all(map(inspection.has_stock_methods, outside))
+            return is_plain and not any(why_foreign(implementation_of(each.config)) for each in attending[:1])
+        except (AttributeError, MissingNameError):  # A module has been taken out, or hooks cannot be seen.
+            return False
 
     @torch.compiler.assume_constant_result
-    def is_all_unobserved(self) -> bool:
-        return (findings := self.look()) is not None and findings.is_all_unobserved
-
-    def do_blocks_treat_tokens_alike(self) -> bool:
-        return (findings := self.look()) is not None and findings.do_blocks_treat_tokens_alike
-
-    def serves(self, keywords: Arguments) -> bool:
-        """Whether no block of an unobserved route will run stock's attention, which would ignore our offsets."""
-        modules = [getattr(torch_internals.inside_checkpoint_wrapper(each), self._attention) for each in self._layers()]
-        if why_kernel_differs(keywords, "cu_seq_lens_q") or any(each.is_causal for each in modules):
+    def is_all_unobserved(self, path: str = "") -> bool:
+        """Whether, besides that, no module under `path` has hooks, or mixes tokens outside attention."""
+        if not self.is_route_unobserved():
             return False
-        return not any(overrides.state_of(each).why_always_stock(each, is_observed=False) for each in modules)
+        inside = torch_internals.modules_inside(self._tower.get_submodule(path))
+        return inspection.are_unobserved(*inside) and all(map(inspection.treats_tokens_alike, inside))
+
+    def may_skip_padding(self, keywords: Arguments) -> bool:
+        return self.is_all_unobserved(self._blocks) and self.is_attention_plain(keywords)
+
+    def is_attention_plain(self, keywords: Arguments) -> bool:
+        """Whether every block of an unobserved route will attend within segments, and do no more."""
+        is_plain = not any(self._attention.why_not_plain(each, keywords) for each in self._attention_modules())
+        return is_plain and keywords.get("cu_seq_lens_q") is None
 
     @torch.compiler.assume_constant_result
     def has_stock_methods(self, path: str) -> bool:
@@ -76,43 +64,20 @@ class Watch:
         """transformers installs them at first use, under a lock that cannot be traced."""
         internals.install_output_hooks.or_else(id)(self._tower)
 
-    def weights(self) -> list[torch.Tensor]:
-        return [*self._tower.parameters(), *self._tower.buffers()]
+    def graphs_for(self, x: torch.Tensor) -> Graphs | None:
+        """The tower's CUDA graphs, unless a replay on `x` would skip something that is wanted."""
+        return self.graphs if self.graphs and self.graphs.are_usable(self._tower, x, self.is_all_unobserved) else None
 
-    def look(self) -> Findings | None:
-        """None where any module may be observed."""
-        findings = self.latest.findings
-        try:
-            if torch_internals.has_global_hooks():
-                findings = None
-            elif findings is None or not findings.snapshot.is_current():
-                snapshot, is_route_unobserved = Snapshot(self._tower), self._is_route_unobserved()
-                are_blocks_plain = is_route_unobserved and _is_all_plain(self._tower.get_submodule(self._blocks))
-                is_all_plain = are_blocks_plain and _is_all_plain(self._tower)
-                findings = Findings(snapshot, is_route_unobserved, are_blocks_plain, is_all_plain)
-        except (AttributeError, MissingNameError):  # a module has been taken out, or hooks cannot be seen
-            findings = None
-        self.latest.findings = findings
-        return findings
+    def _layers(self) -> list[nn.Module]:
+        return list(self._tower.get_submodule(self._blocks).children())
 
-    def _is_route_unobserved(self) -> bool:
-        for module in map(self._tower.get_submodule, self._route):
-            if not inspection.is_unobserved(module) or not inspection.has_stock_methods(module):
-                return False
-        return all(map(self._is_block_unobserved, self._layers()))
+    def _attention_modules(self) -> list[Any]:
+        blocks = map(torch_internals.inside_checkpoint_wrapper, self._layers())
+        return [each for block in blocks if (each := getattr(block, self._attention.name, None)) is not None]
 
-    def _layers(self) -> Iterator[nn.Module]:
-        return self._tower.get_submodule(self._blocks).children()
-
-    def _is_block_unobserved(self, wrapper: nn.Module) -> bool:
+    def _down_to_attention(self, wrapper: nn.Module) -> list[nn.Module]:
         block = torch_internals.inside_checkpoint_wrapper(wrapper)
-        attention: Any = getattr(block, self._attention, None)
+        attention = getattr(block, self._attention.name, None)
         if attention is None:
-            return all(map(inspection.is_unobserved, wrapper.modules()))
-        modules = (block, attention) if block is wrapper else (wrapper, block, attention)
-        return overrides.state_of(attention) is not None and all(map(inspection.is_unobserved, modules))
-
-
-def _is_all_plain(module: nn.Module) -> bool:
-    inside = torch_internals.modules_inside(module)
-    return all(inspection.is_unobserved(each) and inspection.treats_tokens_alike(each) for each in inside)
+            return list(wrapper.modules())
+        return [block, attention] if block is wrapper else [wrapper, block, attention]

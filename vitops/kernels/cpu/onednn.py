@@ -8,13 +8,13 @@ from vitops._internals import torch as internals
 
 # oneDNN takes some 20 microseconds to start a product, which a thinner layer, or a smaller product, would not win back.
 MIN_WEIGHTS = 256 * 256
-_MIN_MULTIPLIES = 1 << 21
+MIN_MULTIPLIES = 1 << 21
 _INT8_ROWS = 768
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`x` is a matrix. The result is contiguous."""
-    if x.shape[0] * weight.numel() < _MIN_MULTIPLIES or not torch.backends.mkldnn.enabled:
+    if x.shape[0] * weight.numel() < MIN_MULTIPLIES or not torch.backends.mkldnn.enabled:
         return F.linear(x, weight, bias).contiguous()
     # It reads a bias as if it were contiguous.
     out: Tensor = internals.onednn_linear(x, weight, None if bias is None else bias.contiguous(), "none", [], "")

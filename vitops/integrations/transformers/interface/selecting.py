@@ -1,82 +1,88 @@
-"""`patch(attention_only=True)`: each attention module gets a config of its own, which names our function."""
+"""`patch(attention_only=True)`: each attention module gets a view of its config, which names our function."""
 
-import copy
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from vitops._internals import transformers as internals
-from vitops.integrations.transformers.interface import naming, stock
-from vitops.integrations.transformers.interface.call import Call
-from vitops.integrations.transformers.notices import Notices
-from vitops.integrations.transformers.parts.attention import OUR_NAME, SELECTED_NAME, SELECTED_PACKED_NAME, is_flash
+from vitops.integrations.notices import Notices
+from vitops.integrations.source import forwards
+from vitops.integrations.tracing import current_checkpoint
+from vitops.integrations.transformers import implementations
+from vitops.integrations.transformers.implementations import RUNS_AS_STOCK, Renamed, implementation_of, is_flash
+from vitops.integrations.transformers.interface import naming
+from vitops.integrations.transformers.interface.call import attend
+from vitops.integrations.transformers.interface.habits import habits_of
+from vitops.integrations.transformers.interface.stock import Stock
 
-_MARKER = "_vitops_stock"
 
-
-@dataclass(frozen=True)
-class _Selection:
-    config: Any
+@dataclass(eq=False)
+class Selection:
+    module: nn.Module
     notices: Notices
     is_packed: bool
+    shows_weights: bool
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _registered, (self.config, self.notices, self.is_packed)
+    def name_for(self, stock_name: str) -> str:
+        """Under its own name, the module runs exactly as it would have without us."""
+        cause = implementations.why_foreign(stock_name)
+        # Only the module knows in what form it returns the weights of several segments.
+        if self.is_packed and implementations.are_weights_wanted(self.module, stock_name) and not current_checkpoint():
+            cause = cause or implementations.NO_WEIGHTS
+        if cause:
+            self.notices.give(RUNS_AS_STOCK, cause)
+            return stock_name
+        takes_offsets = self.is_packed or is_flash(stock_name)
+        return implementations.SELECTED_PACKED_NAME if takes_offsets else implementations.SELECTED_NAME
 
-
-def _registered(config: Any, notices: Notices, is_packed: bool) -> _Selection:
-    """Also run when a pickle is loaded, in a process that may not know the names yet."""
-    from transformers import AttentionInterface
-
-    for name in (SELECTED_NAME, SELECTED_PACKED_NAME):
-        AttentionInterface.register(name, _attention)
-    return _Selection(config, notices, is_packed)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _register()  # A pickle may be loaded in a process that does not know the names yet.
+        vars(self).update(state)
 
 
 def attention_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if hasattr(module, "config") and _may_use_the_interface(module)]
+    return [module for module in model.modules() if _may_use_the_interface(module)]
 
 
-def select_ours(modules: list[nn.Module]) -> None:
-    notices = Notices()
-    for module in modules:
-        if not is_selected(module):
-            config: Any = copy.copy(module.config)
-            is_packed = stock.is_packed(type(module))
-            was_flash = is_flash(internals.attention_implementation(config))
-            internals.set_attention_implementation(
-                config, SELECTED_PACKED_NAME if is_packed or was_flash else SELECTED_NAME
-            )
-            setattr(module, _MARKER, _registered(module.config, notices, is_packed))
-            module.config = config
+def select(module: Any, notices: Notices, *, shows_weights: bool = False) -> None:
+    _register()
+    restore(module)
+    module.config = Renamed(module.config, Selection(module, notices, habits_of(module).is_packed, shows_weights))
 
 
-def is_selected(module: nn.Module) -> bool:
-    return _MARKER in vars(module)
+def selection_of(module: nn.Module) -> Selection | None:
+    config = vars(module).get("config")
+    return config.renaming if isinstance(config, Renamed) else None
 
 
-def restore(module: nn.Module) -> None:
-    if selection := vars(module).pop(_MARKER, None):
-        module.config = selection.config
+def restore(module: Any) -> None:
+    if selection_of(module):
+        module.config = module.config.stock_config
+
+
+def _register() -> None:
+    from transformers import AttentionInterface
+
+    for name in (implementations.SELECTED_NAME, implementations.SELECTED_PACKED_NAME):
+        AttentionInterface.register(name, _attention)
 
 
 def _may_use_the_interface(module: nn.Module) -> bool:
-    """Not a block or a model: those read the name to choose their masks, which must stay stock's."""
-    is_attention = hasattr(module, "is_causal") or "Attention" in type(module).__name__
-    homes = [sys.modules.get(each.__module__) for each in stock.forwards(type(module))]
-    if not is_attention or not any(hasattr(home, "ALL_ATTENTION_FUNCTIONS") for home in homes):
+    """A block or a model does not count. It reads the name to choose its masks, which must stay stock's."""
+    if "config" not in vars(module) or not (hasattr(module, "is_causal") or "Attention" in type(module).__name__):
         return False
-    return not any(hasattr(each, "config") and _may_use_the_interface(each) for each in list(module.modules())[1:])
+    homes = [sys.modules.get(each.__module__) for each in forwards(type(module))]
+    is_at_home = any(hasattr(home, "ALL_ATTENTION_FUNCTIONS") for home in homes)
+    return is_at_home and not any(map(_may_use_the_interface, list(module.modules())[1:]))
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, Any]:
-    selection = getattr(module, _MARKER)
-    name = internals.attention_implementation(selection.config) or "eager"
-    if name == OUR_NAME:
-        return naming.attention(module, query, key, value, attention_mask, **options)
-    own = stock.Stock(name, selection.notices, selection.is_packed or "flash" in name, selection.config)
-    return Call(module, query, key, value, attention_mask, options, own).run()
+    selection, config, name = module.config.renaming, module.config.stock_config, implementation_of(module.config)
+    if name == implementations.OUR_NAME:
+        stock = naming.stock_for(module, config)
+    else:
+        stock = Stock(name, selection.notices, selection.is_packed or is_flash(name), config, selection.shows_weights)
+    return attend(stock, module, (query, key, value), attention_mask, options)

@@ -1,7 +1,6 @@
 """What a call of the attention interface would have done without us."""
 
 import copy
-import inspect
 import sys
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,51 +9,76 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.integrations.transformers.arguments import Arguments, is_set
+from vitops.integrations.arguments import Arguments
+from vitops.integrations.notices import Notices
+from vitops.integrations.tracing import is_readable
+from vitops.integrations.transformers.implementations import NOT_IN_SDPA, is_flash, why_keywords_matter
 from vitops.integrations.transformers.inspection import attention_functions
-from vitops.integrations.transformers.notices import Notices
-from vitops.integrations.transformers.parts.attention import is_flash
-from vitops.integrations.transformers.tracing import is_readable
+from vitops.integrations.transformers.interface.habits import habits_of
+from vitops.integrations.transformers.marks import Segments, mark_among
 
-_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-NOT_IN_SDPA = ("softcap", "s_aux", "sinks")
+Offsets = tuple[Tensor, Tensor]  # These are the queries' and the keys'.
+
+_LENGTHS = ("max_length_q", "max_length_k")
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_seqlen", *_LENGTHS)
 
 
 @dataclass(frozen=True)
 class Stock:
-    name: str  # of the implementation, whose masks the call has
+    name: str  # This names the implementation for which the model has built its masks.
     notices: Notices
-    takes_offsets: bool = True  # if false it would ignore them, and so do we
-    config: Any = None  # the module's own, where it has been given another
+    takes_offsets: bool  # If this is false, stock would ignore them, and so do we.
+    config: Any = None  # This is the module's own config, where it has been given a view of it.
+    shows_weights: bool = False  # Code of the user's may see the weights, unless the call has a mark.
 
-    @property
-    def masks_windows(self) -> bool:
-        return self.config is None
-
-    def offsets(self, options: Arguments) -> tuple[Tensor, Tensor] | None:
+    def offsets(self, module: Any, query: Tensor, key: Tensor, options: Arguments, mark: Any) -> Offsets | None:
+        """The offsets that apply to this call. A model hands the same keywords to all of its attention modules."""
         queries, keys = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
-        return (queries, queries if keys is None else keys) if self.takes_offsets and queries is not None else None
+        if queries is None or isinstance(mark, Segments) or not (self.takes_offsets or mark is not None):
+            return None
+        keys = queries if keys is None else keys
+        if not isinstance(queries, Tensor) or not isinstance(keys, Tensor):
+            raise TypeError(f"cu_seqlens must be a tensor, got {type(queries).__name__}")
+        if is_flash(self.name) or mark is not None or habits_of(module).is_packed:
+            return queries, keys
+        if _is_cross_attention(module):
+            return None
+        counts = [x.shape[0] * x.shape[2] for x in (query, key)]
+        is_ours = [int(queries[-1]), int(keys[-1])] == counts if is_readable(query) else counts[0] == counts[1]
+        return (queries, keys) if is_ours else None
 
-    def is_causal(self, module: Any, options: Arguments) -> bool:
-        """Of a call with no mask."""
-        if self.name != "sdpa" and not is_flash(self.name):
-            return False
+    def says_causal(self, module: Any, options: Arguments) -> bool:
         return bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])
 
-    def attend(self, module: Any, qkv: tuple[Tensor, ...], mask: Any, options: Arguments) -> tuple[Tensor, Any]:
-        offsets = self.offsets(options)
-        if offsets is None or "flash" in self.name:
+    def is_causal(self, module: Any, options: Arguments) -> bool:
+        """Whether a call with no mask is causal. The other implementations go by the mask alone."""
+        return (self.name == "sdpa" or is_flash(self.name)) and self.says_causal(module, options)
+
+    def attend(
+        self, module: Any, qkv: tuple[Tensor, ...], mask: Any, options: Arguments, offsets: Offsets | None
+    ) -> tuple[Tensor, Any]:
+        if is_flash(self.name):
+            bounds = {name: qkv[1].shape[2] for name in _LENGTHS if mark_among(options.get(name)) is not None}
+            return self._call(module, qkv, mask, options | bounds)
+        options = {key: value for key, value in options.items() if key not in _PACKING}
+        if offsets is None:
             return self._call(module, qkv, mask, options)
         if not (mask is None or isinstance(mask, Tensor)):
             raise ValueError(f"with cu_seq_lens_q, {self.name} attention needs a dense mask")
-        options = {key: value for key, value in options.items() if key not in _PACKING}
-        if qkv[0].shape[0] != 1 or not is_readable(qkv[0]):
-            visible = _within_segments(qkv[0], qkv[1], offsets, mask is None and self.is_causal(module, options))
-            if mask is None:
-                mask = visible if self.name == "sdpa" else _as_terms(visible, qkv[0], qkv[1], is_causal=False)
-            else:
-                mask = mask.where(visible, torch.finfo(mask.dtype).min) if mask.is_floating_point() else mask & visible
-            return self._call(module, qkv, mask, options)
+        # Elsewhere a bias, or the weights that are returned, span the whole row.
+        may_split = habits_of(module).is_packed or (self.name == "sdpa" and options.get("position_bias") is None)
+        if may_split and qkv[0].shape[0] == 1 and is_readable(qkv[0]):
+            return self._by_segment(module, qkv, mask, options, offsets)
+        visible = _within_segments(qkv[0], qkv[1], offsets, mask is None and self.is_causal(module, options))
+        if mask is None:
+            mask = visible if self.name == "sdpa" else _as_floats(visible, qkv[0], qkv[1], is_causal=False)
+        else:
+            mask = mask.where(visible, torch.finfo(mask.dtype).min) if mask.is_floating_point() else mask & visible
+        return self._call(module, qkv, mask, options)
+
+    def _by_segment(
+        self, module: Any, qkv: tuple[Tensor, ...], mask: Any, options: Arguments, offsets: Offsets
+    ) -> tuple[Tensor, Any]:
         pieces = [x.split(each.diff().tolist(), dim=2) for x, each in zip(qkv, (*offsets, offsets[1]), strict=True)]
         spans = zip(*(pairwise(each.tolist()) for each in offsets), strict=True)
         masks = [
@@ -67,26 +91,26 @@ class Stock:
 
     def _call(self, module: Any, qkv: tuple[Tensor, ...], mask: Any, options: Arguments) -> tuple[Tensor, Any]:
         name = self.name
-        if self.config is None and name == "sdpa" and any(is_set(options.get(each)) for each in NOT_IN_SDPA):
-            name, mask = "eager", _as_terms(mask, qkv[0], qkv[1], self.is_causal(module, options))
-        kernel = _eager_attention(type(module)) if name == "eager" else attention_functions()[name]
-        if "flash" in name:  # those kernels look their own name up in the module's config
+        if self.config is None and name == "sdpa" and why_keywords_matter(options, NOT_IN_SDPA):
+            name, mask = "eager", _as_floats(mask, qkv[0], qkv[1], self.is_causal(module, options))
+        if name == "eager":
+            habits = habits_of(module)
+            kernel = getattr(sys.modules[habits.eager_home], habits.eager_name)
+        else:
+            kernel = attention_functions()[name]
+        if is_flash(name):  # Those kernels look their own name up in the module's config.
             module = copy.copy(module)
             module.config = self.config
         return kernel(module, *qkv, attention_mask=mask, **options)  # type: ignore[no-any-return]
 
 
-def forwards(kind: type) -> list[Any]:
-    return [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
+def _is_cross_attention(module: Any) -> bool:
+    is_in_decoder = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
+    return is_in_decoder or "Cross" in type(module).__name__ or getattr(module, "is_cross_attention", False)
 
 
-@torch.compiler.assume_constant_result
-def is_packed(kind: Any) -> bool:
-    return any("cu_seqlens" in inspect.signature(each).parameters for each in forwards(kind))
-
-
-def _within_segments(query: Tensor, key: Tensor, offsets: tuple[Tensor, Tensor], is_causal: bool) -> Tensor:
-    """The offsets as SDPA's mask, for where the batch cannot be cut at them."""
+def _within_segments(query: Tensor, key: Tensor, offsets: Offsets, is_causal: bool) -> Tensor:
+    """The offsets as a mask for SDPA."""
 
     def segment_and_distance_to_its_end(x: Tensor, ends: Tensor) -> Tensor:
         places, ends = torch.arange(x.shape[0] * x.shape[2], device=x.device), ends.to(x.device, torch.long)
@@ -98,17 +122,7 @@ def _within_segments(query: Tensor, key: Tensor, offsets: tuple[Tensor, Tensor],
     return (queries[0] == keys[0]) & (queries[1] <= keys[1]) if is_causal else queries[0] == keys[0]
 
 
-def _eager_attention(kind: type) -> Any:
-    return getattr(sys.modules[_home_of(kind)], "eager_attention_forward", None) or attention_functions()["sdpa"]
-
-
-@torch.compiler.assume_constant_result
-def _home_of(kind: Any) -> str:
-    homes = [each.__module__ for each in forwards(kind)]
-    return next((home for home in homes if hasattr(sys.modules.get(home), "eager_attention_forward")), __name__)
-
-
-def _as_terms(mask: Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Tensor | None:
+def _as_floats(mask: Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Tensor | None:
     """SDPA's mask, as eager attention takes it."""
     if mask is None and is_causal and query.shape[2] > 1:
         mask = query.new_ones((1, 1, query.shape[2], key.shape[2]), dtype=torch.bool).tril()

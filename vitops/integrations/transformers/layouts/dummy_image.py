@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.integrations.transformers.arguments import map_tensors
+from vitops.integrations.arguments import map_tensors
 
 _DUMMY_TOKENS = 2  # merged tokens, side by side
 

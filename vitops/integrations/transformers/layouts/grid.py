@@ -8,13 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from vitops.integrations.transformers.arguments import Arguments
-from vitops.integrations.transformers.graphs import BUCKETS, graphs_for
+from vitops.integrations.arguments import Arguments
+from vitops.integrations.transformers.graphs import BUCKETS
 from vitops.integrations.transformers.layouts.dummy_image import filled, with_dummy_image, without_dummy_image
 from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, Size, patch_shape
+from vitops.integrations.transformers.marks import Vouched
 from vitops.integrations.transformers.miniature import noise_for
-from vitops.integrations.transformers.parts.marks import Vouched
-from vitops.integrations.transformers.tracing import in_func_transform
 from vitops.integrations.transformers.watch import Watch
 from vitops.kernels.flash.segments import FEW_SEGMENTS
 from vitops.kernels.known_offsets import known_offsets
@@ -26,7 +25,6 @@ _OFFSETS = ("cu_seqlens",)
 _WINDOWS = ("window_index", "cu_window_seqlens")
 _TAPS = ("interp_indices", "interp_weights")
 
-_MAX_REMEMBERED_GRIDS, _MAX_REMEMBERED_PATCHES = 16, 8192
 # Real and blank. Up to this many segments, a flash kernel needs no bound on their lengths.
 _BUCKET_IMAGES = FEW_SEGMENTS
 
@@ -68,11 +66,8 @@ class Grid(Layout):
             # The tower's own bookkeeping waits for its device several times, and kernels learn nothing from it.
             if is_vouched and not is_padded and (outputs := self._replayed(call, on_host, patches)) is not None:
                 return outputs
-            if is_vouched:
-                worked_out = self._remembered_bookkeeping(call, on_host, patches)
-            else:
-                worked_out = self._bookkeeping(call.tower, on_host, patches, missing) if is_padded else {}
-            worked_out = _tight(worked_out, pixels.device, is_vouched)
+            worked_out = self._bookkeeping(call.tower, on_host, patches, missing) if is_vouched or is_padded else {}
+            worked_out = _on_device(worked_out, pixels.device, is_vouched)
             if not worked_out or self.resampler:
                 grid_thw = grid_thw.to(pixels.device)
         else:
@@ -141,14 +136,14 @@ class Grid(Layout):
 
     def _replayed(self, call: Pass, on_host: Tensor, patches: int) -> Any:
         """The outputs, from the graph of the input's bucket. None if it has none."""
-        graphs = graphs_for(call.watch, call.pixels)
+        graphs = call.watch.graphs_for(call.pixels)
         if graphs is None or patches > BUCKETS[-1] or len(on_host) >= _BUCKET_IMAGES:
             return None
         merge_size = self._merge_size(call.tower)
         unit = merge_size**2
         room = (-(-next(size for size in BUCKETS if size >= patches) // unit) + _BUCKET_IMAGES) * unit
         pixels, grid = filled(self._by_patch(call, patches), on_host, self.patch_dim, merge_size, room, _BUCKET_IMAGES)
-        inputs = self._remembered_bookkeeping(call, grid, room) | {"grid_thw": grid, "pixels": pixels}
+        inputs = self._bookkeeping(call.tower, grid, room, self._groups()) | {"grid_thw": grid, "pixels": pixels}
         if grid[:, 0].sum() == _BUCKET_IMAGES:  # no video, so the other offsets are all padding
             inputs["cu_seqlens"] = inputs["cu_seqlens"][: _BUCKET_IMAGES + 1]
         keywords = {name: value for name, value in call.keywords.items() if name != "grid_thw"}
@@ -159,21 +154,6 @@ class Grid(Layout):
 
         outputs = graphs.run(run, inputs, keywords)
         return without_dummy_image(outputs, room, merge_size, (room - patches) // unit)
-
-    def _remembered_bookkeeping(self, call: Pass, on_host: Tensor, patches: int) -> Arguments:
-        """For library code alone, which writes to none of it. Beside a small input it takes a good part of the time."""
-        findings = call.watch.latest.findings
-        if findings is None or patches > _MAX_REMEMBERED_PATCHES:
-            return self._bookkeeping(call.tower, on_host, patches, self._groups())
-        remembered = findings.kept.setdefault("grids", {})
-        key = torch.is_inference_mode_enabled(), *on_host.flatten().tolist()
-        if (found := remembered.get(key)) is None:
-            found = self._bookkeeping(call.tower, on_host, patches, self._groups())
-            if all(type(x) is Tensor for x in found.values()) and not in_func_transform():
-                if len(remembered) >= _MAX_REMEMBERED_GRIDS:
-                    remembered.clear()
-                remembered[key] = found
-        return found
 
     def _bookkeeping(self, tower: Any, grid_thw: Tensor, patches: int, groups: list[tuple[str, ...]]) -> Arguments:
         """With offsets that are padded, by empty segments, to a length that follows from the count of patches."""
@@ -200,8 +180,8 @@ class _Exported(Exported):
         return self.outputs(pixels, grid_thw=grid_thw)
 
 
-def _tight(on_host: Arguments, device: torch.device, is_vouched: bool) -> Arguments:
-    """On the device, and the offsets with no padding."""
+def _on_device(on_host: Arguments, device: torch.device, is_vouched: bool) -> Arguments:
+    """Move the bookkeeping to the device, and drop the empty segments that pad the offsets."""
     moved = {}
     for name, x in on_host.items():
         if not name.startswith("cu_"):

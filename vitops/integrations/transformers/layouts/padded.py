@@ -8,19 +8,21 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from vitops.integrations.transformers.arguments import Arguments
+from vitops.integrations.arguments import Arguments
+from vitops.integrations.tracing import is_readable
+from vitops.integrations.transformers import marks
+from vitops.integrations.transformers.implementations import implementation_of
+from vitops.integrations.transformers.inspection import is_recording
 from vitops.integrations.transformers.layouts.layout import Layout, Pass, Size, frames_of
 from vitops.integrations.transformers.layouts.tiles import Tiles, encode
 from vitops.integrations.transformers.miniature import noise_for
-from vitops.integrations.transformers.parts import masked
-from vitops.integrations.transformers.tracing import collector, is_readable
 from vitops.integrations.transformers.watch import Watch
 from vitops.kernels.known_offsets import known_offsets
 
 
 @dataclass(frozen=True)
 class Shaped(Tiles):
-    """With a mask, and each image's rows and columns."""
+    """The patches come with a mask, and with each image's rows and columns."""
 
     names: ClassVar[tuple[str, ...]] = ("pixel_attention_mask", "spatial_shapes")
     why_not_whole: str | None = "a trace of its pooling head holds for one image or for several, not both"
@@ -42,7 +44,7 @@ class Shaped(Tiles):
 
 @dataclass(frozen=True)
 class Positioned(Layout):
-    """With each patch's column and row, which are -1 for padding."""
+    """The patches come with their columns and rows, which are -1 for padding."""
 
     names: ClassVar[tuple[str, ...]] = ("pixel_position_ids",)
     why_not_whole: str | None = "it takes a square root of its input's length, and drops the padding from its output"
@@ -71,10 +73,10 @@ def _padded(tower: Any, images: list[tuple[int, int]], spare: int) -> tuple[Tens
 def _encode_shaped(
     encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> Any:
-    may_pack = attention_mask is not None and _may_pack(watch, inputs_embeds, kwargs)
-    if may_pack and masked.is_padding(encoder, attention_mask, inputs_embeds):
-        outputs = _packed(encoder, masked.real_tokens(attention_mask), {"inputs_embeds": inputs_embeds}, kwargs)
-        if outputs is not None:
+    if attention_mask is not None and _may_pack(watch, inputs_embeds, kwargs):
+        real = marks.real_tokens(attention_mask, inputs_embeds, implementation_of(encoder.config))
+        given = {"inputs_embeds": inputs_embeds}
+        if real is not None and (outputs := _packed(encoder, real, given, kwargs, "attention_mask")) is not None:
             return outputs
     return encode(encoder, watch, inputs_embeds, attention_mask, **kwargs)
 
@@ -93,28 +95,31 @@ def _encode_positioned(
         getattr(attention_mask, "dtype", None) == torch.bool and attention_mask.shape == inputs_embeds.shape[:2]
     )
     if is_padding and _may_pack(watch, inputs_embeds, kwargs):
-        outputs = _packed(encoder, attention_mask, given, kwargs)
+        outputs = _packed(encoder, attention_mask, given, kwargs, "max_seqlen")
         if outputs is not None:
             return outputs
     return type(encoder).forward(encoder, attention_mask=attention_mask, **given, **kwargs)
 
 
 def _may_pack(watch: Watch, states: Tensor, keywords: Arguments) -> bool:
-    """Not while hidden states are recorded, which must have stock's shape."""
-    if states.dim() != 3 or not is_readable(states) or not collector or collector.get() or "max_seqlen" in keywords:
+    """This is false while hidden states are recorded, since they must have stock's shape."""
+    if states.dim() != 3 or not is_readable(states) or is_recording() or "max_seqlen" in keywords:
         return False
-    return watch.do_blocks_treat_tokens_alike() and watch.serves(keywords)
+    return watch.may_skip_padding(keywords)
 
 
-def _packed(encoder: Any, real: Tensor, by_token: Arguments, keywords: Arguments) -> Any:
-    """The encoder's outputs, with zeros for the padding. None if an image is all padding."""
+def _packed(encoder: Any, real: Tensor, by_token: Arguments, keywords: Arguments, carrier: str) -> Any:
+    """The encoder's outputs, with zeros for the padding, or None if an image is all padding.
+
+    `carrier` is the keyword that reaches its attention function unread.
+    """
     counts = real.sum(1).tolist()
     if not counts or not all(counts):
         return None
     places = real.flatten().nonzero()[:, 0]
     packed = {name: x.flatten(0, 1).index_select(0, places)[None] for name, x in by_token.items()}
-    segments = masked.Segments(known_offsets([0, *accumulate(counts)], real.device))
-    outputs = type(encoder).forward(encoder, attention_mask=None, max_seqlen=segments, **packed, **keywords)
+    packed |= {"attention_mask": None, carrier: marks.Segments(known_offsets([0, *accumulate(counts)], real.device))}
+    outputs = type(encoder).forward(encoder, **packed, **keywords)
     states = outputs.last_hidden_state[0]
     whole = states.new_zeros(real.numel(), states.shape[1]).index_copy_(0, places, states)
     return type(outputs)(last_hidden_state=whole.unflatten(0, real.shape))

@@ -1,6 +1,6 @@
-"""Images that come with their heights and widths."""
+"""Images that come with their heights and widths, and audio clips that come with their lengths."""
 
-import copy
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,16 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitops._internals import transformers as internals
-from vitops.integrations.transformers.arguments import Arguments, is_set
-from vitops.integrations.transformers.layouts.layout import Pass, Size, frames_of
-from vitops.integrations.transformers.layouts.own import Own, image_of
+from vitops.integrations.arguments import Arguments, is_set
+from vitops.integrations.transformers.implementations import SELECTED_PACKED_NAME, Renamed
+from vitops.integrations.transformers.layouts.layout import Pass, Size, StockBookkeeping, frames_of, image_of
 from vitops.integrations.transformers.miniature import noise_for
-from vitops.integrations.transformers.parts.attention import SELECTED_PACKED_NAME
 
 
 @dataclass(frozen=True)
-class Strip(Own):
+class Strip(StockBookkeeping):
     """All patches side by side, `[1, channels, height, T * width]`. A merger in mid-tower joins them in windows."""
 
     names: ClassVar[tuple[str, ...]] = ("target_sizes",)
@@ -48,7 +46,7 @@ class Strip(Own):
 
 
 @dataclass(frozen=True)
-class Cropped(Own):
+class Cropped(StockBookkeeping):
     """Images padded to one size, which the tower crops and joins. Unless it is set to flash, it then masks T by T."""
 
     names: ClassVar[tuple[str, ...]] = ("image_sizes",)
@@ -58,15 +56,17 @@ class Cropped(Own):
         wanted = {name for name in _RECORDED if is_set(keywords.get(name, getattr(tower.config, name, None)))}
         if keywords is call.keywords or "output_attentions" in wanted or not call.is_readable:
             return call.run(call.pixels, call.keywords)
-        if is_set(getattr(tower.config, "is_causal", None)) or not call.watch.serves(keywords):
+        if is_set(getattr(tower.config, "is_causal", None)) or not call.watch.is_attention_plain(keywords):
             return call.run(call.pixels, call.keywords)
         if wanted:
             call.watch.install_output_hooks()
-        # The same tower, but for the name in its config. So it hands on offsets, and builds no mask.
-        twin, config = object.__new__(type(tower)), copy.copy(tower.config)
-        internals.set_attention_implementation(config, SELECTED_PACKED_NAME)
-        vars(twin).update(vars(tower), config=config)
+        twin = object.__new__(type(tower))
+        vars(twin).update(vars(tower), config=Renamed(tower.config, self))
         return type(tower).forward(twin, call.pixels, **keywords)
+
+    def name_for(self, stock_name: str) -> str:
+        """Under this name in its config, the tower hands on offsets, and builds no mask."""
+        return SELECTED_PACKED_NAME
 
     def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
         images = frames_of(sizes, tower.config.patch_size)
@@ -78,7 +78,7 @@ _RECORDED = ("output_hidden_states", "output_attentions")
 
 
 @dataclass(frozen=True)
-class PackedOrWhole(Own):
+class PackedOrWhole(StockBookkeeping):
     """Patches with `image_grid_hw`, or without it a batch of whole images."""
 
     names: ClassVar[tuple[str, ...]] = ("image_grid_hw",)
@@ -92,3 +92,30 @@ class PackedOrWhole(Own):
         count = sum(rows * columns for rows, columns in images)
         pixels = noise_for(tower, (count, config.num_channels * config.patch_size**2))
         return pixels, torch.tensor(images, device=pixels.device)
+
+
+@dataclass(frozen=True)
+class Clips(StockBookkeeping):
+    """End to end, `[bins, frames]`, with their lengths."""
+
+    names: ClassVar[tuple[str, ...]] = ("feature_lens",)
+    is_audio: ClassVar[bool] = True
+    why_not_whole: str | None = "it counts its chunks from the clips' lengths"
+
+    def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
+        lengths = [9 + 31 * math.prod(size) for size in sizes]
+        features = noise_for(tower, (tower.config.num_mel_bins, sum(lengths)))
+        return features, torch.tensor(lengths, device=features.device)
+
+
+@dataclass(frozen=True)
+class PaddedClips(Clips):
+    """A batch, `[clips, bins, frames]`, with a mask."""
+
+    names: ClassVar[tuple[str, ...]] = ("input_features_mask",)
+
+    def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
+        (_, lengths), chunk = super().inputs(tower, sizes), 2 * tower.config.n_window
+        frames = -(-int(lengths.max()) // chunk) * chunk
+        mask = torch.arange(frames, device=lengths.device) < lengths[:, None]
+        return noise_for(tower, (len(lengths), tower.config.num_mel_bins, frames)), mask.long()

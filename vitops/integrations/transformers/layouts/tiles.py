@@ -9,12 +9,14 @@ from einops import reduce
 from torch import Tensor
 
 from vitops._internals.torch import assert_on_device
-from vitops.integrations.transformers.arguments import Arguments
-from vitops.integrations.transformers.graphs import BUCKETS, graphs_for
+from vitops.integrations.arguments import Arguments
+from vitops.integrations.tracing import is_readable
+from vitops.integrations.transformers import marks
+from vitops.integrations.transformers.graphs import BUCKETS
+from vitops.integrations.transformers.implementations import implementation_of
+from vitops.integrations.transformers.inspection import is_recording
 from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, Size, frames_of
 from vitops.integrations.transformers.miniature import noise_for
-from vitops.integrations.transformers.parts import masked
-from vitops.integrations.transformers.tracing import collector, is_readable
 from vitops.integrations.transformers.watch import Watch
 
 
@@ -58,34 +60,43 @@ class _Exported(Exported):
 
 
 def encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
-    """Turns the mask into segments once, for all the layers."""
+    """The encoder's `forward`, with the mask turned into segments once for all the layers."""
     mask = attention_mask
     if inputs_embeds.dim() == 3 and watch.is_route_unobserved():
-        is_towers_own = isinstance(mask, Tensor) and watch.is_in_traced_pass
-        if is_towers_own and mask.is_floating_point():
-            assert_on_device(
-                masked.real_tokens(mask).any(1).all(), "with eager attention, each tile needs a real patch"
-            )
-        if is_towers_own or masked.is_padding(encoder, mask, inputs_embeds):
+        implementation = implementation_of(encoder.config)
+        if isinstance(mask, Tensor) and watch.is_in_traced_pass:
+            real: Tensor | None = _real_tokens_in_a_trace(mask)
+        else:
+            real = marks.real_tokens(mask, inputs_embeds, implementation)
+        if mask is None or real is not None:
             may_read = not watch.is_in_traced_pass and is_readable(inputs_embeds)
-            mask = masked.segments_of(encoder, mask, inputs_embeds, may_read=may_read)
+            mask = marks.segments_of(real, inputs_embeds, implementation, may_read=may_read)._replace(mask=mask)
             if watch.has_compiled_blocks:
-                mask = masked.in_full(encoder, mask, inputs_embeds)
+                mask = marks.as_if_padded(mask, inputs_embeds, implementation)
             if may_read and (outputs := _replayed(encoder, watch, inputs_embeds, mask, kwargs)) is not None:
                 return outputs
     return type(encoder).forward(encoder, inputs_embeds=inputs_embeds, attention_mask=mask, **kwargs)
 
 
-def _replayed(encoder: Any, watch: Watch, states: Tensor, segments: masked.Segments, keywords: Arguments) -> Any:
-    """Tiles come in few shapes, so each is a bucket of its own. None if this one has no graph."""
-    graphs = graphs_for(watch, states)
+def _real_tokens_in_a_trace(mask: Tensor) -> Tensor:
+    """The tower has built this mask itself, so it hides padding alone, and one query's row of it tells all."""
+    row = mask if mask.dim() == 2 else mask[:, 0, 0]
+    if not row.is_floating_point():
+        return row.bool()
+    assert_on_device((row == 0).any(1).all(), "with eager attention, each tile needs a real patch")
+    return row == 0
+
+
+def _replayed(encoder: Any, watch: Watch, states: Tensor, segments: marks.Segments, keywords: Arguments) -> Any:
+    """Tiles come in few shapes, so each is a bucket of its own. It returns None if this one has no graph."""
+    graphs = watch.graphs_for(states)
     # Hidden states are recorded by hooks, for a caller that is outside the graph.
-    if graphs is None or states.shape[0] * states.shape[1] > BUCKETS[-1] or not collector or collector.get():
+    if graphs is None or states.shape[0] * states.shape[1] > BUCKETS[-1] or is_recording():
         return None
     tensors = {name: x for name, x in segments._replace(mask=None)._asdict().items() if x is not None}
 
     def run(given: Arguments) -> Any:
-        mask = masked.Segments(**{name: given[name] for name in tensors})
+        mask = marks.Segments(**{name: given[name] for name in tensors})
         return type(encoder).forward(encoder, inputs_embeds=given["states"], attention_mask=mask, **keywords)
 
     return graphs.run(run, tensors | {"states": states}, keywords)

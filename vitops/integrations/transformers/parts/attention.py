@@ -1,171 +1,154 @@
-"""What every kind of attention module shares: the choice between our ops and its own `forward`."""
+"""The attention module of a family. Its own `forward` reaches our ops through the attention interface.
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+Where the row says how the module is built, rotary and attention run as one op instead.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitops._internals import torch as torch_internals
-from vitops._internals import transformers as internals
-from vitops.integrations.transformers import inspection
-from vitops.integrations.transformers.arguments import Arguments, bind, is_set
-from vitops.integrations.transformers.notices import Notices
-from vitops.integrations.transformers.parts.marks import UNCOVERED, Vouched, checked
-from vitops.integrations.transformers.tracing import Recording, is_readable
+from vitops.integrations.arguments import Arguments, bind
+from vitops.integrations.notices import Notices
+from vitops.integrations.tracing import is_readable, just_this_once
+from vitops.integrations.transformers import implementations
+from vitops.integrations.transformers.marks import UNCOVERED, Vouched, checked, mark_among
+from vitops.ops.rotary_attention import rotary_attention
 
-RUNS_AS_STOCK = "attention runs on transformers' own code"
-OUR_NAME, SELECTED_NAME = "vitops", "vitops_selected"
-# With "flash" in the name, attention modules pass their offsets on rather than slice by them.
-SELECTED_PACKED_NAME = "vitops_flash"
-# Stock hands these on to its kernel, where each has an effect or raises. It ignores any other keyword.
-_KERNEL_KEYWORDS = ("is_causal", "scaling", "dropout", "position_bias", "softcap", "sliding_window", "s_aux")
-
-
-class BlockCall(NamedTuple):
-    """A block's arguments in the one form that serves every size."""
-
-    states: Tensor
-    keywords: Arguments
+PLAIN = Vouched(is_plain=True)
 
 
 @dataclass(frozen=True)
-class Attention(ABC):
-    """Where an attention module keeps its layers. A subclass knows how it is told of the segments."""
+class Rotating:
+    """Where a packed attention module with rotary embeddings keeps its layers."""
 
-    name: str = "attn"  # in its block
-    projections: tuple[str, ...] = ("qkv",)  # one packed layer, or one each for q, k and v
+    projections: tuple[str, ...] = ("qkv",)  # This is one packed layer, or one each for q, k and v.
     output: str = "proj"
-    norms: tuple[str, ...] = ()  # of q and k, and perhaps of v
-    scale: str = "scaling"
-    dropout: str | None = "attention_dropout"
-    returns_weights: bool = False  # it returns (output, weights)
-
-    @abstractmethod
-    def is_vouched(self, arguments: Arguments) -> bool:
-        """Whether we have marked the call: its values are known to be regular, and only library code sees it."""
-
-    @abstractmethod
-    def why_inexpressible(self, module: Any, arguments: Arguments) -> str | None:
-        """What in a call our ops cannot express. A block's arguments will do, too."""
-
-    @abstractmethod
-    def attend(self, module: Any, states: Tensor, arguments: Arguments) -> Tensor:
-        """The input of the output projection."""
-
-    @abstractmethod
-    def as_stock(self, arguments: Arguments) -> Arguments:
-        """With none of our marks or padding."""
-
-    @abstractmethod
-    def block_call(self, block: Any, states: Tensor, arguments: Arguments, *, is_all_stock: bool) -> BlockCall | None:
-        """For a block of transformers' own, whose call is expressible. None if it needs all that it was given.
-
-        `is_all_stock`: every module in it is known to run its library's `forward`.
-        """
-
-    @abstractmethod
-    def growing(self, states: Tensor, arguments: Arguments) -> list[tuple[Tensor, int]]:
-        """Each tensor and dimension of a block's arguments that grows with the input."""
-
-    def is_known_expressible(self, arguments: Arguments) -> bool:
-        return False
-
-    def project(self, module: Any, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v, each `[..., H, D]`."""
-        if len(self.projections) == 1:
-            heads = self._heads(module, 0, states)
-            key_heads = (heads.shape[-2] - module.num_heads) // 2
-            parts = heads.split([module.num_heads, key_heads, key_heads], dim=-2)
-            q, k, v = [self._normed(module, index, parts[index]) for index in range(3)]
-        else:  # in stock's order, which hooks can see
-            q, k, v = [self._normed(module, index, self._heads(module, index, states)) for index in range(3)]
-        return q, k, v
-
-    def _heads(self, module: Any, index: int, states: Tensor) -> Any:
-        return getattr(module, self.projections[index])(states).unflatten(-1, (-1, module.head_dim))
-
-    def _normed(self, module: Any, index: int, x: Tensor) -> Any:
-        return getattr(module, self.norms[index])(x) if index < len(self.norms) else x
+    norms: tuple[str, ...] = ()  # These are for q and k.
+    interleaved: bool = False
 
 
-def why_kernel_differs(arguments: Arguments, *more_keywords: str) -> str | None:
-    for name in (*more_keywords, *_KERNEL_KEYWORDS):
-        if name in arguments and is_set(arguments[name]):
-            return f"it was given {name}"
-    return None
+@dataclass(frozen=True)
+class Attention:
+    """How a family's attention is called. By default it takes one sequence with `cu_seqlens`."""
 
+    name: str = "attn"  # This is its name in the block.
+    rotating: Rotating | None = None
+    returns_weights: bool = False
+    is_batched: bool = False  # It takes `[B, N, C]` and a mask of the padding.
+    passes_keywords: bool = True  # It hands its other keywords on to the attention function.
+    offsets: str = ""  # A batched one may be given offsets under this keyword, in place of a mask.
 
-def why_bad_offsets(offsets: Any, tokens: int, mark: object) -> str | None:
-    if not isinstance(offsets, Tensor) or offsets.dim() != 1 or offsets.dtype not in (torch.int32, torch.int64):
-        return "cu_seqlens is not a vector of int32 or int64"
-    return UNCOVERED if is_readable(offsets) and checked(offsets, tokens, mark) is None else None
+    def why_not_plain(self, module: Any, arguments: Arguments) -> str | None:
+        """What would make this call more than attention within segments. A block's or a tower's arguments will do."""
+        dropout = getattr(module, "attention_dropout", getattr(module, "dropout", 0.0))
+        if dropout and module.training:  # In this order, `train()` compiles nothing anew.
+            return implementations.NO_DROPOUT
+        if self.is_batched and module.is_causal:
+            return "is_causal is set"
+        if cause := implementations.why_foreign(implementations.implementation_of(module.config)):
+            return cause
+        own = ("attention_mask", self.offsets) if self.is_batched else ()
+        return implementations.why_keywords_matter(arguments, but=own) if self.passes_keywords else None
 
-
-def trusted(offsets: Tensor, tokens: int, mark: object) -> Any:
-    """Of offsets that are not bad."""
-    if isinstance(mark, Vouched):
-        return offsets
-    if is_readable(offsets):
-        return checked(offsets, tokens, mark)
-    torch_internals.assert_on_device(offsets[-1] == tokens, UNCOVERED)
-    return offsets
+    def packed_arguments(self, module: Any, states: Tensor, arguments: Arguments) -> Arguments | str:
+        """All that a plain call needs, checked and marked so. Otherwise it is the reason why the call is not plain."""
+        if cause := self.why_not_plain(module, arguments):
+            return cause
+        mark, offsets = mark_among(arguments.get("max_seqlen")), arguments.get("cu_seqlens")
+        tables = {"position_embeddings": arguments.get("position_embeddings")} if self.rotating else {}
+        if not isinstance(mark, Vouched):
+            if states.dim() != 2 and (states.dim() != 3 or states.shape[0] != 1):
+                return "its input is not one sequence of [tokens, channels]"
+            if not isinstance(offsets, Tensor) or offsets.dim() != 1 or offsets.is_floating_point():
+                return "cu_seqlens is not a vector of integers"
+            if (offsets := checked(offsets, states.shape[-2], mark)) is None:
+                return UNCOVERED
+            if self.rotating and not _are_plain_tables(
+                tables["position_embeddings"], states, module, self.rotating, mark
+            ):
+                return "its rotary tables are not each one half, repeated"
+        return {"cu_seqlens": offsets, "max_seqlen": PLAIN, **tables}
 
 
 @dataclass(frozen=True)
 class Patched:
-    """What a patched attention module is given."""
+    """What a patched attention module is given. A tower's modules share one, or they could not share a graph."""
 
     attention: Attention
     stock_forward: Any
-    names: tuple[str, ...]  # of its positional parameters
+    names: tuple[str, ...]  # These are its positional parameters.
     notices: Notices
-    recording: Recording = field(default_factory=Recording)
 
-    def why_stock(self, module: Any, arguments: Arguments, is_observed: bool) -> str | None:
-        """`is_observed`: whether a user's code may look at what the module returns."""
-        return self.why_always_stock(module, is_observed) or self.attention.why_inexpressible(module, arguments)
-
-    def why_always_stock(self, module: Any, is_observed: bool) -> str | None:
-        dropout = self.attention.dropout
-        if type(module).forward is not self.stock_forward:
-            return f"{type(module).__name__}.forward is not transformers' own"
-        if dropout and getattr(module, dropout) and module.training:  # in this order, `train()` compiles nothing
-            return f"vitops has no {dropout}"
-        implementation = internals.attention_implementation(module.config)
-        if not is_plain_implementation(implementation):
-            return f"the attention implementation {implementation!r} is not one of transformers' own"
-        if self.attention.returns_weights:
-            is_recorded = bool(torch_internals.hooks_of(module)) and self.recording.is_inside_blocks(module)
-            if is_recorded or (is_observed and implementation == "eager"):
-                return "its weights may be wanted, and vitops never forms them"
-        return None
-
-
-@torch.compiler.assume_constant_result
-def is_plain_implementation(name: str | None) -> bool:
-    """By what is registered under the name, which a user may have replaced."""
-    function = inspection.attention_functions().get(name or "eager")
-    if function is None:
-        return name in (None, "eager") or is_flash(name)
-    if not inspection.is_library_code(getattr(function, "func", function)):
-        return name in (OUR_NAME, SELECTED_NAME, SELECTED_PACKED_NAME)
-    return name in ("sdpa", "flex_attention") or is_flash(name)
-
-
-def is_flash(name: str | None) -> bool:
-    return name is not None and "flash" in name and name.startswith(("flash_attention", "kernels-community/", "vitops"))
+    def why_foreign(self, module: Any) -> str | None:
+        is_stock = type(module).forward is self.stock_forward
+        return None if is_stock else f"{type(module).__name__}.forward is not transformers' own"
 
 
 def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:
     attention, arguments = patched.attention, bind(patched.names, args, kwargs)
-    if arguments is None:
+    if cause := patched.why_foreign(module):
+        patched.notices.give("some attention is left as it is", cause)
+    if cause or arguments is None:
         return type(module).forward(module, *args, **kwargs)
-    states = arguments[patched.names[0]]
-    is_known = attention.is_known_expressible(arguments)
-    if not is_known and (cause := patched.why_stock(module, arguments, not attention.is_vouched(arguments))):
-        patched.notices.give(RUNS_AS_STOCK, cause)
-        return type(module).forward(module, **attention.as_stock(arguments))
-    out = getattr(module, attention.output)(attention.attend(module, states, arguments))
+    states, mark = arguments[patched.names[0]], mark_among(arguments.get("max_seqlen"))
+    if attention.rotating and isinstance(mark, Vouched) and mark.is_plain:
+        return _fused(module, attention, states, arguments)
+    # Given no bound on the lengths, the module would read one from the offsets.
+    needs_bound = "max_seqlen" in patched.names and arguments.get("max_seqlen") is None
+    bound = {"max_seqlen": states.shape[-2]} if needs_bound else {}
+    usual = own_forward = partial(type(module).forward, module, **(arguments | bound))
+    name = implementations.implementation_of(module.config)
+    if attention.rotating and not (attention.returns_weights and name == "eager" and mark is None):
+        plain = attention.packed_arguments(module, states, arguments)
+        usual = usual if isinstance(plain, str) else partial(_fused, module, attention, states, plain)
+    if attention.returns_weights and implementations.are_weights_wanted(module, name):
+        return just_this_once(own_forward, usual, states.device)
+    return usual()
+
+
+def _fused(module: Any, attention: Attention, states: Tensor, arguments: Arguments) -> Any:
+    layers: Any = attention.rotating
+    q, k, v = [x[0] if states.dim() == 3 else x for x in _project(module, layers, states)]
+    # torch 2.11 cannot tell the size of a slice, where the width follows from a count of patches.
+    cos, sin = [
+        x[:, ::2] if layers.interleaved else x.unflatten(1, (2, -1))[:, 0] for x in arguments["position_embeddings"]
+    ]
+    offsets = arguments["cu_seqlens"]
+    out = rotary_attention(q, k, v, cos, sin, offsets, scale=module.scaling, interleaved=layers.interleaved).flatten(1)
+    out = getattr(module, layers.output)(out[None] if states.dim() == 3 else out)
     return (out, None) if attention.returns_weights else out
+
+
+def _project(module: Any, layers: Rotating, states: Tensor) -> list[Tensor]:
+    """q, k and v, each `[..., H, D]`. The layers run in stock's order, which hooks can see."""
+
+    def heads(name: str) -> Any:
+        return getattr(module, name)(states).unflatten(-1, (-1, module.head_dim))
+
+    def normed(index: int, x: Tensor) -> Any:
+        return getattr(module, layers.norms[index])(x) if index < len(layers.norms) else x
+
+    if len(layers.projections) == 3:
+        return [normed(index, heads(name)) for index, name in enumerate(layers.projections)]
+    packed = heads(layers.projections[0])
+    key_heads = (packed.shape[-2] - module.num_heads) // 2
+    return [normed(index, x) for index, x in enumerate(packed.split([module.num_heads, key_heads, key_heads], dim=-2))]
+
+
+def _are_plain_tables(tables: Any, states: Tensor, module: Any, layers: Rotating, mark: Any) -> bool:
+    if not isinstance(tables, (tuple, list)) or len(tables) != 2:  # Dynamo in torch 2.9 cannot trace a union of types.
+        return False
+    cos, sin = tables
+    if cos.dim() != 2 or cos.shape != sin.shape or cos.dtype != sin.dtype or cos.shape[0] != states.shape[-2]:
+        return False
+    if cos.shape[1] % 2 or cos.shape[1] > module.head_dim:
+        return False
+    if mark is not None:
+        return True
+    if not is_readable(cos) or cos.requires_grad or sin.requires_grad:  # Each half then has a gradient of its own.
+        return False
+    both = torch.stack([cos, sin])
+    return torch.equal(both[..., ::2], both[..., 1::2]) if layers.interleaved else torch.equal(*both.chunk(2, dim=-1))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vitops._internals.torch import CONVERT
-from vitops.integrations.transformers.notices import Notices
+from vitops.integrations.notices import Notices
 from vitops.ops.tables import frequencies
 
 # The second is transformers' copy of the first. A cast or `to_empty` strikes both, and an edit seldom does.

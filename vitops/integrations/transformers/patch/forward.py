@@ -6,24 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.integrations.transformers.arguments import bind, is_set
+from vitops.integrations.arguments import bind, is_set
+from vitops.integrations.notices import Notices
+from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers.layouts.layout import Layout, Pass
-from vitops.integrations.transformers.notices import Notices
 from vitops.integrations.transformers.parts.attention import Patched
-from vitops.integrations.transformers.tracing import is_readable
 from vitops.integrations.transformers.watch import Watch
 
 
 @dataclass
 class PatchedTower:
     layout: Layout
-    stock_forward: Any  # None if the class's is not transformers' own
-    names: tuple[str, ...]  # of its positional parameters, of which the first takes the pixels
+    stock_forward: Any  # This is None if the class's `forward` is not transformers' own.
+    names: tuple[str, ...]  # These are its positional parameters, of which the first takes the pixels.
     patch_shape: tuple[int, ...]
     watch: Watch
     notices: Notices
-    attention: Patched  # one for all its blocks, or they could not share a graph
-    compiler: Any = None  # of its blocks
+    attention: Patched
 
 
 def forward(tower: Any, patched: PatchedTower, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,68 +1,72 @@
-"""Patch a model, or refuse it with advice, and undo that."""
+"""Patch and compile the towers of a model. One that is not as its row expects, or has no row, gets our attention."""
+
+from collections.abc import Callable
 
 from torch import nn
 
-from vitops.integrations.transformers import overrides
+from vitops.integrations.arguments import positional_names
+from vitops.integrations.blocks import block as compiled_block
+from vitops.integrations.blocks.compiler import Compiler
+from vitops.integrations.notices import Notices, first_line
+from vitops.integrations.transformers.blocks import FamilyBlock
 from vitops.integrations.transformers.families import Tower, find_towers
+from vitops.integrations.transformers.graphs import Graphs
 from vitops.integrations.transformers.interface import selecting
-from vitops.integrations.transformers.notices import Notices
+from vitops.integrations.transformers.interface.habits import habits_of
+from vitops.integrations.transformers.parts import linear
 from vitops.integrations.transformers.patch.forward import PatchedTower
-from vitops.integrations.transformers.patch.plan import Plan, foreign_parts
-from vitops.integrations.transformers.patch.verify import proved_plan
+from vitops.integrations.transformers.patch.plan import Plan, foreign_parts, proved_plan
 from vitops.kernels.flash import flash_attn
 
+GETS_ATTENTION_ONLY = "a tower gets our attention alone, and runs uncompiled"
 
-def patch_towers(model: nn.Module) -> list[tuple[Tower, PatchedTower]]:
-    towers = find_towers(model)
-    if not towers:
-        raise no_tower(model)
-    flash_attn.look_again()  # loading the model may have loaded a kernel
-    plans = []
-    for tower in towers:  # before any of them changes
-        try:
-            plans.append((tower, _plan(tower)))
-        except ValueError as refusal:
-            if not tower.family.layout.is_audio or all(each.family.layout.is_audio for each in towers):
-                raise
-            Notices().give("an audio encoder is left as it is", str(refusal).splitlines()[0])
-    results = [(tower, plan.apply(tower)) for tower, plan in plans]
-    for tower, patched in results:
+
+def serve_towers(model: nn.Module, new_compiler: Callable[[], Compiler] | None) -> None:
+    """Compile them too, if `new_compiler` is given."""
+    flash_attn.look_again()  # Loading the model may have loaded a kernel.
+    for tower, plan in [(tower, plan_for(tower)) for tower in find_towers(model)]:
+        if isinstance(plan, str):
+            _degrade(selecting.attention_modules(tower.module), plan)
+            continue
+        patched = plan.apply(tower)
         for cause, effect in foreign_parts(tower).items():
             patched.notices.give(effect, cause)
-    return results
+        if new_compiler:
+            _compile(tower, patched, new_compiler())
+    if modules := packed_attention_with_no_row(model):
+        _degrade(modules, f"vitops has no row for the packed attention {type(modules[0]).__name__}")
 
 
-def no_tower(model: nn.Module) -> ValueError:
-    cause = f"{type(model).__name__} is not, and does not hold, a vision tower that vitops knows"
-    return _refusal(model, cause, "docs/models.md lists the families")
+def packed_attention_with_no_row(model: nn.Module) -> list[nn.Module]:
+    known = {each for tower in find_towers(model) for each in tower.module.modules()}
+    return [each for each in selecting.attention_modules(model) if each not in known and habits_of(each).is_packed]
 
 
-def patch_attention(model: nn.Module) -> None:
-    modules = selecting.attention_modules(model)
-    if not modules:
-        raise ValueError(f"no module of {type(model).__name__} uses transformers' attention interface")
-    selecting.select_ours(modules)
-
-
-def restore(model: nn.Module) -> None:
-    for module in model.modules():
-        overrides.restore(module)
-        selecting.restore(module)
-
-
-def _plan(tower: Tower) -> Plan:
+def plan_for(tower: Tower) -> Plan | str:
+    """How to patch the tower, or why its row does not fit it."""
     import transformers
 
     try:
         return proved_plan(tower)
     except Exception as error:
-        found = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-        cause = f"{tower.stock_class.__name__} in transformers {transformers.__version__} is not what vitops expects"
-        advice = "docs/models.md lists the releases that are tested"
-        raise _refusal(tower.module, f"{cause} ({found})", advice) from error
+        name, version = tower.stock_class.__name__, transformers.__version__
+        return f"{name} in transformers {version} is not what vitops expects ({first_line(error)})"
 
 
-def _refusal(model: nn.Module, cause: str, advice: str) -> ValueError:
-    if selecting.attention_modules(model):
-        advice = "vitops.patch(model, attention_only=True) gives it our attention alone"
-    return ValueError(f"{cause}.\n{advice}.")
+def _degrade(modules: list[nn.Module], cause: str) -> None:
+    notices = next((each.notices for each in map(selecting.selection_of, modules) if each), Notices())
+    notices.give(GETS_ATTENTION_ONLY, cause)
+    for module in modules:
+        if not selecting.selection_of(module):
+            selecting.select(module, notices)
+
+
+def _compile(tower: Tower, patched: PatchedTower, compiler: Compiler) -> None:
+    patched.watch.has_compiled_blocks = True
+    patched.watch.graphs = Graphs(patched.notices) if compiler.wants_cuda_graphs else None
+    linear.speed_up(tower.module, tower.module.get_submodule(tower.family.blocks))
+    for block in tower.attention_blocks():
+        names = positional_names(type(block).forward)
+        compiled_block.install(
+            block, FamilyBlock(compiler, patched.notices, attention=tower.family.attention, names=names)
+        )

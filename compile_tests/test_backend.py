@@ -1,0 +1,90 @@
+"""`torch.compile(backend="vitops")`."""
+
+import subprocess
+import sys
+from importlib.metadata import entry_points
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
+
+import vitops
+from tests.support.any_model import small_model
+from tests.support.encoders import noise
+from tests.support.towers import DEVICE, assert_near
+from vitops.integrations.inductor.backend import backend
+from vitops.kernels.cpu import products
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU it leaves SDPA and the products as they are")
+
+WITH_NO_IMPORT = """
+import sys, torch
+attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x)
+x = torch.randn(1, 2, 300, 16)
+assert "vitops" not in sys.modules
+compiled = torch.compile(attend, backend="vitops")
+torch.testing.assert_close(compiled(x), attend(x))
+import vitops
+assert not vitops.kernels.cpu.defers.leads_sdpa(x.dtype) or vitops.explain(compiled, x).backend == "cpu"
+"""
+
+
+def test_it_is_found_with_no_import():
+    if not entry_points(group="torch_dynamo_backends", name="vitops"):
+        pytest.skip("vitops is not installed")
+    subprocess.run([sys.executable, "-c", WITH_NO_IMPORT], check=True)
+
+
+@pytest.mark.usefixtures("small_calls_reach_our_op")
+@torch.no_grad()
+def test_a_decoder_on_a_padded_batch(our_calls, graphs):
+    stock = small_model(pytest.importorskip("transformers").LlamaModel, num_hidden_layers=1, use_cache=False)
+    compiled, ids = torch.compile(stock, backend=backend, fullgraph=True), torch.arange(40).view(2, 20)
+    for padding in (9, 3):
+        mask = (torch.arange(20) >= torch.tensor([[0], [padding]])).long()
+        assert_near(compiled(ids, mask)[0], stock(ids, mask)[0])
+    assert [call.lengths for call in our_calls] == [[20, 11], [20, 17]]
+    assert graphs() == 1
+
+
+@torch.no_grad()
+def test_what_is_known_to_be_small_stays_as_inductor_has_it(monkeypatch):
+    monkeypatch.setattr(products, "dtypes_slower_than_float32", lambda: [torch.bfloat16])
+
+    def step(x, weight, keys):
+        return F.scaled_dot_product_attention(F.linear(x, weight).view(1, 1, -1, 2048), keys, keys)
+
+    weight, keys = noise(2048, 2048).bfloat16(), noise(1, 1, 9, 2048).bfloat16()
+    for rows in (1, 15):
+        _, (code,) = run_and_get_code(torch.compile(step, backend=backend, dynamic=False), weight[:rows], weight, keys)
+        assert "_vitops.attention" not in code
+        assert ("_vitops.linear" in code) == (rows > 1)
+
+
+@pytest.mark.parametrize("is_global", [True, False])
+@torch.no_grad()
+def test_a_users_own_pass_runs_beside_ours(is_global):
+    def double(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+            node.args = (node.args[0], 14) if node.args[1] == 7 else node.args
+
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return F.gelu(F.scaled_dot_product_attention(x, x, x), approximate="tanh") + 7
+
+    x, option = noise(2, 2, 5, 8), {"post_grad_custom_post_pass": double}
+    with torch._inductor.config.patch(option if is_global else {}):
+        out, (code,) = run_and_get_code(vitops.compile(Block(), options={} if is_global else option), x)
+    assert_near(out, Block()(x) + 7)
+    assert ".tanh()" not in code
+
+
+@pytest.mark.usefixtures("small_calls_reach_our_op")
+def test_the_private_ops_pass_opcheck():
+    q, k, v = (noise(2, 9, heads, 8).transpose(1, 2).requires_grad_() for heads in (4, 2, 2))
+    padded, bias = torch.arange(9) < torch.tensor([9, 4]).view(2, 1, 1, 1), noise(9, 9)
+    for mask in (padded, bias):
+        torch.library.opcheck(torch.ops._vitops.attention.default, (q, k, v, mask, False, 0.5))
+    x, weight = noise(40, 256).requires_grad_(), noise(256, 256).requires_grad_()
+    torch.library.opcheck(torch.ops._vitops.linear.default, (x, weight, weight[0], False), atol=1e-3, rtol=1e-4)

@@ -1,0 +1,83 @@
+"""The public functions. Each imports its work at first use, since that brings in Dynamo."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def patch(model: Model, *, attention_only: bool = False) -> Model:
+    """Route the attention of each encoder in `model` through our ops. Returns `model`.
+
+    It changes this instance alone, in place, and leaves `state_dict` and the outputs as they were. Decoders are
+    left alone. A part that vitops does not understand runs as it is. A model with no encoder raises `ValueError`.
+
+    With `attention_only`, any model on transformers' attention interface, decoders included, gets our attention
+    and nothing else.
+    """
+    _check_module(model)
+    from vitops.integrations import serving
+
+    (serving.select_attention if attention_only else serving.serve)(model)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch` and `compile` on `model` and all that it holds. Returns `model`."""
+    _check_module(model)
+    from vitops.integrations import serving
+
+    serving.restore(model)
+    return model
+
+
+def compile(tower: Model, **options: Any) -> Model:
+    """Patch `tower`, which may be any encoder or hold some, and compile their blocks in place. Returns `tower`.
+
+    The blocks of a stack share a graph, which compiles during the first call. New sizes compile at most twice more,
+    and for a listed family never. `options` go to `torch.compile`. A block is compiled whole or, with a warning, not
+    at all; with `fullgraph=True`, one that cannot be compiled raises. On a GPU, `mode="reduce-overhead"` and
+    `"max-autotune"` have a listed family replay one CUDA graph for each bucket of small sizes.
+    """
+    _check_module(tower)
+    from vitops.integrations import serving
+
+    serving.serve(tower, options)
+    return tower
+
+
+def export(tower: nn.Module) -> "torch.export.ExportedProgram":
+    """Patch `tower`, or the one tower that it holds, and export it.
+
+    The program takes the tower's two inputs, of any size and on its device: `(pixels, grid_thw)`, or for a
+    tower of tiles `(pixels, patch_attention_mask)`. It returns a dict of the outputs under their stock names.
+    """
+    _check_module(tower)
+    from vitops.integrations.transformers.export import export_tower
+
+    return export_tower(tower)
+
+
+def describe(model: nn.Module) -> str:
+    """An account of each encoder in `model`: what is patched, what is compiled, and why any part is not."""
+    _check_module(model)
+    from vitops.integrations.describe import account_of
+
+    return account_of(model)
+
+
+def register_attention() -> None:
+    """Make `attn_implementation="vitops"` valid for every model on transformers' attention interface.
+
+    A call that our ops cannot express, or that SDPA runs faster, goes as it would have by default.
+    """
+    from vitops.integrations.transformers.interface.naming import register
+
+    register()
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

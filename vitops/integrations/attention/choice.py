@@ -1,0 +1,75 @@
+"""Whether a call of SDPA should go to our op. The rules read shapes and settings, and add no guard to a trace."""
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
+
+from vitops._internals.torch import in_forward_mode
+from vitops.integrations.tracing import in_func_transform
+from vitops.kernels.choice import registry
+from vitops.kernels.cpu import defers
+
+# Below these, SDPA is done before we have made up for our time in Python. They were measured on one Zen 5 core.
+_FEW_QUERIES = 16
+UNMASKED, PADDED, PATTERNED = 1 << 21, 1 << 23, 1 << 26  # These count the multiplications in q times k.
+FOR_EACH_ROW_WITH_STRAYS = 1 << 23
+
+
+def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:
+    """`least` is the size from which this kind of call pays. `use_backend` and `explain` always reach our op."""
+    if is_steered():
+        return False
+    # On a GPU, SDPA runs the very kernels that we would, and to read a mask would wait for the device.
+    if not query.is_cpu or is_known(query.shape[-2] < _FEW_QUERIES) or is_known(query.numel() * key.shape[-2] < least):
+        return True
+    return not _leads_sdpa(autocast_dtype(query))
+
+
+def are_heads(query: Tensor, key: Tensor, value: Tensor, may_group: bool) -> bool:
+    """Whether these three, each `[B, H, T, D]`, have nothing to broadcast and nothing for SDPA to refuse."""
+    if not query.is_floating_point():
+        return False
+    if not all(autocast_dtype(x) == autocast_dtype(query) and x.device == query.device for x in (key, value)):
+        return False
+    (rows, heads, _, size), (key_rows, key_heads, keys, key_size) = query.shape, key.shape
+    if any(is_known(x.numel() == 0) for x in (query, key, value)):
+        return False
+    pairs = (rows, key_rows), (rows, value.shape[0]), (size, key_size), (key_heads, value.shape[1])
+    is_grouped = is_known(heads % key_heads == 0 if may_group else heads == key_heads)
+    return is_grouped and all(is_known(a == b) for a, b in (*pairs, (keys, value.shape[2])))
+
+
+def may_be_packed(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+    """Whether the shape and dtype allow it: all heads share the mask, and it does not learn."""
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype) or mask.requires_grad or mask.device != query.device:
+        return False
+    if not 2 <= mask.dim() <= 4:
+        return False
+    rows, heads, queries, keys = (1,) * (4 - mask.dim()) + tuple(mask.shape)
+    allowed = (rows, query.shape[0]), (heads, 1), (queries, query.shape[2])
+    return is_known(keys == key.shape[2]) and all(is_known(a == 1) or is_known(a == b) for a, b in allowed)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which SDPA would take `x`."""
+    device = x.device.type
+    is_cast = x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast and x.is_floating_point() else x.dtype
+
+
+@torch.compiler.assume_constant_result
+def is_sdpa_wanted() -> bool:
+    """The user has chosen its kernel with `sdpa_kernel`, or may take a derivative that only SDPA has."""
+    kernels = torch.backends.cuda
+    is_any_allowed = kernels.flash_sdp_enabled() and kernels.math_sdp_enabled() and kernels.mem_efficient_sdp_enabled()
+    return not is_any_allowed or in_func_transform() or in_forward_mode()
+
+
+@torch.compiler.assume_constant_result
+def is_steered() -> bool:
+    return registry.is_steered()
+
+
+@torch.compiler.assume_constant_result
+def _leads_sdpa(dtype: torch.dtype) -> bool:
+    return not registry.why_unavailable(registry.find("cpu")) and defers.leads_sdpa(dtype)

@@ -1,0 +1,46 @@
+"""Step 1 outside a graph: while a module runs, its calls of SDPA go to `attention`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from vitops.integrations.arguments import Arguments, first_tensor
+from vitops.integrations.attention import call, choice
+from vitops.integrations.tracing import current_checkpoint, is_traced
+
+SWAPPED = "swapped"  # This is the state of a module whose only override is `forward` below.
+
+_SDPA = F.scaled_dot_product_attention
+
+
+class _Swap(TorchFunctionMode):
+    def __init__(self) -> None:
+        self._checkpoint = current_checkpoint()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A checkpoint that was opened inside the module will be recomputed without this mode, and so on SDPA.
+        if func is _SDPA and not set(types) - {Tensor} and current_checkpoint() is self._checkpoint:
+            given = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor)]
+            if all(type(x) in (Tensor, nn.Parameter) for x in given) and not is_traced(given[0]):
+                func = call.attention
+        return func(*args, **kwargs or {})
+
+
+def forward(module: Any, _: str, /, *args: Any, **kwargs: Any) -> Any:
+    """The module's own `forward`. The mode costs every op a few microseconds, so it is left off where it cannot pay."""
+    if not _may_pay(args, kwargs):
+        return type(module).forward(module, *args, **kwargs)
+    with _Swap():
+        return type(module).forward(module, *args, **kwargs)
+
+
+def _may_pay(args: tuple[Any, ...], kwargs: Arguments) -> bool:
+    x = first_tensor(args, kwargs)
+    if x is None or x.is_nested or is_traced(x):
+        return False
+    # Either of the first two dimensions may count the tokens.
+    is_small = x.dim() == 3 and x.numel() * max(x.shape[:2]) < choice.UNMASKED
+    return (x.is_cpu and not is_small) or choice.is_steered()

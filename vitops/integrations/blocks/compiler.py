@@ -1,0 +1,141 @@
+"""The compiled function that the blocks of one class share."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from itertools import count
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitops._internals import torch as internals
+from vitops._internals import transformers as transformers_internals
+from vitops._internals.transformers import collecting_by_thread
+from vitops.integrations import overrides
+from vitops.integrations.arguments import Arguments
+from vitops.integrations.inductor.backend import with_our_attention
+from vitops.integrations.notices import first_line
+
+# Dynamo's default, 8, is soon spent on dtypes, modes, LoRA adapters and layers that differ in shape.
+_MAX_GRAPHS = 256
+# Every size in a block's arguments is a symbol from the first call on. Symbols for a view's base would add guards.
+_DYNAMIC_SOURCES = r"L\['(args|kwargs)'\](?!.*\._base)"
+_CUDA_GRAPHS = "triton.cudagraphs"
+_MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
+
+_NO_GRAPH = object()
+_serial, _lock = count(), threading.RLock()
+_CompileError = internals.compile_error.or_else(())
+_without_compiling = internals.without_compiling.or_else(lambda function: lambda *args: _NO_GRAPH)
+_graphs_allowed = internals.graphs_allowed()
+
+
+class Compiler:
+    """It takes `torch.compile`'s options. A copy or a pickle compiles anew."""
+
+    def __init__(self, options: dict[str, Any], max_sizes: int = _MAX_GRAPHS) -> None:
+        """Blocks of one kind compile for at most `max_sizes` sizes of input."""
+        self._options, self._max_sizes = options, max_sizes
+        keywords, self.wants_cuda_graphs = _without_cuda_graphs(options)
+        settings = dict(keywords.pop("options", None) or {})
+        guard_filter = partial(_guards_to_keep, settings.pop("guard_filter_fn", None))
+        backend = with_our_attention(keywords.pop("backend", None), keywords.pop("mode", None), settings)
+        # The parts of a block after a graph break would compile again for every size.
+        keywords |= {"backend": backend, "fullgraph": True, "options": {"guard_filter_fn": guard_filter}}
+        # Dynamo keeps graphs by code object, and what it has learnt of sizes by name, so each compiler has its own.
+        function = FunctionType(_run_block.__code__.replace(co_name=f"run_block_{next(_serial)}"), globals())
+        self._compile_and_run: Callable[..., Any] = torch.compile(function, **keywords)
+        self._run_if_compiled = _without_compiling(function)
+        self._collector = transformers_internals.collector_if_loaded()
+        self._failures: dict[Hashable, str] = {}
+        self._sizes: dict[Hashable, set[Hashable]] = defaultdict(set)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiler, (self._options, self._max_sizes)
+
+    def run(
+        self, block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, uncompiled: Callable[[], Any]
+    ) -> tuple[Any, str | None]:
+        """The block's output and, if that came from `uncompiled`, the cause."""
+        call = block, args, kwargs, self._collector
+        if (out := self._run_if_compiled(*call)) is not _NO_GRAPH:
+            return out, None
+        kind, size = _kind_and_size(block, args, kwargs)
+        if cause := self._failures.get(kind):
+            return uncompiled(), cause
+        # Without the lock, Dynamo would compile once for every thread that arrives meanwhile.
+        with _lock:
+            if (out := self._run_if_compiled(*call)) is not _NO_GRAPH:
+                return out, None
+            if len(self._sizes[kind] | {size}) <= self._max_sizes:
+                try:
+                    with _graphs_allowed(_MAX_GRAPHS), _dynamic_sizes(), collecting_by_thread(self._collector):
+                        out = self._compile_and_run(*call)
+                except Exception as error:
+                    if self._options.get("fullgraph") or not internals.is_from_compiling(error, _CompileError):
+                        raise
+                    cause = f"torch.compile cannot take it ({first_line(error)})"
+            else:
+                return uncompiled(), "its code depends on the size of its input, and this size is new"
+        if cause is None and out is not _NO_GRAPH:
+            self._sizes[kind].add(size)
+            return out, None
+        out = uncompiled()  # If this raises too, the fault was the input's, and the next call may compile.
+        if cause:
+            self._failures[kind] = cause
+        return out, cause
+
+
+def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, collector: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():  # No graph fits this call, or the user has turned compiling off.
+        return _NO_GRAPH
+    transformers_internals.hide_lists_from_a_trace(collector, True)
+    out = type(block).forward(block, *args, **kwargs)
+    transformers_internals.hide_lists_from_a_trace(collector, False)
+    return out
+
+
+def _dynamic_sizes() -> Any:
+    config: Any = torch.compiler.config
+    return config.patch(dynamic_sources=",".join(filter(None, (config.dynamic_sources, _DYNAMIC_SOURCES))))
+
+
+def _kind_and_size(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Hashable, Hashable]:
+    """All that a graph or a failure may depend on: the shapes of the inputs, and apart from them all the rest."""
+    given = (*args, *kwargs.values())
+    tensors = [each for each in given if isinstance(each, Tensor)]
+    inputs = *kwargs, *map(type, given), *[(x.dtype, x.device, x.requires_grad) for x in tensors]
+    modules = tuple((type(each), vars(each).get("forward", "").__class__) for each in block.modules())
+    weights = tuple((name, type(each), each.dtype, each.shape) for name, each in block.named_parameters())
+    modes = block.training, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+    checkpoint = id(transformers_internals.checkpoint_function(block))
+    return (inputs, modules, weights, modes, checkpoint), tuple(x.shape for x in tensors)
+
+
+def _without_cuda_graphs(options: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The options less Inductor's CUDA graphs, and whether they asked for those."""
+    mode, settings = options.get("mode"), options.get("options") or {}
+    if mode in _MODES_WITHOUT_GRAPHS:
+        return options | {"mode": _MODES_WITHOUT_GRAPHS[mode]}, True
+    if options.get("backend") == "cudagraphs":
+        return options | {"backend": "aot_eager"}, True
+    if settings.get(_CUDA_GRAPHS):
+        return options | {"options": settings | {_CUDA_GRAPHS: False}}, True
+    return dict(options), False
+
+
+def _guards_to_keep(users_filter: Callable[[Any], list[bool]] | None, guards: list[Any]) -> list[bool]:
+    wanted = users_filter(guards) if users_filter else [True] * len(guards)
+    return [keep and not _is_needless(guard) for keep, guard in zip(wanted, guards, strict=True)]
+
+
+def _is_needless(guard: Any) -> bool:
+    # A block is compiled only while it holds no hooks but the output hooks of transformers, and those are idle.
+    if internals.FORWARD_HOOKS in guard.name:
+        return True
+    # On torch 2.9 and 2.11, Dynamo pins an instance's own `forward` by identity, so no two blocks would share a graph.
+    # The guards on an override's function and arguments stay, and they are all that the graph depends on.
+    return guard.guard_type == "CLOSURE_MATCH" and overrides.is_ours(guard.value)

@@ -1,0 +1,116 @@
+"""`describe`: what vitops has done to a model."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from vitops.integrations import overrides, serving
+from vitops.integrations.blocks.block import RUNS_UNCOMPILED, CompiledBlock, obstacle_in
+from vitops.integrations.blocks.stacks import Stack
+from vitops.integrations.transformers import inspection
+from vitops.integrations.transformers.families import Tower, find_towers
+from vitops.integrations.transformers.implementations import OUR_NAME, implementation_of
+from vitops.integrations.transformers.interface.selecting import selection_of
+from vitops.integrations.transformers.parts.attention import Patched
+from vitops.integrations.transformers.patch.patching import packed_attention_with_no_row
+
+
+def account_of(model: nn.Module) -> str:
+    paths = {module: path or "the model" for path, module in model.named_modules()}
+    sections = {
+        f"{paths[tower.module]}: {type(tower.module).__name__}, of the family {tower.family.name}": _tower_lines(tower)
+        for tower in find_towers(model)
+    }
+    if unknown := packed_attention_with_no_row(model):
+        sections[f"{paths[unknown[0]]} and its like: packed attention of no family"] = _warnings(unknown, [])
+    stacks = serving.other_stacks(model)
+    for stack in (each for each in stacks if not each.is_decoder):
+        kinds = ", ".join(dict.fromkeys(type(each).__name__ for each in stack.blocks.values()))
+        sections[f"{paths[stack.container]}: a stack of {kinds}"] = _stack_lines(stack)
+    lines = [line for heading, body in sections.items() for line in (heading, *(f"  {each}" for each in body))]
+    selected = sum(bool(selection_of(each)) and not isinstance(overrides.state_of(each), Patched) for each in paths)
+    ending = [f"attention_only: {selected} modules use the attention of vitops"] if selected else []
+    return "\n".join((lines or [serving.why_nothing_is_served(model, stacks)]) + ending)
+
+
+def _tower_lines(tower: Tower) -> Iterator[str]:
+    patched = [path for path, module in tower.module.named_modules() if overrides.state_of(module) is not None]
+    if not patched:
+        yield "not patched"
+        yield from _warnings(tower.module.modules(), [])
+        return
+    outside_blocks = [path or "forward" for path in patched if not path.startswith(f"{tower.family.blocks}.")]
+    yield f"patched: {', '.join(outside_blocks) or 'nothing outside the blocks'}"
+    if not inspection.has_stock_forward(tower.module):
+        yield "its forward is not transformers' own, and runs as it is"
+    attending = tower.attention_blocks()
+    lines = _block_lines(
+        (index, block, _family_attention(tower, block) if block in attending else "no attention")
+        for index, block in enumerate(tower.blocks())
+    )
+    yield from lines
+    if (state := overrides.state_of(tower.module)) and state.watch.graphs:
+        yield f"CUDA graphs: {len(state.watch.graphs.recorded)} recorded"
+    yield from _warnings(tower.module.modules(), lines)
+
+
+def _stack_lines(stack: Stack) -> Iterator[str]:
+    lines = _block_lines((index, block, _general_attention(stack, block)) for index, block in stack.blocks.items())
+    yield from lines
+    yield from _warnings(stack.container.modules(), lines)
+
+
+def _block_lines(blocks: Iterable[tuple[int, nn.Module, str]]) -> list[str]:
+    by_status = defaultdict(list)
+    for index, block, attention in blocks:
+        by_status[f"{attention}; {_compile_status(block)}"].append(index)
+    return [f"block{'s' * (len(each) > 1)} {_ranges(each)}: {status}" for status, each in by_status.items()]
+
+
+def _warnings(modules: Iterable[nn.Module], said: list[str]) -> Iterator[str]:
+    holders: list[Any] = [each for module in modules for each in (overrides.state_of(module), selection_of(module))]
+    given = {
+        cause: effect for each in holders if hasattr(each, "notices") for cause, effect in each.notices.given.items()
+    }
+    for cause, effect in given.items():
+        if effect != RUNS_UNCOMPILED or not any(cause in line for line in said):
+            yield f"warned: {effect}, because {cause}"
+
+
+def _family_attention(tower: Tower, block: nn.Module) -> str:
+    module = getattr(block, tower.family.attention.name, block)
+    if any(isinstance(overrides.state_of(each), Patched) for each in module.modules()):
+        return "attention patched"
+    if inspection.has_stock_forward(module) and type(module).__name__.endswith("Attention"):
+        return "attention not patched"
+    return f"attention left as it is, because {type(module).__name__}.forward is not transformers' own"
+
+
+def _general_attention(stack: Stack, block: nn.Module) -> str:
+    callers = [each for each in block.modules() if each in stack.sdpa_callers]
+    if not callers:
+        return "attention left as it is, because it shows no call of SDPA"
+    for module in callers:
+        name = implementation_of(getattr(module, "config", None), default="sdpa")
+        if name not in ("sdpa", OUR_NAME) and not selection_of(module):
+            return f"attention left as it is, because attn_implementation={name!r} shows no call of SDPA"
+        if overrides.has_foreign_forward(module):
+            return f"attention left as it is, because {type(module).__name__}.forward is replaced on the instance"
+    return "attention patched" if all(map(overrides.state_of, callers)) else "attention not patched"
+
+
+def _compile_status(block: nn.Module) -> str:
+    state = overrides.state_of(block)
+    if not isinstance(state, CompiledBlock):
+        return "not compiled"
+    if cause := obstacle_in(block):
+        return f"runs uncompiled, because {cause}"
+    return f"last ran uncompiled, because {state.why_uncompiled}" if state.why_uncompiled else "compiled"
+
+
+def _ranges(indices: list[int]) -> str:
+    starts = [index for index in indices if index - 1 not in indices]
+    ends = [index for index in indices if index + 1 not in indices]
+    return ", ".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))

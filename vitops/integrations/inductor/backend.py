@@ -1,0 +1,69 @@
+"""The backend, which `torch.compile(backend="vitops")` finds through an entry point."""
+
+from collections.abc import Callable
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from vitops._internals import torch as internals
+from vitops.integrations.attention.graph import swap_attention
+from vitops.integrations.inductor import arithmetic, int8, linear
+from vitops.kernels.cpu import products
+
+_ANY_ROW_COUNT = "triton.mix_order_reduction_non_strict_mode"
+_PASS = "post_grad_custom_post_pass"
+
+
+def backend(
+    graph: GraphModule, inputs: list[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Inductor, with SDPA swapped for our attention and with our pass after the user's own."""
+    swap_attention(graph)
+    settings = internals.mode_options(mode or "default") | {
+        name.replace("-", "_"): value for name, value in (options or {}).items()
+    }
+    if base := internals.graph_pass.or_else(None):
+        base.register(_Pass)  # Inductor caches a graph only if its passes are of this class.
+        users_pass = settings.get(_PASS, getattr(internals.inductor_config.get(), _PASS))
+        settings[_PASS] = internals.passes_in_turn(users_pass, _Pass())
+    if _ANY_ROW_COUNT in internals.list_options.or_else(list)():
+        settings.setdefault(_ANY_ROW_COUNT, True)  # Without it, training on a GPU compiles again at 4,096 patches.
+    return internals.inductor(graph, inputs, config_patches=settings)  # type: ignore[no-any-return]
+
+
+def with_our_attention(name: Any, mode: str | None, options: dict[str, Any]) -> Any:
+    """The backend for a block: the one that the user names, after the swap. Bad settings raise here."""
+    settings = {key: value for key, value in (("mode", mode), ("options", options)) if value}
+    is_inductor = name in (None, "inductor", "vitops")
+    torch.compile(swap_attention, backend="inductor" if is_inductor else name, **settings)  # type: ignore[call-overload]
+    if is_inductor:
+        # With `fallback_random`, dropout draws the same numbers as it does in the uncompiled block.
+        return partial(backend, mode=mode, options={"fallback_random": True} | options)
+    find = internals.find_backend.or_else(None)
+    return name if find is None else partial(_after_the_swap, partial(find(name), **settings))
+
+
+def _after_the_swap(inner: Callable[..., Any], graph: GraphModule, inputs: list[Any]) -> Any:
+    swap_attention(graph)
+    return inner(graph, inputs)
+
+
+class _Pass:
+    def __init__(self) -> None:
+        self._widened, self._for_onednn = products.dtypes_slower_than_float32(), products.dtypes_for_onednn()
+        self._has_int8 = all(name.or_else(None) for name in (internals.int8_product, internals.materialise))
+
+    def __call__(self, graph: Graph) -> None:
+        arithmetic.widen_sums(graph)
+        linear.to_our_op(graph, self._widened, self._for_onednn)
+        arithmetic.gelu_by_sigmoid(graph)
+        if self._has_int8:
+            int8.to_onednn(graph)
+
+    def uuid(self) -> bytes:
+        sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+        return sha256(b"".join(sources) + str(vars(self)).encode()).digest()

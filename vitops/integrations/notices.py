@@ -1,0 +1,25 @@
+"""Warnings about what runs as it is."""
+
+import warnings
+
+import torch
+
+
+class Notices:
+    """The warnings given about one encoder. It holds no module, so a copy of a block does not copy the encoder."""
+
+    def __init__(self) -> None:
+        self.given: dict[str, str] = {}  # This maps each cause to its effect.
+
+    @torch.compiler.assume_constant_result  # Dynamo then runs this method, and does not trace it.
+    def give(self, effect: str, cause: str) -> None:
+        """Warn once for each cause."""
+        if cause not in self.given:
+            self.given[cause] = effect
+            warnings.warn(f"vitops: {effect}, because {cause}", stacklevel=2)
+
+
+def first_line(error: BaseException) -> str:
+    """The type and the message of an error, or of the one that a compiler has wrapped in it."""
+    error = getattr(error, "inner_exception", error)
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]

@@ -1,0 +1,76 @@
+"""`patch`, `compile` and `unpatch`: a family's tower takes step 3, and every other encoder step 2."""
+
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from vitops.integrations import overrides
+from vitops.integrations.attention import mode
+from vitops.integrations.blocks import block as compiled_block
+from vitops.integrations.blocks.compiler import Compiler
+from vitops.integrations.blocks.stacks import Stack, find_stacks
+from vitops.integrations.notices import Notices
+from vitops.integrations.transformers.families import find_towers
+from vitops.integrations.transformers.interface import selecting
+from vitops.integrations.transformers.patch import patching
+
+# Code that depends on the size of its input would otherwise compile again for ever.
+_MAX_SIZES = 3
+
+
+def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
+    """Patch the model, and compile it too if it is given `torch.compile`'s options."""
+    if options is not None:
+        Compiler(options)  # A bad option fails here, before any change.
+    stacks, has_towers = other_stacks(model), bool(_packed_parts(model))
+    encoders = [stack for stack in stacks if not stack.is_decoder]
+    if not encoders and not has_towers:
+        raise ValueError(why_nothing_is_served(model, stacks))
+    if has_towers:
+        patching.serve_towers(model, None if options is None else partial(Compiler, options))
+    for module in [each for stack in encoders for each in stack.sdpa_callers]:
+        if overrides.state_of(module) is None and not overrides.has_foreign_forward(module):
+            overrides.override(module, mode.forward, mode.SWAPPED)
+    if options is not None:
+        # A program that compiles a tower with `fullgraph=True` must not start to fail for a stack beside it.
+        _compile(encoders, options | {"fullgraph": False} if has_towers else options)
+
+
+def other_stacks(model: nn.Module) -> list[Stack]:
+    """The stacks of encoders and decoders that are no part of a packed tower."""
+    return find_stacks(model, outside=_packed_parts(model))
+
+
+def why_nothing_is_served(model: nn.Module, decoders: list[Stack]) -> str:
+    name = type(model).__name__
+    if not decoders:
+        return f"{name} holds no block that attends"
+    cause = f'{name} holds only a decoder, which is left alone: torch.compile(model, backend="vitops") serves it'
+    return f"{cause}, as does vitops.patch(model, attention_only=True)" if selecting.attention_modules(model) else cause
+
+
+def select_attention(model: nn.Module) -> None:
+    modules, notices = selecting.attention_modules(model), Notices()
+    if not modules:
+        raise ValueError(f"no module of {type(model).__name__} uses transformers' attention interface")
+    for module in modules:
+        if not selecting.selection_of(module):
+            selecting.select(module, notices)
+
+
+def restore(model: nn.Module) -> None:
+    for module in model.modules():
+        overrides.restore(module)
+        selecting.restore(module)
+
+
+def _packed_parts(model: nn.Module) -> set[nn.Module]:
+    return {tower.module for tower in find_towers(model)} | set(patching.packed_attention_with_no_row(model))
+
+
+def _compile(encoders: list[Stack], options: dict[str, Any]) -> None:
+    blocks = {block: block in stack.sdpa_callers for stack in encoders for block in stack.blocks.values()}
+    compilers, notices = {kind: Compiler(options, _MAX_SIZES) for kind in set(map(type, blocks))}, Notices()
+    for block, calls_sdpa in blocks.items():
+        compiled_block.install(block, compiled_block.CompiledBlock(compilers[type(block)], notices, calls_sdpa))

@@ -1,0 +1,56 @@
+"""What a module's `forward` may call, read from its code without running it."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+_MAX_DEPTH = 4
+
+
+def forwards(kind: type) -> list[Any]:
+    """The `forward` of the class and of each of its bases, without their decorators."""
+    return [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
+
+
+def names_reached(kind: type, attributes: Mapping[str, Any]) -> set[str]:
+    """Every name in `forward` and in the functions that it names. `attributes` are those of an instance."""
+    names: set[str] = set()
+    seen: set[FunctionType] = set()
+    functions = forwards(kind)
+    for _ in range(_MAX_DEPTH):
+        reached = []
+        for function in {each for each in functions if isinstance(each, FunctionType)} - seen:
+            seen.add(function)
+            own = set(_names(function.__code__))
+            scopes = [attributes, *map(vars, kind.__mro__), function.__globals__]
+            scopes += [vars(each) for name in own if _is_outside_torch(each := function.__globals__.get(name))]
+            reached += [_function(scope[name]) for scope in scopes for name in own if name in scope]
+            names |= own
+        names |= {each.__name__ for each in reached if inspect.isroutine(each) and hasattr(each, "__name__")}
+        functions = [each for each in reached if isinstance(each, FunctionType) and not _is_torch(each.__module__)]
+    return names
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from (*code.co_names, *code.co_varnames)
+    for inner in code.co_consts:
+        yield from _names(inner) if isinstance(inner, CodeType) else ()
+
+
+def _function(value: Any) -> Any:
+    """The function behind a method, a partial, a decorator or an object that can be called."""
+    if not (callable(value) or isinstance(value, classmethod)) or isinstance(value, nn.Module | type):
+        return None
+    value = inspect.unwrap(getattr(value, "__func__", getattr(value, "func", value)))
+    return value if inspect.isroutine(value) else type(value).__call__
+
+
+def _is_torch(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] == "torch"
+
+
+def _is_outside_torch(value: Any) -> bool:
+    return isinstance(value, ModuleType) and not _is_torch(value.__name__)

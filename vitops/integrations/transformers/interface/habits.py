@@ -1,0 +1,51 @@
+"""What a class of attention module is known to do, from its code."""
+
+import inspect
+import re
+import sys
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from vitops.integrations.source import forwards, names_reached
+
+_LIST_OF_WEIGHTS = re.compile(r"all_\w*(attentions|attns)")
+_SDPA_FUNCTION = "transformers.integrations.sdpa_attention", "sdpa_attention_forward"
+
+
+class Habits(NamedTuple):
+    is_packed: bool
+    builds_top_k_masks: bool
+    collects_weights: bool  # Its model gathers attention weights by hand, so no hook shows when they are wanted.
+    eager_home: str  # These two name the function that it falls back on. One file may hold several.
+    eager_name: str
+
+
+def habits_of(module: Any) -> Habits:
+    return Habits(*_as_constants(type(module)))
+
+
+@torch.compiler.assume_constant_result
+def _as_constants(kind: Any) -> tuple[Any, ...]:
+    return _read(kind)
+
+
+@cache
+def _read(kind: type) -> tuple[Any, ...]:
+    names = names_reached(kind, {})
+    parameters = {name for each in forwards(kind) for name in inspect.signature(each).parameters}
+    homes = [sys.modules[each.__module__] for each in forwards(kind) if each.__module__ in sys.modules]
+    classes = [each for home in homes for each in vars(home).values() if inspect.getmodule(each) is home]
+    variables = {
+        name for each in classes if isinstance(each, type) for f in forwards(each) for name in f.__code__.co_varnames
+    }
+    eager = [
+        (home.__name__, name)
+        for name in (*sorted(names), "eager_attention_forward")
+        for home in homes
+        if "eager" in name and inspect.isfunction(getattr(home, name, None))
+    ]
+    collects_weights = "output_attentions" in parameters or any(map(_LIST_OF_WEIGHTS.fullmatch, variables))
+    builds_top_k_masks = "build_attention_mask_from_topk" in names
+    return "cu_seqlens" in parameters, builds_top_k_masks, collects_weights, *(eager[0] if eager else _SDPA_FUNCTION)

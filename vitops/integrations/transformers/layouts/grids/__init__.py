@@ -1,1 +1,0 @@
-"""Towers that take `grid_thw`, and do more with it than `Grid` knows."""
