@@ -30,7 +30,7 @@ lint: $(INSTALLED)
 test-families: $(INSTALLED)
 	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests tests/interface
 
-# Downloads granite-docling, DINOv2-small and MiniLM, about 700 MB.
+# Downloads granite-docling, DINOv2-small, two ViTs and MiniLM, about 1.1 GB.
 test-trained: $(INSTALLED) peers
 	$(WITH_PEERS) -m pytest -q -m slow tests/trained
 

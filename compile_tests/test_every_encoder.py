@@ -19,9 +19,12 @@ import torch
 
 import vitops
 from tests.support.any_model import model_and_inputs, outputs_of
+from vitops.integrations.transformers.families import find_towers
+from vitops.integrations.transformers.interface.selecting import attention_modules
 from vitops.kernels import dispatch
 
-WRONG, NOT_BUILT = "WRONG", "not counted: it cannot be built small from its default config, or needs other inputs"
+WRONG, NOT_BUILT = "WRONG", "not run: its default config cannot be made small"
+NOT_REACHED = "not run: its encoder needs inputs of its own"
 _NOT_A_BASE = re.compile(r"For[A-Z]|PreTrained|Pretrained|Head|With|Backbone|Wrapper|LM")
 
 
@@ -49,13 +52,14 @@ def check(model, inputs, expected):
 
 def verdict(stock, inputs):
     """What happened under `compile`. It raises if any of our calls has changed an output."""
-    with suppress(ValueError):
-        by_interface = vitops.patch(copy.deepcopy(stock), attention_only=True)
-        check(by_interface, inputs, outputs_of(stock, inputs))
+    if inputs and attention_modules(stock):
+        check(vitops.patch(copy.deepcopy(stock), attention_only=True), inputs, outputs_of(stock, inputs))
     try:
         model = vitops.patch(copy.deepcopy(stock))
     except ValueError as error:
-        return "not counted: a decoder" if "only a decoder" in str(error) else "not counted: no block attends"
+        return "left alone: a decoder" if "only a decoder" in str(error) else "left alone: no block attends"
+    if inputs is None:
+        return "not run: a listed family" if find_towers(model) else NOT_REACHED
     expected = outputs_of(stock, inputs)
     check(model, inputs, expected)
     with mock.patch.object(dispatch, "attention", wraps=dispatch.attention) as ours:
@@ -63,13 +67,13 @@ def verdict(stock, inputs):
     account = vitops.describe(model)
     if cause := re.search(r"uncompiled, because ([^(\n]*)", account):
         compiled = f"some blocks run uncompiled, because {cause[1].strip()}"
+    elif torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+        compiled = "compiled"
     else:
-        compiled = "compiled" if torch._dynamo.utils.counters["stats"]["unique_graphs"] else "no block was reached"
+        return NOT_REACHED
     if ours.called:
         return f"our attention; {compiled}"
-    reason = (
-        "it makes no call of SDPA" if "no call of SDPA" in account else "its calls have a bias, or were not reached"
-    )
+    reason = "it makes no call of SDPA" if "no call of SDPA" in account else "its calls of SDPA have a bias"
     return f"its own attention, because {reason}; {compiled}"
 
 
@@ -93,13 +97,14 @@ def walk(folder):
     for kind in models_in(folder):
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
-        if (built := model_and_inputs(kind)) is None:
+        if (built := model_and_inputs(kind))[0] is None:
             verdicts[kind.__name__] = NOT_BUILT
             continue
         try:
             with vitops.use_backend("cpu"):  # Left alone, calls this small would all go to SDPA.
                 verdicts[kind.__name__] = verdict(*built)
-                check_eager_weights(*built)
+                if built[1]:
+                    check_eager_weights(*built)
         except Exception as error:
             verdicts[f"{kind.__name__} ({type(error).__name__}: {str(error)[:300]})"] = WRONG
     return verdicts

@@ -12,9 +12,11 @@ MAX_WEIGHTS = 60_000_000
 _DEPTH = re.compile(r"(\w+_)?(layers?|depth|num_blocks)")
 _WIDTH = re.compile(r"(\w+_)?(hidden_size|embed_dim|d_model|hidden_dim|n_embd)|dim")
 _HEADS = re.compile(r"(\w+_)?(heads|n_head)")
+_FOLLOW_FROM_THE_DEPTH = ("per_layer_config", "stage_names", "out_features", "out_indices", "layers_block_type")
 _SIZES = {"vocab_size": 128, "head_dim": 16, "d_kv": 16, "moe_intermediate_size": 16, "num_experts_per_tok": 2}
 _SIZES |= dict.fromkeys(("intermediate_size", "encoder_ffn_dim", "decoder_ffn_dim", "d_ff", "mlp_dim"), 48)
 _SIZES |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4)
+_SIZES |= {"n_group": 1, "topk_group": 1}
 
 
 def _shrunk(fields, is_narrow):
@@ -22,7 +24,7 @@ def _shrunk(fields, is_narrow):
     for name, value in fields.items():
         if isinstance(value, dict) and name.endswith("config") and "model_type" in value:
             value = _shrunk(value, is_narrow)
-        elif name.endswith("layer_types") or name == "per_layer_config":
+        elif name.endswith("layer_types") or name in _FOLLOW_FROM_THE_DEPTH:
             continue
         elif type(value) is int and _DEPTH.fullmatch(name) and "extract" not in name:
             value = min(value, 2)
@@ -93,7 +95,8 @@ def outputs_of(model, inputs):
 
 
 def model_and_inputs(kind):
-    """A small model and inputs on which it runs, or None."""
+    """A small model and inputs on which it runs. Either is None if there is none."""
+    model = None
     for is_narrow in (True, False):
         with suppress(Exception):
             model = small_model(kind, is_narrow=is_narrow)
@@ -101,4 +104,4 @@ def model_and_inputs(kind):
                 with suppress(Exception):
                     if (outputs := outputs_of(model, inputs)) and not any(x.isnan().any() for x in outputs):
                         return model, inputs
-    return None
+    return model, None

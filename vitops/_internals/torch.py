@@ -57,7 +57,7 @@ _assert_async = Private("torch:_assert_async", "a check on a GPU waits for it, a
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """With no wait for the device. It can be traced."""
+    """This does not wait for the device, and can be traced."""
     if hasattr(torch, "_assert_async"):
         torch._assert_async(condition, message)
     elif not _assert_async.or_else(bool)(condition):
@@ -93,7 +93,8 @@ def graphs_allowed() -> Callable[[int], AbstractContextManager[Any]]:
     if dynamo_config.or_else(None) is None:
         return nullcontext
     # The profiler's mark on Dynamo's own work adds to it. Guards that trust dict tags miss a module's new class.
-    unwanted = "record_runtime_overhead", "use_recursive_dict_tags_for_guards"
+    # We choose which sizes are symbols ourselves.
+    unwanted = "record_runtime_overhead", "use_recursive_dict_tags_for_guards", "automatic_dynamic_shapes"
     off = {name: False for name in unwanted if hasattr(torch._dynamo.config, name)}
     return lambda count: torch._dynamo.config.patch({"recompile_limit": count, **off})
 
@@ -121,7 +122,7 @@ def without_assuming_sizes_above_one() -> AbstractContextManager[Any]:
 
 
 # Modules. A method that goes missing is never called, so overriding it does no harm.
-CONVERT = "_apply"  # what `to`, `half` and `to_empty` call
+CONVERT = "_apply"  # `to`, `half` and `to_empty` call this.
 REPLICATE = "_replicate_for_data_parallel"
 FORWARD_HOOKS = "_forward_hooks"
 _NO_HOOKS = "hooks cannot be seen"
@@ -148,7 +149,7 @@ def has_global_hooks() -> bool:
 
 
 def modules_inside(module: nn.Module) -> list[nn.Module]:
-    """Several times as fast as `modules()`, which also names them."""
+    """The descendants of a module. This is several times as fast as `modules()`, which also names them."""
     try:
         found, parents = [module], set()
         for each in found:  # The list grows as we go.

@@ -1,5 +1,6 @@
 """The compiled function that the blocks of one class share."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -15,14 +16,12 @@ from vitops._internals import torch as internals
 from vitops._internals import transformers as transformers_internals
 from vitops._internals.transformers import collecting_by_thread
 from vitops.integrations import overrides
-from vitops.integrations.arguments import Arguments
+from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.inductor.backend import with_our_attention
 from vitops.integrations.notices import first_line
 
 # Dynamo's default, 8, is soon spent on dtypes, modes, LoRA adapters and layers that differ in shape.
 _MAX_GRAPHS = 256
-# Every size in a block's arguments is a symbol from the first call on. Symbols for a view's base would add guards.
-_DYNAMIC_SOURCES = r"L\['(args|kwargs)'\](?!.*\._base)"
 _CUDA_GRAPHS = "triton.cudagraphs"
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
@@ -51,7 +50,9 @@ class Compiler:
         self._run_if_compiled = _without_compiling(function)
         self._collector = transformers_internals.collector_if_loaded()
         self._failures: dict[Hashable, str] = {}
-        self._sizes: dict[Hashable, set[Hashable]] = defaultdict(set)
+        # For each kind, this holds the sizes that have compiled, and the id of the block that first met each.
+        self._sizes: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
+        self._kinds_with_too_many_sizes: set[Hashable] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiler, (self._options, self._max_sizes)
@@ -70,9 +71,13 @@ class Compiler:
         with _lock:
             if (out := self._run_if_compiled(*call)) is not _NO_GRAPH:
                 return out, None
-            if len(self._sizes[kind] | {size}) <= self._max_sizes:
+            if self._may_compile(block, kind, size):
                 try:
-                    with _graphs_allowed(_MAX_GRAPHS), _dynamic_sizes(), collecting_by_thread(self._collector):
+                    with (
+                        _graphs_allowed(_MAX_GRAPHS),
+                        _dynamic_sizes(args, kwargs),
+                        collecting_by_thread(self._collector),
+                    ):
                         out = self._compile_and_run(*call)
                 except Exception as error:
                     if self._options.get("fullgraph") or not internals.is_from_compiling(error, _CompileError):
@@ -81,12 +86,18 @@ class Compiler:
             else:
                 return uncompiled(), "its code depends on the size of its input, and this size is new"
         if cause is None and out is not _NO_GRAPH:
-            self._sizes[kind].add(size)
+            self._sizes[kind].setdefault(size, id(block))
             return out, None
         out = uncompiled()  # If this raises too, the fault was the input's, and the next call may compile.
         if cause:
             self._failures[kind] = cause
         return out, cause
+
+    def _may_compile(self, block: nn.Module, kind: Hashable, size: Hashable) -> bool:
+        # The count is of one block's sizes, since in one pass each block may be given another.
+        if size not in self._sizes[kind] and list(self._sizes[kind].values()).count(id(block)) >= self._max_sizes:
+            self._kinds_with_too_many_sizes.add(kind)
+        return size in self._sizes[kind] or kind not in self._kinds_with_too_many_sizes
 
 
 def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, collector: Any) -> Any:
@@ -98,9 +109,25 @@ def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, colle
     return out
 
 
-def _dynamic_sizes() -> Any:
+def _dynamic_sizes(args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    """A context in which the sizes of these arguments' tensors are symbols from the first call on.
+
+    Integers stay constants, and so do the sides of an input that is laid out as an image. Such a block cuts windows,
+    and with symbols that takes minutes to compile.
+    """
+    given = {f"L['args'][{index}]": x for index, x in enumerate(args)} | {
+        f"L['kwargs'][{k!r}]": x for k, x in kwargs.items()
+    }
+    dims = ":0" if getattr(first_tensor(args, kwargs), "ndim", 0) > 3 else ""
+    # Symbols for the base of a view would only add guards.
+    sources = [rf"{re.escape(name)}(?!.*\._base){dims}" for name, value in given.items() if _holds_tensors(value)]
     config: Any = torch.compiler.config
-    return config.patch(dynamic_sources=",".join(filter(None, (config.dynamic_sources, _DYNAMIC_SOURCES))))
+    return config.patch(dynamic_sources=",".join(filter(None, (config.dynamic_sources, *sources))))
+
+
+def _holds_tensors(value: Any) -> bool:
+    values = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return isinstance(value, Tensor) or any(map(_holds_tensors, values))
 
 
 def _kind_and_size(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Hashable, Hashable]:
@@ -112,7 +139,10 @@ def _kind_and_size(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -
     weights = tuple((name, type(each), each.dtype, each.shape) for name, each in block.named_parameters())
     modes = block.training, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
     checkpoint = id(transformers_internals.checkpoint_function(block))
-    return (inputs, modules, weights, modes, checkpoint), tuple(x.shape for x in tensors)
+    return (inputs, modules, weights, modes, checkpoint), (
+        *[x.shape for x in tensors],
+        *[repr(x) for x in given if isinstance(x, int | tuple) and not _holds_tensors(x)],
+    )
 
 
 def _without_cuda_graphs(options: dict[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -102,8 +102,6 @@ _BY_CLASS = {(f"transformers.models.{row.name}.modeling_{row.name}", row.tower):
 
 @dataclass(frozen=True)
 class Tower:
-    """A tower found in a model."""
-
     module: nn.Module
     family: Family
     stock_class: type[nn.Module]  # FSDP and others put a subclass in its place.

@@ -35,7 +35,7 @@ _SIZES = {
     "num_patches": 25,
     "position_embedding_size": 256,
     "head_dim": _WIDTH // 2,
-    # Audio.
+    # The rest are for audio encoders.
     "d_model": _WIDTH,
     "encoder_layers": _DEPTH,
     "encoder_attention_heads": 2,
@@ -52,7 +52,7 @@ def tiny_config(config: Any, **changes: Any) -> Any:
     fields |= {
         name: 5 * config.patch_size for name in ("image_size", "max_image_size", "max_img_size") if name in fields
     }
-    if "conv_kernel_size" in fields:  # some of its blocks do not attend
+    if "conv_kernel_size" in fields:  # Some of its blocks do not attend.
         fields |= {"num_hidden_layers": 3, "layer_types": ["full_attention", "conv", "full_attention"]}
     for name in ("per_layer_config", "quantization_config", "dtype", "output_attentions", "output_hidden_states"):
         fields.pop(name, None)
@@ -60,10 +60,10 @@ def tiny_config(config: Any, **changes: Any) -> Any:
 
 
 def tiny_tower(tower_class: type[nn.Module], config: Any) -> nn.Module:
-    """On the CPU, in float32 and eval mode. The global random state is left as it was."""
+    """Build a tower on the CPU, in float32 and eval mode. The global random state is left as it was."""
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         tower = tower_class(config).eval()
-    for module in tower.modules():  # under accelerate's `init_empty_weights` they are on the meta device
+    for module in tower.modules():  # Under accelerate's `init_empty_weights`, the weights are on the meta device.
         for name, parameter in module.named_parameters(recurse=False):
             own_parameters(module)[name] = nn.Parameter(torch.empty(parameter.shape, dtype=torch.float32, device="cpu"))
     randomise(tower)
@@ -82,5 +82,5 @@ def randomise(model: nn.Module) -> None:
 
 
 def noise_for(tower: nn.Module, shape: tuple[int, ...]) -> Tensor:
-    """The same every time, in the tower's dtype and on its device."""
+    """Noise that is the same every time, in the tower's dtype and on its device."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(next(tower.parameters()))

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from vitops.integrations.arguments import map_tensors
 
-_DUMMY_TOKENS = 2  # merged tokens, side by side
+_DUMMY_TOKENS = 2  # The blank image is this many merged tokens, side by side.
 
 
 def with_dummy_image(pixels: Tensor, grid_thw: Tensor, patch_dim: int, merge_size: int) -> tuple[Tensor, Tensor]:
     unit, patches = merge_size**2, pixels.shape[patch_dim]
-    # Checked first, so that an error shows the caller's numbers.
+    # The grid is checked first, so that an error shows the caller's numbers.
     grid_thw = torch.ops.vitops.grid_checked(grid_thw, patches, merge_size)
     # The count is a multiple of `unit` by construction, so a trace needs no guard on that.
     return _padded(pixels, grid_thw, patch_dim, merge_size, (patches // unit + _DUMMY_TOKENS) * unit, [_DUMMY_TOKENS])
@@ -24,7 +24,7 @@ def with_dummy_image(pixels: Tensor, grid_thw: Tensor, patch_dim: int, merge_siz
 def filled(
     pixels: Tensor, grid_thw: Tensor, patch_dim: int, merge_size: int, patches: int, images: int
 ) -> tuple[Tensor, Tensor]:
-    """To this many patches, in this many images. There must be room for a merged token in each that is added."""
+    """Pad to this many patches and images. There must be room for a merged token in each image that is added."""
     tokens, count = (patches - pixels.shape[patch_dim]) // merge_size**2, images - len(grid_thw)
     widths = [(tokens + index) // count for index in range(count)]
     return _padded(pixels, grid_thw, patch_dim, merge_size, patches, widths)
@@ -43,7 +43,7 @@ def without_dummy_image(outputs: Any, padded_count: int, merge_size: int, tokens
 
     def cut(x: Tensor) -> Tensor:
         rows = x.shape[-2]
-        if rows == 1:  # pooled over the whole pack
+        if rows == 1:  # This output is pooled over the whole pack.
             return x
         return x.narrow(-2, 0, rows - tokens * (merge_size**2 if rows == padded_count else 1))
 

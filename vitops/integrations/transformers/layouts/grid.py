@@ -19,13 +19,13 @@ from vitops.kernels.flash.segments import FEW_SEGMENTS
 from vitops.kernels.known_offsets import known_offsets
 from vitops.meta.grid import check_grid_values
 
-# What a tower takes as keywords in place of reading the grid. It uses a group only if it is given all of it.
+# A tower takes these keywords in place of reading the grid. It uses a group only if it is given all of it.
 _POSITIONS = ("position_ids",)
 _OFFSETS = ("cu_seqlens",)
 _WINDOWS = ("window_index", "cu_window_seqlens")
 _TAPS = ("interp_indices", "interp_weights")
 
-# Real and blank. Up to this many segments, a flash kernel needs no bound on their lengths.
+# This counts real and blank images. Up to this many segments, a flash kernel needs no bound on their lengths.
 _BUCKET_IMAGES = FEW_SEGMENTS
 
 
@@ -33,13 +33,13 @@ _BUCKET_IMAGES = FEW_SEGMENTS
 class Grid(Layout):
     names: ClassVar[tuple[str, ...]] = ("grid_thw",)
     windows: bool = False
-    # The module with `num_grid_per_side`, if the tower takes interpolation taps; "" is the tower itself.
+    # This names the module with `num_grid_per_side`, if the tower takes interpolation taps. The tower itself is "".
     position_table: str | None = None
-    # The module that resamples a position table by itself, reading lengths back out of the offsets.
+    # This names a module that resamples a position table by itself, reading lengths back out of the offsets.
     resampler: str | None = None
-    raster: bool = False  # patches come row by row, not merged token by merged token
-    clips: bool = False  # attention spans a whole video, and time is a third rotary axis
-    patch_dim: int = 0  # of the pixels; 1 means [1, T, channels, height, width]
+    raster: bool = False  # Patches come row by row, and not merged token by merged token.
+    clips: bool = False  # Attention spans a whole video, and time is a third rotary axis.
+    patch_dim: int = 0  # This dimension counts the patches. With 1, the pixels are [1, T, channels, height, width].
 
     def forward(self, call: Pass) -> Any:
         pixels, keywords, grid_thw = call.pixels, call.keywords, call.keywords.get("grid_thw")
@@ -135,7 +135,7 @@ class Grid(Layout):
         return keywords | {name: bound for name in names if keywords.get(name) is None}
 
     def _replayed(self, call: Pass, on_host: Tensor, patches: int) -> Any:
-        """The outputs, from the graph of the input's bucket. None if it has none."""
+        """The outputs, from the graph of the input's bucket, or None if it has no graph."""
         graphs = call.watch.graphs_for(call.pixels)
         if graphs is None or patches > BUCKETS[-1] or len(on_host) >= _BUCKET_IMAGES:
             return None
@@ -144,7 +144,7 @@ class Grid(Layout):
         room = (-(-next(size for size in BUCKETS if size >= patches) // unit) + _BUCKET_IMAGES) * unit
         pixels, grid = filled(self._by_patch(call, patches), on_host, self.patch_dim, merge_size, room, _BUCKET_IMAGES)
         inputs = self._bookkeeping(call.tower, grid, room, self._groups()) | {"grid_thw": grid, "pixels": pixels}
-        if grid[:, 0].sum() == _BUCKET_IMAGES:  # no video, so the other offsets are all padding
+        if grid[:, 0].sum() == _BUCKET_IMAGES:  # There is no video, so the other offsets are all padding.
             inputs["cu_seqlens"] = inputs["cu_seqlens"][: _BUCKET_IMAGES + 1]
         keywords = {name: value for name, value in call.keywords.items() if name != "grid_thw"}
 
@@ -156,7 +156,7 @@ class Grid(Layout):
         return without_dummy_image(outputs, room, merge_size, (room - patches) // unit)
 
     def _bookkeeping(self, tower: Any, grid_thw: Tensor, patches: int, groups: list[tuple[str, ...]]) -> Arguments:
-        """With offsets that are padded, by empty segments, to a length that follows from the count of patches."""
+        """The tower's keywords. Empty segments pad the offsets to a length that follows from the count of patches."""
         ops, merge_size = torch.ops.vitops, self._merge_size(tower)
         grid, tensors = (grid_thw, patches, merge_size), {}
         if _POSITIONS in groups:

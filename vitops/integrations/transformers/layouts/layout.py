@@ -12,7 +12,7 @@ from vitops.integrations.arguments import Arguments
 from vitops.integrations.transformers.marks import Unchecked
 from vitops.integrations.transformers.watch import Watch
 
-Size = tuple[int, int, int]  # frames, and rows and columns of the tower's output tokens
+Size = tuple[int, int, int]  # These are the frames, and the rows and columns of the tower's output tokens.
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,16 @@ class Pass:
 
     tower: Any
     pixels: Tensor
-    keywords: Arguments  # its other arguments
+    keywords: Arguments  # These are its other arguments.
     watch: Watch
     patch_shape: tuple[int, ...]
-    is_readable: bool  # false while the pass is traced or captured
+    is_readable: bool  # This is false while the pass is traced or captured.
 
     def run(self, pixels: Tensor, keywords: Arguments) -> Any:
         return type(self.tower).forward(self.tower, pixels, **keywords)
 
     def run_traced(self, pixels: Tensor, keywords: Arguments) -> Any:
-        """A replaced module cannot read what it is given, and gets no keywords. So it learns here that it is ours."""
+        """Run with a flag that tells our modules that the tower has made their inputs, which they cannot read."""
         self.watch.is_in_traced_pass = True
         try:
             return self.run(pixels, keywords)
@@ -40,7 +40,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Program:
-    """What `torch.export` needs."""
+    """The arguments for `torch.export`."""
 
     module: nn.Module
     example: tuple[Tensor, ...]
@@ -48,10 +48,10 @@ class Program:
 
 
 class Layout(ABC):
-    names: ClassVar[tuple[str, ...]]  # of the tower's inputs after the first
-    dynamic_dims: ClassVar[tuple[tuple[int, ...], ...]]  # of each input
+    names: ClassVar[tuple[str, ...]]  # These name the tower's inputs after the first.
+    dynamic_dims: ClassVar[tuple[tuple[int, ...], ...]]  # There is one tuple for each input.
     is_audio: ClassVar[bool] = False
-    why_not_whole: str | None = None  # why only its blocks compile, and it does not export
+    why_not_whole: str | None = None  # This says why only its blocks compile, and why it does not export.
 
     @abstractmethod
     def forward(self, call: Pass) -> Any:
@@ -62,7 +62,7 @@ class Layout(ABC):
         return ()
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
-        """By pattern of path, a `forward`; by `path:name`, another method. Each is given the tower's `Watch`."""
+        """A pattern of paths names a `forward` to replace, and `path:name` another method. Each gets the `Watch`."""
         return {}
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Layout(ABC):
         return [(pixels, dict(zip(self.names, others, strict=True)))]
 
     def comparable(self, outputs: Any, keywords: Arguments) -> Any:
-        """What of the outputs must be stock's."""
+        """The part of the outputs that must be stock's."""
         return outputs
 
     def from_processor(self, tower: Any, features: Mapping[str, Tensor]) -> tuple[Tensor, Arguments]:
@@ -88,12 +88,12 @@ class Layout(ABC):
 
 
 def frames_of(sizes: list[Size], scale: int = 1) -> list[tuple[int, int]]:
-    """The height and width of each, for a tower that takes no video."""
+    """The height and width of each frame, for a tower that takes no video."""
     return [(rows * scale, columns * scale) for frames, rows, columns in sizes for _ in range(frames)]
 
 
 def patch_shape(tower: Any) -> tuple[int, ...]:
-    """From the first layer that sees the pixels: real configs carry stray sizes that the tower ignores."""
+    """The shape of a patch by the first layer that sees one, since real configs carry sizes that the tower ignores."""
     layers = [each for each in tower.modules() if isinstance(each, nn.Conv2d | nn.Conv3d) and each.groups == 1]
     if not layers:
         return (next(each.in_features for each in tower.modules() if isinstance(each, nn.Linear)),)
@@ -101,7 +101,7 @@ def patch_shape(tower: Any) -> tuple[int, ...]:
 
 
 class Exported(nn.Module):
-    """A subclass's `forward` may name a program's inputs."""
+    """A tower as it is exported. A subclass may give the program's inputs other names."""
 
     def __init__(self, tower: nn.Module, names: tuple[str, ...] = ()) -> None:
         super().__init__()
@@ -121,14 +121,14 @@ class Exported(nn.Module):
 class StockBookkeeping(Layout):
     """Towers that do their own bookkeeping wherever it can be read. In a trace, a subclass hands it to them."""
 
-    carriers: tuple[str, ...] = ()  # the modules outside the blocks that see the tower's keywords, or its tables
+    carriers: tuple[str, ...] = ()  # These modules outside the blocks see the tower's keywords or its tables.
     why_not_whole: str | None = None
 
     def forward(self, call: Pass) -> Any:
         keywords = self.marked(call)
         if call.is_readable or self.why_not_whole or any(keywords.get(name) is None for name in self.names):
             return call.run(call.pixels, keywords)
-        for group in self.bookkeeping(call):  # a tower uses a group only if it is given all of it
+        for group in self.bookkeeping(call):  # A tower uses a group only if it is given all of it.
             if any(keywords.get(name) is None for name in group):
                 keywords = keywords | group
         return call.run_traced(call.pixels, keywords | self.stand_ins(call))
@@ -146,7 +146,7 @@ class StockBookkeeping(Layout):
         return []
 
     def stand_ins(self, call: Pass) -> Arguments:
-        """In place of the caller's inputs, in a trace."""
+        """The keywords that replace some of the caller's inputs in a trace."""
         return {}
 
 

@@ -33,7 +33,7 @@ class StockGrid(StockBookkeeping):
         return pixels, torch.tensor(rows, device=pixels.device)
 
     def grid(self, call: Pass, merge_size: int | None = None) -> tuple[Tensor, int, int]:
-        """What every grid op takes first."""
+        """The first three arguments of every grid op."""
         grid = call.keywords[self.names[0]].to(call.pixels.device)
         return grid, call.pixels.shape[0], merge_size or self.merge_size(call.tower)
 
@@ -45,7 +45,7 @@ def taps_of(grid: tuple[Any, ...], table: Any) -> Arguments:
 
 
 def output_size(count: Tensor) -> Any:
-    """Of an output that does not follow from the inputs' shapes. Only the last few ops depend on it."""
+    """The size of an output that does not follow from the inputs' shapes. Only the last few ops depend on it."""
     size = count.item()
     torch._check(size >= 1)
     return size
@@ -112,7 +112,7 @@ class ShuffledWindows(StockGrid):
         return tower.merge_size  # type: ignore[no-any-return]
 
     def marked(self, call: Pass) -> Arguments:
-        return call.keywords  # its blocks get none of them
+        return call.keywords  # Its blocks get none of its keywords, so a mark would not reach them.
 
     def bookkeeping(self, call: Pass) -> list[Arguments]:
         grid, tower, table = self.grid(call, 1), call.tower, call.tower.patch_embedder

@@ -16,7 +16,7 @@ from vitops.integrations.transformers.miniature import noise_for
 
 @dataclass(frozen=True)
 class Strip(StockBookkeeping):
-    """All patches side by side, `[1, channels, height, T * width]`. A merger in mid-tower joins them in windows."""
+    """All patches lie side by side, `[1, channels, height, T * width]`. A merger in mid-tower joins them in windows."""
 
     names: ClassVar[tuple[str, ...]] = ("target_sizes",)
     dynamic_dims: ClassVar[tuple[tuple[int, ...], ...]] = ((3,), (0,))
@@ -47,7 +47,7 @@ class Strip(StockBookkeeping):
 
 @dataclass(frozen=True)
 class Cropped(StockBookkeeping):
-    """Images padded to one size, which the tower crops and joins. Unless it is set to flash, it then masks T by T."""
+    """The tower crops and joins images that are padded to one size. Unless set to flash, it builds a T by T mask."""
 
     names: ClassVar[tuple[str, ...]] = ("image_sizes",)
 
@@ -79,7 +79,7 @@ _RECORDED = ("output_hidden_states", "output_attentions")
 
 @dataclass(frozen=True)
 class PackedOrWhole(StockBookkeeping):
-    """Patches with `image_grid_hw`, or without it a batch of whole images."""
+    """The tower takes patches with `image_grid_hw`, or without it a batch of whole images."""
 
     names: ClassVar[tuple[str, ...]] = ("image_grid_hw",)
 
@@ -96,7 +96,7 @@ class PackedOrWhole(StockBookkeeping):
 
 @dataclass(frozen=True)
 class Clips(StockBookkeeping):
-    """End to end, `[bins, frames]`, with their lengths."""
+    """Clips of mel frames lie end to end, `[bins, frames]`, and come with their lengths."""
 
     names: ClassVar[tuple[str, ...]] = ("feature_lens",)
     is_audio: ClassVar[bool] = True
@@ -110,7 +110,7 @@ class Clips(StockBookkeeping):
 
 @dataclass(frozen=True)
 class PaddedClips(Clips):
-    """A batch, `[clips, bins, frames]`, with a mask."""
+    """The clips are a batch, `[clips, bins, frames]`, with a mask."""
 
     names: ClassVar[tuple[str, ...]] = ("input_features_mask",)
 

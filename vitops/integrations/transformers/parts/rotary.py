@@ -11,7 +11,8 @@ from vitops.ops.tables import frequencies
 
 # The second is transformers' copy of the first. A cast or `to_empty` strikes both, and an edit seldom does.
 _BUFFERS = ("inv_freq", "original_inv_freq")
-_KEPT_BITS = 12  # after the leading one: float16's ten, and two in case the exponent is judged too high
+# After the leading bit, float16 keeps ten. Two more allow for an exponent that is judged too high.
+_KEPT_BITS = 12
 
 
 class _WithFrequencies:
@@ -29,7 +30,7 @@ def forward(module: Any, stock_forward: Any, /, x: Tensor, *args: Any, **kwargs:
 
 
 def _unrounded(module: Any, device: torch.device) -> Tensor:
-    """Decided on the device, so that it can be traced and sees an edit made at any time."""
+    """The exact frequencies, if the module holds them rounded. A tensor decides, so a trace sees later edits too."""
     held: Tensor = module.inv_freq
     if held.is_meta:
         return _exact(module, device)
@@ -37,7 +38,7 @@ def _unrounded(module: Any, device: torch.device) -> Tensor:
         return held
     held, original = held.to(device, torch.float32), module.original_inv_freq.to(device, torch.float32)
     exact = _exact(module, device)
-    # Not by a cast there and back, which Inductor drops.
+    # A cast there and back would be simpler, but Inductor drops it.
     in_last_places = held * 2 ** (_KEPT_BITS - exact.log2().floor())
     is_short = in_last_places == in_last_places.floor()
     is_near = (held - exact).abs() <= 2**-7 * exact + 2**-24
@@ -45,7 +46,7 @@ def _unrounded(module: Any, device: torch.device) -> Tensor:
 
 
 def has_plain_frequencies(module: Any) -> bool:
-    """Of a new module."""
+    """Whether a module that has just been built holds the frequencies that we would work out."""
     return torch.allclose(module.inv_freq.float(), _exact(module, module.inv_freq.device))
 
 
@@ -54,7 +55,7 @@ def _exact(module: Any, device: torch.device) -> Tensor:
 
 
 def convert(module: Any, _: Notices, /, *args: Any, **kwargs: Any) -> Any:
-    """In place of what `to` and `to_empty` call. The buffers are in no checkpoint, so nothing else refills them."""
+    """This replaces what `to` and `to_empty` call. The buffers are in no checkpoint, so nothing else refills them."""
     before = dict(module.named_buffers(remove_duplicate=False))
     converted = getattr(type(module), CONVERT)(module, *args, **kwargs)
     for name in before.keys() & _BUFFERS:
@@ -65,14 +66,14 @@ def convert(module: Any, _: Notices, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def refill_if_lost(module: Any, notices: Notices) -> None:
-    """For a module that went through `to_empty` before it was patched."""
+    """Refill the frequencies of a module that went through `to_empty` before it was patched."""
     buffers = [getattr(module, name) for name in _BUFFERS]
-    if not any(each.is_meta or _is_ladder(each) for each in buffers):
+    if not any(each.is_meta or _are_falling(each) for each in buffers):
         for name, each in zip(_BUFFERS, buffers, strict=True):
             setattr(module, name, _exact(module, each.device).to(each.dtype))
         notices.give("inv_freq was refilled from the config", "it held no falling frequencies, as after to_empty")
 
 
-def _is_ladder(values: Tensor) -> bool:
+def _are_falling(values: Tensor) -> bool:
     first, last = values[0], values[-1]
     return bool(1e-6 < first < 1e6 and (0 < last < first or len(values) == 1) and (values.diff() <= 0).all())
