@@ -10,6 +10,10 @@ pytest_plugins = ["tests.support.fixtures"]
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Inductor takes the processor's word for its vector instructions, and does not build a probe for each set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# Tracing makes millions of small objects, and by default every 700 of them start a collection.
+gc.set_threshold(50_000)
 # Stock towers embed patches by a convolution, which cuDNN would otherwise round to TF32.
 torch.backends.cudnn.allow_tf32 = False
 
@@ -19,9 +23,13 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="vitops-inductor-")
         os.environ["VITOPS_CACHE"] = f"{cache}/vitops"  # nor may a tuning file of this machine steer the tests
+        if gold := shutil.which("ld.gold"):  # it links each of Inductor's kernels to libtorch in half of ld's time
+            os.symlink(gold, f"{cache}/ld")
+            os.environ.setdefault("COMPILER_PATH", cache)
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     else:
         torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, since each core has a worker
 
 
 def pytest_collection_finish():
