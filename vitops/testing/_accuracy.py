@@ -31,7 +31,8 @@ def assert_accurate(name: str, result: Tensor, exact: Tensor, pytorch: Tensor, k
     if not torch.equal(result[~finite], exact[~finite]):
         raise AssertionError(f"{name} is not -inf on every row that sees no key")
     whole = result, exact
-    result, exact, pytorch = result[finite], exact[finite], pytorch[finite]
+    is_all_finite = bool(finite.all())  # a mask takes longer to apply than the errors take to measure
+    result, exact, pytorch = (x.flatten() if is_all_finite else x[finite] for x in (result, exact, pytorch))
     if not result.isfinite().all():
         raise AssertionError(
             f"{name} has {int((~result.isfinite()).sum())} values that are NaN or infinite{_worst(*whole)}"
