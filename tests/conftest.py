@@ -6,11 +6,12 @@ import torch
 
 import vitops
 from tests.flash.pretend_gpu import PretendGpu
+from tests.support.interpreter import interpreting
 from tests.support.packs import DEVICE
 from vitops.kernels import known_offsets
 from vitops.kernels.choice import registry
 from vitops.kernels.flash import versions
-from vitops.testing._triton_interpreter import repaired
+from vitops.testing._case import Case
 
 HALF = (torch.bfloat16, torch.float16)
 
@@ -21,6 +22,35 @@ def own_registry(monkeypatch):
     registry.backends()  # loads the plugins, which must outlast the test
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
     monkeypatch.setattr(registry, "_unavailable", {})
+
+
+@pytest.fixture(scope="session")
+def oracle_results():
+    return {}
+
+
+@pytest.fixture
+def shared_oracle(oracle_results, monkeypatch):
+    """What a case is judged against depends on no backend, so the tests that ask for this compute it once."""
+
+    def share(name):
+        compute = getattr(Case, name)
+
+        def shared(case, values, *upstream):
+            first = next(iter(values.values()))
+            if not first.is_cpu:  # what stays on a GPU would count in the tests of memory
+                return compute(case, values, *upstream)
+            key = name, case, first.dtype, *(each is None for each in upstream)
+            if key not in oracle_results:
+                oracle_results[key] = compute(case, values, *upstream)
+                if len(oracle_results) > 4096:  # a long run draws cases without end
+                    del oracle_results[next(iter(oracle_results))]
+            return oracle_results[key]
+
+        monkeypatch.setattr(Case, name, shared)
+
+    share("_upstream")
+    share("_expected")
 
 
 @pytest.fixture
@@ -64,5 +94,5 @@ def each_backend(request, monkeypatch):
         monkeypatch.setattr(known_offsets, "is_on_host", lambda offsets, device: subject.host_offsets)
     if subject.name in ("triton", "flash_attn") and (reason := registry.why_unavailable(registry.find(subject.name))):
         pytest.skip(reason)
-    with repaired() if subject.name == "triton" else nullcontext(), vitops.use_backend(subject.name):
+    with interpreting() if subject.name == "triton" else nullcontext(), vitops.use_backend(subject.name):
         yield subject

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import vitops
 from tests.support import drawn
+from tests.support.cases import check_on_one_forward_pass
 from tests.support.packs import tables
 from vitops.kernels.choice import registry
 
@@ -21,8 +22,11 @@ def examples_for(backend):
 def check_both_ways(backend, cases):
     @drawn.for_all(cases, st.sampled_from(backend.dtypes), examples=examples_for(backend))
     def _(case, dtype):
-        case.check(backend.name, dtype, backend.device)
-        case.check(backend.name, dtype, backend.device, backward=True)
+        if (backend.name, backend.device) == ("triton", "cpu"):
+            check_on_one_forward_pass(case, backend.name, dtype, backend.device)
+        else:
+            case.check(backend.name, dtype, backend.device)
+            case.check(backend.name, dtype, backend.device, backward=True)
 
 
 def test_attention(each_backend):

@@ -22,7 +22,7 @@ PANELS = (
 
 
 @pytest.mark.parametrize("case", [case for case in CASES + PANELS if not case.large], ids=lambda case: case.name)
-def test_case(case, dtype):
+def test_case(case, dtype, shared_oracle):
     case.check("cpu", dtype)
     case.check("cpu", dtype, backward=True)
 
@@ -30,7 +30,7 @@ def test_case(case, dtype):
 # Their float64 oracle takes seconds.
 @pytest.mark.parametrize("case", [case for case in CASES if case.large], ids=lambda case: case.name)
 @pytest.mark.parametrize("each", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
-def test_large_case(case, each, loaded):
+def test_large_case(case, each, loaded, shared_oracle):
     case.check("cpu", each)
     case.check("cpu", each, backward=True)
 

@@ -30,13 +30,22 @@ def results(attend, q, k, v, upstream):
     return [out := attend(*leaves), *torch.autograd.grad(out, leaves, upstream)]
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(32, 50_000), (32, 200_000), (100_000, 300)])
-def test_float32_error_does_not_outgrow_sdpas(isa, queries, keys):
-    q, k, v, upstream = draw(queries, keys)
+@pytest.fixture(scope="module", params=[(32, 50_000), (32, 200_000), (100_000, 300)], ids=str)
+def long_call(request):
+    """A function for an implementation's errors, and SDPA's. Every instruction set shares them."""
+    q, k, v, upstream = draw(*request.param)
     inputs = q, k, v + 3, upstream + 3
     exact = results(by_sdpa, *(x.double() for x in inputs))
-    errors = [[(x - y).norm() for x, y in zip(results(each, *inputs), exact, strict=True)] for each in (ours, by_sdpa)]
-    ratios = [float((a / b).detach()) for a, b in zip(*errors, strict=True)]
+
+    def errors_of(attend):
+        return [(x - y).norm().item() for x, y in zip(results(attend, *inputs), exact, strict=True)]
+
+    return errors_of, errors_of(by_sdpa)
+
+
+def test_float32_error_does_not_outgrow_sdpas(isa, long_call):
+    errors_of, sdpas = long_call
+    ratios = [a / b for a, b in zip(errors_of(ours), sdpas, strict=True)]
     assert ratios[0] <= 1.5
     assert max(ratios[1:]) <= 2, ratios
 

@@ -16,14 +16,14 @@ TOKENS = 70
 EDGES = [-(2**63), -(2**31), -1, TOKENS + 1, 2**31 - 1, 2**32, 2**32 + 5, 2**63 - 1]
 
 
-def test_attention(dtype):
+def test_attention(dtype, shared_oracle):
     @drawn.for_all(drawn.attention_cases())
     def _(case):
         case.check("cpu", dtype)
         case.check("cpu", dtype, backward=True)
 
 
-def test_rotary(dtype):
+def test_rotary(dtype, shared_oracle):
     @drawn.for_all(drawn.rotary_cases())
     def _(case):
         case.check("cpu", dtype)

@@ -39,7 +39,7 @@ def check_both_ways(case, library):
     [("aten", torch.bfloat16), (2, torch.float16), (3, torch.bfloat16), (4, torch.float16)],
     ids=str,
 )
-def test_conformance(gpu, library, dtype, case):
+def test_conformance(gpu, library, dtype, case, shared_oracle):
     if case.large and library != "aten":
         pytest.skip("once is enough for a large case")
     gpu.install(library)

@@ -15,5 +15,5 @@ RUNS = [
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 @pytest.mark.parametrize(("case", "dtype"), RUNS)
 @pytest.mark.parametrize("backend", ["reference", "sdpa"])
-def test_pytorch_backends(backend, case, dtype, backward):
+def test_pytorch_backends(backend, case, dtype, backward, shared_oracle):
     case.check(backend, dtype, DEVICE, backward=backward)

@@ -1,11 +1,11 @@
 import pytest
 
-from vitops.testing._triton_interpreter import repaired
+from tests.support.interpreter import interpreting
 
 pytest.importorskip("triton")
 
 
 @pytest.fixture
 def repairs():
-    with repaired():
+    with interpreting():
         yield

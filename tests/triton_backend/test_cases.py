@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.cases import check_on_one_forward_pass
 from vitops.kernels.triton import MAX_HEAD_SIZE
 from vitops.kernels.triton.interpreter import is_interpreted
 from vitops.testing import CASES
@@ -10,13 +11,21 @@ from vitops.testing._attention_case import AttentionCase
 from vitops.testing._rotary_case import RotaryCase
 
 DEVICE = "cpu" if is_interpreted() else "cuda"
-pytestmark = pytest.mark.usefixtures("repairs")
+pytestmark = pytest.mark.usefixtures("repairs", "shared_oracle")
 
 # Every case runs in bfloat16. The other dtypes run the same code, so `make test` has only these in them.
 IN_EVERY_DTYPE = {
     "ragged", "scores past float16", "gradient of lse", "window, separate keys", "fused, head size 72",
     "NaN in a neighbour",
 }  # fmt: skip
+
+
+def check_both_ways(case, dtype):
+    if is_interpreted():
+        check_on_one_forward_pass(case, "triton", dtype, DEVICE)
+    else:
+        case.check("triton", dtype, DEVICE)
+        case.check("triton", dtype, DEVICE, backward=True)
 
 
 def runs():
@@ -28,13 +37,11 @@ def runs():
                 yield pytest.param(case, dtype, id=f"{case.name}-{dtype}", marks=[] if quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 @pytest.mark.parametrize(("case", "dtype"), list(runs()))
-def test_conformance(case, dtype, backward):
-    case.check("triton", dtype, DEVICE, backward=backward)
+def test_conformance(case, dtype):
+    check_both_ways(case, dtype)
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 @pytest.mark.parametrize(
     "case",
     [
@@ -48,5 +55,5 @@ def test_conformance(case, dtype, backward):
     ],
     ids=lambda case: case.name,
 )
-def test_cases_aimed_at_these_kernels(case, backward):
-    case.check("triton", torch.bfloat16, DEVICE, backward=backward)
+def test_cases_aimed_at_these_kernels(case):
+    check_both_ways(case, torch.bfloat16)

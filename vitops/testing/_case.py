@@ -78,13 +78,17 @@ class Case(ABC):
         for name, x in inputs.items():
             if not torch.allclose(x, before[name], rtol=0, atol=0, equal_nan=True):
                 raise AssertionError(f"{name} was written to")
-        pytorch = evaluate(self._oracle, values, upstream)
-        exact = evaluate(self._oracle, _in_float64(values), upstream and _in_float64(upstream))
+        pytorch, exact = self._expected(values, upstream)
         storages = {x.untyped_storage().data_ptr() for x in inputs.values()}
         for name, result in results.items():
             if not result.is_contiguous() or (result.numel() and result.untyped_storage().data_ptr() in storages):
                 raise AssertionError(f"{name} is not a fresh, contiguous tensor")
             self._judge(name, result, exact[name], pytorch[name], dtype)
+
+    def _expected(self, values: Tensors, upstream: Tensors | None) -> tuple[Tensors, Tensors]:
+        """The results of PyTorch's own path, and the exact ones."""
+        pytorch = evaluate(self._oracle, values, upstream)
+        return pytorch, evaluate(self._oracle, _in_float64(values), upstream and _in_float64(upstream))
 
     def arguments(self, dtype: torch.dtype, device: Device = "cpu") -> tuple[Any, ...]:
         """The op's arguments, by position, with no NaN among them."""
