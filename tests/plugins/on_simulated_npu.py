@@ -8,6 +8,7 @@ import torch_npu
 import vitops
 from tests.support.towers import GRIDS, assert_near, gradients, make_inputs, make_tower, run
 from vitops.testing import CASES
+from vitops.testing._attention_case import AttentionCase
 
 # Autograd has no worker thread for a device that is written in Python.
 torch.autograd.set_multithreading_enabled(False)
@@ -41,9 +42,11 @@ def check_the_cases():
         arguments = case.arguments(torch.bfloat16, "npu")
         if vitops.explain(getattr(torch.ops.vitops, case.op), *arguments).backend == "ascend":
             taken += 1
-        if not case.large or "segments" in case.name:
+        if not case.large:
             case.check(None, torch.bfloat16, "npu")
     assert taken > len(CASES) / 2
+    # The plugin hands its kernel 1,000 segments at a time.
+    AttentionCase("three batches", (2,) * 2500, heads=1, head_size=8).check("ascend", torch.bfloat16, "npu")
 
 
 check_the_tower()
