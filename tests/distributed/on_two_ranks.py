@@ -1,10 +1,14 @@
-"""Checks that test_two_ranks.py runs in each of two processes. Each prints its name once it has passed."""
+"""Checks that test_two_ranks.py runs in each of two processes. Each prints its name once it has passed.
+
+The ranks are forked once all is imported, so that they do not both spend seconds on that.
+"""
 
 import copy
 import sys
 from datetime import timedelta
 
 import torch
+import torch._inductor.compile_fx
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -19,9 +23,7 @@ from tests.support.towers import GRIDS, assert_near, loss_of, make_inputs, make_
 from vitops.testing._attention_case import AttentionCase
 from vitops.testing._rotary_case import RotaryCase
 
-RANK, STORE = int(sys.argv[1]), sys.argv[2]
-dist.init_process_group("gloo", f"file://{STORE}", timedelta(seconds=300), world_size=2, rank=RANK)
-MESH = init_device_mesh("cpu", (2,))
+STORE, *CHECKS = sys.argv[1:]
 
 
 def cases(heads, k_heads):
@@ -119,7 +121,15 @@ def the_docs():
     assert all(each.grad.full_tensor().any() for each in tower.merger.parameters())
 
 
-for name in sys.argv[3:]:
-    globals()[name]()
-    print(name, flush=True)
-dist.destroy_process_group()
+def main(rank):
+    global RANK, MESH
+    dist.init_process_group("gloo", f"file://{STORE}", timedelta(seconds=300), world_size=2, rank=rank)
+    RANK, MESH = rank, init_device_mesh("cpu", (2,))
+    for name in CHECKS:
+        globals()[name]()
+        print(f"{rank} {name}\n", end="", flush=True)  # in one write, since the ranks share the stream
+    dist.destroy_process_group()
+
+
+make_tower()  # imports its modules
+torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")

@@ -25,21 +25,10 @@ def test_two_ranks(tmp_path):
     environment = os.environ | {
         "PYTHONPATH": str(ROOT),
         "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
+        "OMP_NUM_THREADS": "1",  # OpenMP's threads would not survive the fork
         "CUDA_VISIBLE_DEVICES": "",
     }
-    logs = [tmp_path / f"rank{rank}.log" for rank in range(2)]
-    script = ROOT / "tests" / "distributed" / "on_two_ranks.py"
-    ranks = []
-    try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as output:
-                command = [sys.executable, script, str(rank), tmp_path / "store", *checks]
-                ranks.append(subprocess.Popen(command, env=environment, stdout=output, stderr=output))
-        statuses = [rank.wait(TIME_LIMIT) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    report = "\n".join(log.read_text() for log in logs)
-    assert statuses == [0, 0], report
-    assert [line for line in report.splitlines() if line in checks] == checks * 2
+    command = [sys.executable, ROOT / "tests" / "distributed" / "on_two_ranks.py", tmp_path / "store", *checks]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIME_LIMIT)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {f"{rank} {name}" for rank in range(2) for name in checks} <= set(result.stdout.splitlines())
