@@ -24,15 +24,21 @@ assert vitops.cli.main("opcheck --op rotary_attention --dtype float32".split()) 
 
 
 def output_of(*command, cwd, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    the_suites_own = "TRITON_INTERPRET", "COMPILER_PATH"
+    environment = {name: value for name, value in os.environ.items() if name not in the_suites_own} | variables
     return subprocess.check_output(command, cwd=cwd, env=environment, text=True)
 
 
-@pytest.fixture(scope="module")
-def wheel(source):
-    output_of(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # the sdist, and from that the wheel
-    (built,) = source.glob("dist/*.whl")
+def build(source, folder, **variables):
+    """The sdist, and from that the wheel."""
+    output_of(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, cwd=source, **variables)
+    (built,) = folder.glob("*.whl")
     return built
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    return build(source, tmp_path_factory.mktemp("dist"))
 
 
 def assert_serves(python, wheel, folder):
@@ -40,8 +46,9 @@ def assert_serves(python, wheel, folder):
     assert output_of(python, "-c", SCRIPT, cwd=folder, PYTHONPATH="site").startswith(f"{folder}/site/vitops/")
 
 
-def test_wheel(wheel, tmp_path):
+def test_wheel(source, tmp_path):
     """One test, so that parallel workers do not each build it."""
+    wheel = build(source, tmp_path / "dist", CXXFLAGS="-O0")  # every other test runs the optimised library
     assert wheel.name.endswith(f"-py3-none-{re.sub('[-.]', '_', sysconfig.get_platform())}.whl")
     files = ZipFile(wheel).namelist()
     assert {name.partition("/")[0] for name in files} == TOP_LEVEL
