@@ -16,6 +16,7 @@ import torch
 import vitops
 from tests.support.docs import PAGES, ROOT, blocks, run_samples, samples
 from tests.support.models import make_model, make_prompt
+from tests.support.towers import assert_near
 from vitops.cli import make_parser
 from vitops.kernels.choice import plugins
 
@@ -102,11 +103,33 @@ def test_int8_recipe(given):
 
 
 @torch.no_grad()
-def test_export_page(given):
+def test_export_page_and_its_example(given):
+    """One test, so that the model is exported once."""
     pytest.importorskip("onnxscript")
+    stock = copy.deepcopy(given["model"].model.visual)
     variables = run_samples("docs/export.md", **given)
     for features in (variables["features"], torch.from_numpy(variables["from_onnx"])):
         torch.testing.assert_close(features, given["expected"], rtol=1e-4, atol=1e-4)
+    assert_the_example_needs_no_torch(stock)
+
+
+def assert_the_example_needs_no_torch(stock):
+    import numpy
+    import skimage.data
+    from PIL import Image
+    from transformers import Qwen2VLImageProcessorPil
+
+    # In transformers 5.17, another processor's limits change the default.
+    processor = Qwen2VLImageProcessorPil(size={"shortest_edge": 56**2, "longest_edge": 1280 * 28**2})
+    photo = Image.fromarray(skimage.data.chelsea())
+    photo.save("photo.png")
+    features = processor(photo, return_tensors="pt")
+    expected = stock(features["pixel_values"], features["image_grid_thw"]).pooler_output
+    without_torch = "import runpy, sys; sys.modules.update(torch=None, vitops=None, transformers=None)"
+    script = f"{without_torch}; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    arguments = ROOT / "examples/onnx_photo.py", "tower.onnx", "photo.png", "features.npy"
+    subprocess.run([sys.executable, "-c", script, *arguments], check=True)
+    assert_near(torch.from_numpy(numpy.load("features.npy")), expected, 1e-4)
 
 
 @torch.no_grad()

@@ -76,6 +76,17 @@ def test_a_program_of_any_size(runtime, tmp_path):
             model(x, torch.tensor(offsets))
 
 
+def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("vitops.integrations.onnx.files._MAX_INNER_BYTES", 1000)
+    (tmp_path / "a[1].onnx.0123abcd.data").write_text("of the older file")
+    (tmp_path / "a[1].onnx.data").write_text("someone else's")
+    model, x = torch.nn.Linear(48, 48).eval(), torch.randn(3, 48)
+    vitops.export_onnx(torch.export.export(model, (x,)), tmp_path / "a[1].onnx")
+    assert len(list(tmp_path.iterdir())) == 3
+    assert not (tmp_path / "a[1].onnx.0123abcd.data").exists()
+    torch.testing.assert_close(*onnx_runtime(tmp_path / "a[1].onnx")(x).values(), model(x))
+
+
 def test_a_backward_op_is_refused(tmp_path):
     x, (cos, sin) = torch.randn(3, 2, 8), torch.randn(2, 3, 4)
     program = torch.export.export(Calls("rotary_backward", (x, None, cos, sin)), (x, cos, sin))

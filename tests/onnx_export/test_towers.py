@@ -1,6 +1,4 @@
 import functools
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -16,7 +14,6 @@ from tests.support.towers import (
     layout_of,
     make_inputs,
     make_tower,
-    run,
     stock_and_copy,
 )
 
@@ -26,7 +23,9 @@ def exported(tmp_path_factory):
     @functools.cache
     def export(name, dtype=torch.float32):
         path = tmp_path_factory.mktemp(name) / "tower.onnx"
-        vitops.export_onnx(make_tower(name).to(dtype), path)
+        tower = make_tower(name).to(dtype).train()
+        vitops.export_onnx(tower, path)
+        assert all(each.training for each in tower.modules())
         return path
 
     return export
@@ -114,21 +113,6 @@ def test_a_wrong_file_leaves_the_older_one(tmp_path, monkeypatch):
     assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {"tower.onnx": "older"}
 
 
-def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("vitops.integrations.onnx.files._MAX_INNER_BYTES", 1000)
-    (tmp_path / "a[1].onnx.0123abcd.data").write_text("of the older file")
-    (tmp_path / "a[1].onnx.data").write_text("someone else's")
-    tower = make_tower("qwen2_vl", depth=1).train()
-    vitops.export_onnx(tower, tmp_path / "a[1].onnx")
-    assert tower.training
-    assert len(list(tmp_path.iterdir())) == 3
-    assert not (tmp_path / "a[1].onnx.0123abcd.data").exists()
-    inputs = make_inputs(tower)
-    assert_near(
-        onnx_runtime(tmp_path / "a[1].onnx")(*inputs), stock_outputs(make_tower("qwen2_vl", depth=1), inputs), 1e-4
-    )
-
-
 def test_refusals(tmp_path):
     for tower, path, cause in (
         (make_tower().bfloat16(), tmp_path / "a.onnx", r"call \.float\(\) or \.half\(\)"),
@@ -140,25 +124,3 @@ def test_refusals(tmp_path):
             vitops.export_onnx(tower, path)
         assert "not patched" in vitops.describe(tower)
     assert not list(tmp_path.iterdir())
-
-
-def test_the_example_needs_no_torch(tmp_path):
-    import numpy
-    import skimage.data
-    from PIL import Image
-
-    from tests.support.models import make_model
-
-    # In transformers 5.17, another processor's limits change the default.
-    size = {"shortest_edge": 56**2, "longest_edge": 1280 * 28**2}
-    processor = pytest.importorskip("transformers").Qwen2VLImageProcessorPil(size=size)
-    model, photo = make_model(), Image.fromarray(skimage.data.chelsea())
-    photo.save(tmp_path / "photo.png")
-    features = processor(photo, return_tensors="pt")
-    expected = run(model.model.visual, (features["pixel_values"], features["image_grid_thw"])).pooler_output
-    vitops.export_onnx(model, tmp_path / "tower.onnx")
-    without_torch = "import runpy, sys; sys.modules.update(torch=None, vitops=None, transformers=None)"
-    script = f"{without_torch}; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
-    arguments = ROOT / "examples/onnx_photo.py", "tower.onnx", "photo.png", "features.npy"
-    subprocess.run([sys.executable, "-c", script, *arguments], check=True, cwd=tmp_path)
-    assert_near(torch.from_numpy(numpy.load(tmp_path / "features.npy")), expected, 1e-4)
