@@ -1,11 +1,10 @@
 """Optional packages that are there but do not work. Imports are remembered, so each has a process of its own."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
+
+from tests.support.fresh import output_of
 
 SCRIPT = """
 import sys, torch, vitops
@@ -41,15 +40,12 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("kind", BROKEN)
-def test_another_backend_serves_and_info_says_why(kind, tmp_path, request):
+def test_another_backend_serves_and_info_says_why(kind, tmp_path):
     files, *causes = BROKEN[kind]
     for name, text in files.items():
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(text)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "TRITON_INTERPRET": "1", "COLUMNS": "999"}
-    output = subprocess.check_output(
-        [sys.executable, "-c", SCRIPT], cwd=request.config.rootpath, env=environment, text=True
-    )
+    output = output_of(SCRIPT, path=[tmp_path], TRITON_INTERPRET="1", COLUMNS="999")
     for name, cause in zip(("flash_attn", "triton"), causes, strict=True):
         assert re.search(f"^backend '{name}' declines this call: .*{cause}", output, re.MULTILINE)
         assert re.search(f"^{name} +no .*{cause}", output, re.MULTILINE)

@@ -1,7 +1,6 @@
 """`vitops.compat` against flash-attn's own signatures and Python code, and against float64."""
 
 import inspect
-import subprocess
 import sys
 from unittest import mock
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 from tests.flash import libraries
-from tests.support.docs import ROOT
+from tests.support.fresh import output_of
 from tests.support.packs import DEVICE
 from vitops import compat
 from vitops.compat import _padding
@@ -183,7 +182,7 @@ def test_remote_code_runs_unedited(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(
         '{"model_type": "remote", "auto_map": {"AutoConfig": "remote.Config", "AutoModel": "remote.Model"}}'
     )
-    subprocess.run([sys.executable, "-c", LOAD_IT, tmp_path], check=True, cwd=ROOT)
+    output_of(LOAD_IT, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import subprocess
 import sys
 from unittest import mock
 
@@ -11,6 +10,7 @@ import torch
 
 from tests.flash import libraries
 from tests.support.docs import ROOT, samples
+from tests.support.fresh import output_of
 
 PAGE = "docs/migrating.md"
 INSTALL, *OP_SAMPLES = samples(PAGE)
@@ -65,4 +65,4 @@ def test_complex_frequencies():
 
 def test_install():
     check = "assert 'vitops' in flash_attn_varlen_func.__module__ or 'flash_attn_2_cuda' in __import__('sys').modules"
-    subprocess.run([sys.executable, "-c", INSTALL + check], cwd=ROOT, check=True)
+    output_of(INSTALL + check)

@@ -1,12 +1,10 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 import vitops
+from tests.support.fresh import output_of
 
 
 def count(function, *args, **kwargs):
@@ -48,4 +46,4 @@ with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
     vitops.varlen_attention(q, q, q, torch.tensor([0, 5, 8]))
 assert counter.get_total_flops() == 4352
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    output_of(script)

@@ -1,13 +1,11 @@
 """Autograd, autocast, function transforms and global settings."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch.autograd import forward_ad
 
 import vitops
+from tests.support.fresh import output_of
 from tests.support.packs import DEVICE, pack, tables
 
 OFFSETS = torch.tensor([0, 5, 7])  # one row of tail
@@ -122,4 +120,4 @@ assert vitops.testing.opcheck and vitops.testing.CASES
 assert new == {"vitops"}, new
 assert not torch.cuda.is_initialized() and "torch._dynamo" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    output_of(script)

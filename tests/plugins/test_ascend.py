@@ -1,6 +1,5 @@
 """The Ascend package, installed by pip, on a simulated PrivateUse1 device."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from tests.support.fresh import output_of
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -22,17 +23,11 @@ def installed(tmp_path_factory):
     return folder / "site"
 
 
-def python(*arguments, path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT])), "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="a PrivateUse1 device in Python needs torch 2.11")
 def test_on_a_simulated_npu(installed):
     pytest.importorskip("transformers")
-    assert "passed" in python(HERE / "on_simulated_npu.py", path=[installed, HERE / "simulated_npu"])
+    script = (HERE / "on_simulated_npu.py").read_text()
+    assert "passed" in output_of(script, path=[installed, HERE / "simulated_npu"], CUDA_VISIBLE_DEVICES="")
 
 
 def test_without_torch_npu(installed):
@@ -43,5 +38,5 @@ q = torch.ones(3, 1, 4)
 assert torch.equal(vitops.varlen_attention(q, q, q, torch.tensor([0, 3])), q)
 print(vitops.explain(vitops.varlen_attention, q, q, q, torch.tensor([0, 3])))
 """
-    explanation = python("-c", script, path=[installed])
+    explanation = output_of(script, path=[installed], CUDA_VISIBLE_DEVICES="")
     assert "ascend: its plugin vitops_ascend:register failed to load: ModuleNotFoundError" in explanation

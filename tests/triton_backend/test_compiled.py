@@ -1,14 +1,13 @@
 """The kernels compile for each GPU, through the real launchers, and the machine code is what we meant."""
 
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 import triton
 from torch.torch_version import TorchVersion
 
+from tests.support.fresh import worker
 from tools.survey_tiles import survey
 from tools.triton_compile import SHARED_MEMORY, compile_all, count_kernels
 from vitops.cli.tune.tiles import spelled
@@ -21,11 +20,8 @@ KERNELS = ["short_kernel", "long_kernel", "short_kernel", "grad_q_kernel", "grad
 @pytest.fixture(scope="module")
 def compiler(tmp_path_factory):
     """Calls a function in a process that has no TRITON_INTERPRET, and a cache of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patches:
-            patches.delenv("TRITON_INTERPRET", raising=False)
-            patches.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
-            pool.submit(int).result()
+    cache = str(tmp_path_factory.mktemp("triton"))
+    with worker(TRITON_INTERPRET=None, TRITON_CACHE_DIR=cache, TRITON_DISABLE_LINE_INFO="1") as pool:
         yield lambda function, *args, **options: pool.submit(function, *args, **options).result()
 
 

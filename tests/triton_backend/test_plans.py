@@ -1,12 +1,11 @@
 """A kept launch plan hands the driver what Triton's own path would."""
 
 import ctypes
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 
+from tests.support.fresh import worker
 from tools.stand_in_gpu import stand_in_gpu
 
 
@@ -34,9 +33,8 @@ def launches_seen():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the conformance cases replay plans on the real driver")
-def test_a_replay_has_the_new_addresses(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def test_a_replay_has_the_new_addresses():
+    with worker(TRITON_INTERPRET=None) as pool:
         _, replayed, planned = pool.submit(launches_seen).result()
     assert replayed == planned
     launches, plans, words = replayed

@@ -1,14 +1,12 @@
 """Which calls the backend takes, and what it does around a launch."""
 
-import os
-import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from tests.support.fresh import output_of
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
 from vitops.kernels.choice import registry
 from vitops.kernels.triton import attention, attention_backward, launch, rotary
@@ -31,8 +29,7 @@ def test_a_plain_cpu_call_does_not_import_triton():
         "import sys, torch, vitops; x = torch.ones(4, 1, 8); t = torch.ones(4, 4);"
         "vitops.rotary_attention(x, x, x, t, t, torch.tensor([0, 4])); assert 'triton' not in sys.modules"
     )
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    output_of(code, TRITON_INTERPRET=None)
 
 
 @interpreted
