@@ -39,6 +39,7 @@ def cuda(monkeypatch):
     for name, effect in behaviour.items():
         setattr(stand_in, name, mock.create_autospec(getattr(torch.cuda, name), side_effect=effect))
     monkeypatch.setattr(gpu, "torch", mock.Mock(wraps=torch, cuda=stand_in, int32=torch.int32))
+    monkeypatch.setattr(gpu.internals, "keep_gpu_busy", stand_in._sleep)
     # As on a GPU, the ops do not read the offsets back.
     monkeypatch.setattr("vitops.ops.attention.offsets_within", lambda *args: None)
     return state
