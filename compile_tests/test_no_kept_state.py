@@ -1,6 +1,7 @@
 """Nothing that one pass of a tower works out is trusted in another."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -46,24 +47,19 @@ def test_weights_are_freed_when_they_are_replaced(change):
     assert not any(each() is not None and not each().is_meta for each in weights)
 
 
-class Keeping(torch.overrides.TorchFunctionMode):
-    """It keeps each tensor of integers that an op is given. The tower cannot see it, as it would see a hook."""
-
-    def __init__(self):
-        self.kept = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.kept += [x for x in args if isinstance(x, torch.Tensor) and not x.is_floating_point()]
-        return function(*args, **kwargs or {})
-
-
 @torch.no_grad()
-def test_a_write_into_the_positions_and_offsets_of_a_pass_ends_with_it():
+def test_a_write_into_the_positions_and_offsets_of_a_pass_ends_with_it(monkeypatch):
     stock, tower = stock_and_copy()
+    source, given = sys.modules[type(tower).__module__], []
     vitops.patch(tower)
-    with Keeping() as mode:
-        run(tower, make_inputs(stock))
-    assert mode.kept
-    for x in mode.kept:
+    # The tower would notice a hook, and hand over nothing. It cannot notice this.
+    for name in ("get_vision_position_ids", "get_vision_window_index"):
+        own = getattr(source, name)
+        monkeypatch.setattr(
+            source, name, lambda *args, own=own, **kwargs: given.append(own(*args, **kwargs)) or given[-1]
+        )
+    run(tower, make_inputs(stock))
+    for x in torch.utils._pytree.tree_leaves(given):
         x.zero_()
+    assert len(given) == 2
     assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))

@@ -58,8 +58,9 @@ def test_a_patched_tower(monkeypatch):
 
     # Stock or patched, oneDNN keeps a GELU kernel for each of the last 1,024 token counts.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    # This is emptied when full, so each reading would find it filled to another level.
+    # These caches are bounded, and each reading would find them filled to another level.
     monkeypatch.setattr("vitops.kernels.choice.registry._MAX_KINDS", 1)
+    monkeypatch.setattr("vitops.integrations.transformers.layouts.grid._MAX_CACHED_PATCHES", 0)
     tower = vitops.patch(make_tower().cpu())
     assert bytes_left_by_a_layout(step) < 64
 

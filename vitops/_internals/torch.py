@@ -167,7 +167,8 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def inside_checkpoint_wrapper(module: nn.Module) -> nn.Module:
-    return getattr(module, "_checkpoint_wrapped_module", module)
+    # `getattr` with a default is slow on a module that lacks the name.
+    return vars(module).get("_modules", {}).get("_checkpoint_wrapped_module", module)  # type: ignore[no-any-return]
 
 
 # The checks and the commands.

@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from vitops._internals.private import Private
 
-_CAPTURING = "transformers.utils.output_capturing"
+_CAPTURING, COLLECTOR = "transformers.utils.output_capturing", "_active_collector"
 
 # transformers records hidden states and attentions by hooks, which find their pass's lists through this.
-collector = Private(f"{_CAPTURING}:_active_collector", "a block that holds its output hooks runs uncompiled")
+collector = Private(f"{_CAPTURING}:{COLLECTOR}", "a block that holds its output hooks runs uncompiled")
 install_output_hooks = Private(
     f"{_CAPTURING}:maybe_install_capturing_hooks",
     "output_hidden_states needs one uncompiled call before a whole tower is compiled",
@@ -36,25 +37,26 @@ def collector_if_loaded() -> Any:
 
 
 @contextmanager
-def collecting_by_thread(active: Any) -> Iterator[None]:
-    """While any thread compiles, transformers 5 has all threads share one set of lists, and so lose their outputs."""
-    if variable := getattr(active, "context_var", None):
-        active.set = variable.set
+def while_a_block_compiles() -> Iterator[None]:
+    """Show the trace of a block no lists, so that its output hooks are idle, and leave every other thread its own.
+
+    Dynamo cannot trace a context variable. And while any thread compiles, transformers 5 has all threads share one set
+    of lists, so that they lose their outputs.
+    """
+    active = collector_if_loaded()
+    if (variable := getattr(active, "context_var", None)) is None:
+        yield
+        return
+    active.set, active.get = variable.set, lambda: None if torch.compiler.is_dynamo_compiling() else variable.get()
     try:
         yield
     finally:
-        getattr(active, "__dict__", {}).pop("set", None)
-
-
-def hide_lists_from_a_trace(active: Any, is_hidden: bool) -> None:
-    """An idle output hook then reads an attribute, and not a context variable, which Dynamo cannot trace."""
-    if active is not None:
-        active.compiling, active.global_var = is_hidden, None
+        del active.set, active.get
 
 
 def records_more_than_hidden_states() -> bool:
     """Dynamo can trace this, unlike `is_recording`. It errs towards true."""
-    active = getattr(sys.modules.get(_CAPTURING), "_active_collector", None)
+    active = getattr(sys.modules.get(_CAPTURING), COLLECTOR, None)
     return active is None or any("hidden_states" not in name for name in active.get() or ())
 
 
@@ -76,8 +78,8 @@ def supports_sdpa(kind: type) -> bool | None:
     return getattr(kind, "_supports_sdpa", None)
 
 
-def is_offloaded(module: nn.Module) -> bool:
-    return bool(getattr(vars(module).get("_hf_hook"), "offload", False))
+def are_any_offloaded(modules: list[nn.Module]) -> bool:
+    return any(getattr(vars(each)["_hf_hook"], "offload", False) for each in modules if "_hf_hook" in each.__dict__)
 
 
 def checkpoint_function(block: nn.Module) -> Any:

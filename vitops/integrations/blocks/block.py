@@ -93,9 +93,10 @@ def obstacle_in(block: nn.Module) -> str | None:
         if torch_internals.has_global_hooks():
             return "there are global module hooks"
         inside = torch_internals.modules_inside(block)
-        if any(map(transformers_internals.is_offloaded, inside)):
+        if transformers_internals.are_any_offloaded(inside):
             return "its weights are offloaded"
-        hooks = torch_internals.hooks_of(*inside)
+        if not (hooks := torch_internals.hooks_of(*inside)):
+            return None
         if not all(map(transformers_internals.is_output_hook, hooks)):
             return "there are hooks inside it"
         return _RECORDED if any(map(transformers_internals.is_recording, hooks)) else None

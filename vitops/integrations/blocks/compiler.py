@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from vitops._internals import torch as internals
 from vitops._internals import transformers as transformers_internals
-from vitops._internals.transformers import collecting_by_thread
+from vitops._internals.transformers import while_a_block_compiles
 from vitops.integrations import overrides
 from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.inductor.backend import with_our_attention
@@ -48,7 +48,6 @@ class Compiler:
         function = FunctionType(_run_block.__code__.replace(co_name=f"run_block_{next(_serial)}"), globals())
         self._compile_and_run: Callable[..., Any] = torch.compile(function, **keywords)
         self._run_if_compiled = _without_compiling(function)
-        self._collector = transformers_internals.collector_if_loaded()
         self._failures: dict[Hashable, str] = {}
         # For each kind, this holds the sizes that have compiled, and the id of the block that first met each.
         self._sizes: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
@@ -61,7 +60,7 @@ class Compiler:
         self, block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, uncompiled: Callable[[], Any]
     ) -> tuple[Any, str | None]:
         """The block's output and, if that came from `uncompiled`, the cause."""
-        call = block, args, kwargs, self._collector
+        call = block, args, kwargs
         if (out := self._run_if_compiled(*call)) is not _NO_GRAPH:
             return out, None
         kind, size = _kind_and_size(block, args, kwargs)
@@ -76,7 +75,7 @@ class Compiler:
                     with (
                         _graphs_allowed(_MAX_GRAPHS),
                         _dynamic_sizes(args, kwargs),
-                        collecting_by_thread(self._collector),
+                        while_a_block_compiles(),
                     ):
                         out = self._compile_and_run(*call)
                 except Exception as error:
@@ -100,13 +99,10 @@ class Compiler:
         return size in self._sizes[kind] or kind not in self._kinds_with_too_many_sizes
 
 
-def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, collector: Any) -> Any:
+def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     if not torch.compiler.is_dynamo_compiling():  # No graph fits this call, or the user has turned compiling off.
         return _NO_GRAPH
-    transformers_internals.hide_lists_from_a_trace(collector, True)
-    out = type(block).forward(block, *args, **kwargs)
-    transformers_internals.hide_lists_from_a_trace(collector, False)
-    return out
+    return type(block).forward(block, *args, **kwargs)
 
 
 def _dynamic_sizes(args: tuple[Any, ...], kwargs: Arguments) -> Any:
@@ -164,7 +160,7 @@ def _guards_to_keep(users_filter: Callable[[Any], list[bool]] | None, guards: li
 
 def _is_needless(guard: Any) -> bool:
     # A block is compiled only while it holds no hooks but the output hooks of transformers, and those are idle.
-    if internals.FORWARD_HOOKS in guard.name:
+    if internals.FORWARD_HOOKS in guard.name or transformers_internals.COLLECTOR in guard.name:
         return True
     # On torch 2.9 and 2.11, Dynamo pins an instance's own `forward` by identity, so no two blocks would share a graph.
     # The guards on an override's function and arguments stay, and they are all that the graph depends on.

@@ -32,7 +32,19 @@ def backend(
         settings[_PASS] = internals.passes_in_turn(users_pass, _Pass())
     if _ANY_ROW_COUNT in internals.list_options.or_else(list)():
         settings.setdefault(_ANY_ROW_COUNT, True)  # Without it, training on a GPU compiles again at 4,096 patches.
+    # Guards have checked the inputs, and our ops are held to their fakes by tests. Other libraries' ops may not be.
+    if not any(_is_from_another_library(node.target) for each in graph.modules() for node in _nodes(each)):
+        settings.setdefault("size_asserts", False)
     return internals.inductor(graph, inputs, config_patches=settings)  # type: ignore[no-any-return]
+
+
+def _nodes(module: Any) -> Any:
+    return module.graph.nodes if isinstance(module, GraphModule) else ()
+
+
+def _is_from_another_library(target: Any) -> bool:
+    home = getattr(target, "__module__", None) or ""
+    return home.startswith("torch._ops.") and not home.endswith((".aten", "vitops", ".higher_order"))
 
 
 def with_our_attention(name: Any, mode: str | None, options: dict[str, Any]) -> Any:

@@ -25,8 +25,8 @@ KEYWORDS = (*NOT_IN_OUR_OPS, "dropout", "is_causal", "scaling", "sliding_window"
 
 
 def why_keywords_matter(given: Arguments, names: tuple[str, ...] = KEYWORDS, but: tuple[str, ...] = ()) -> str | None:
-    for name in names:
-        if name in given and name not in but and is_set(given[name]):
+    for name, value in given.items():
+        if name in names and name not in but and is_set(value):
             return f"it was given {name}"
     return None
 

@@ -75,5 +75,9 @@ def has_foreign_hooks(*modules: nn.Module) -> bool:
 
 def are_unobserved(*modules: nn.Module) -> bool:
     """Whether no code of a user's can see or change what these modules are given and return."""
-    is_hooked = has_foreign_hooks(*modules) or any(internals.BENEATH_DEVICE_HOOK in vars(each) for each in modules)
-    return not is_hooked and all(map(has_stock_forward, modules))
+    are_stock = all(map(is_library_code, {type(each).forward for each in modules}))
+    replaced = [each for each in modules if "forward" in each.__dict__ and not overrides.is_ours(each.forward)]
+    is_replaced = any(
+        internals.BENEATH_DEVICE_HOOK in vars(each) or overrides.has_foreign_forward(each) for each in replaced
+    )
+    return are_stock and not is_replaced and not has_foreign_hooks(*modules)

@@ -30,8 +30,13 @@ class Watch:
     def is_route_unobserved(self) -> bool:
         """Whether only library code stands between the tower's `forward` and our attention."""
         try:
-            outside, attending = [self._tower.get_submodule(path) for path in self._route], self._attention_modules()
-            inside = [each for wrapper in self._layers() for each in self._down_to_attention(wrapper)]
+            outside, attending = [self._tower.get_submodule(path) for path in self._route], []
+            inside: list[nn.Module] = []
+            for wrapper in self._layers():
+                block = torch_internals.inside_checkpoint_wrapper(wrapper)
+                attention = getattr(block, self._attention.name, None)
+                attending += [] if attention is None else [attention]
+                inside += wrapper.modules() if attention is None else {wrapper, block, attention}
             if torch_internals.has_global_hooks() or not all(map(overrides.state_of, attending)):
                 return False
             is_plain = inspection.are_unobserved(*outside, *inside) and all(map(inspection.has_stock_methods, outside))
@@ -74,10 +79,3 @@ class Watch:
     def _attention_modules(self) -> list[Any]:
         blocks = map(torch_internals.inside_checkpoint_wrapper, self._layers())
         return [each for block in blocks if (each := getattr(block, self._attention.name, None)) is not None]
-
-    def _down_to_attention(self, wrapper: nn.Module) -> list[nn.Module]:
-        block = torch_internals.inside_checkpoint_wrapper(wrapper)
-        attention = getattr(block, self._attention.name, None)
-        if attention is None:
-            return list(wrapper.modules())
-        return [block, attention] if block is wrapper else [wrapper, block, attention]

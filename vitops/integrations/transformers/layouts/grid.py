@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
-from vitops.integrations.arguments import Arguments
+from vitops.integrations.arguments import Arguments, map_tensors
+from vitops.integrations.tracing import dispatch_modes, in_func_transform, is_readable
 from vitops.integrations.transformers.graphs import BUCKETS
 from vitops.integrations.transformers.layouts.dummy_image import filled, with_dummy_image, without_dummy_image
 from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, Size, patch_shape
@@ -25,6 +28,7 @@ _OFFSETS = ("cu_seqlens",)
 _WINDOWS = ("window_index", "cu_window_seqlens")
 _TAPS = ("interp_indices", "interp_weights")
 
+_MAX_CACHED_PATCHES = 8192
 # This counts real and blank images. Up to this many segments, a flash kernel needs no bound on their lengths.
 _BUCKET_IMAGES = FEW_SEGMENTS
 
@@ -157,22 +161,33 @@ class Grid(Layout):
 
     def _bookkeeping(self, tower: Any, grid_thw: Tensor, patches: int, groups: list[tuple[str, ...]]) -> Arguments:
         """The tower's keywords. Empty segments pad the offsets to a length that follows from the count of patches."""
-        ops, merge_size = torch.ops.vitops, self._merge_size(tower)
-        grid, tensors = (grid_thw, patches, merge_size), {}
+        run, tensors = partial(_grid_op, grid_thw, patches, merge_size := self._merge_size(tower)), {}
         if _POSITIONS in groups:
-            positions = ops.grid_positions(*grid)
+            positions = run("grid_positions")
             tensors["position_ids"] = positions if self.clips and tower.include_temporal else positions[:, 1:]
         if _OFFSETS in groups:
-            tensors["cu_seqlens"] = ops.grid_cu_seqlens(*grid, not (self.clips and tower.merge_temporal))
+            tensors["cu_seqlens"] = run("grid_cu_seqlens", not (self.clips and tower.merge_temporal))
         if _WINDOWS in groups:
             window_size = tower.window_size // merge_size // tower.patch_size
-            tensors["window_index"], tensors["cu_window_seqlens"] = ops.grid_windows(*grid, window_size)
+            tensors["window_index"], tensors["cu_window_seqlens"] = run("grid_windows", window_size)
         if _TAPS in groups:
             table = getattr(tower, self.position_table) if self.position_table else tower
-            tensors["interp_indices"], tensors["interp_weights"] = ops.grid_interpolation(
-                *grid, table.num_grid_per_side, table.interpolation_mode, table.interpolation_align_corners
-            )
+            how = table.num_grid_per_side, table.interpolation_mode, table.interpolation_align_corners
+            tensors["interp_indices"], tensors["interp_weights"] = run("grid_interpolation", *how)
         return tensors
+
+
+def _grid_op(grid_thw: Tensor, patches: int, merge_size: int, name: str, *options: Any) -> Any:
+    """Beside a small input these ops take a good part of the time, so a caller gets copies of cached results."""
+    is_watched = not is_readable(grid_thw) or has_torch_function((grid_thw,)) or dispatch_modes() or in_func_transform()
+    if is_watched or not grid_thw.is_cpu or not isinstance(patches, int) or patches > _MAX_CACHED_PATCHES:
+        return getattr(torch.ops.vitops, name)(grid_thw, patches, merge_size, *options)
+    return map_tensors(Tensor.clone, _cached(name, tuple(grid_thw.flatten().tolist()), patches, merge_size, *options))
+
+
+@lru_cache(48)
+def _cached(name: str, grid: tuple[int, ...], *arguments: Any) -> Any:
+    return getattr(torch.ops.vitops, name)(torch.tensor(grid, dtype=torch.int64).view(-1, 3), *arguments)
 
 
 class _Exported(Exported):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from vitops.integrations.arguments import Arguments, bind
 from vitops.integrations.notices import Notices
@@ -43,7 +44,7 @@ class Attention:
 
     def why_not_plain(self, module: Any, arguments: Arguments) -> str | None:
         """What would make this call more than attention within segments. A block's or a tower's arguments will do."""
-        dropout = getattr(module, "attention_dropout", getattr(module, "dropout", 0.0))
+        dropout = module.attention_dropout if hasattr(module, "attention_dropout") else getattr(module, "dropout", 0.0)
         if dropout and module.training:  # In this order, `train()` compiles nothing anew.
             return implementations.NO_DROPOUT
         if self.is_batched and module.is_causal:
@@ -95,6 +96,8 @@ def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:
         return type(module).forward(module, *args, **kwargs)
     states, mark = arguments[patched.names[0]], mark_among(arguments.get("max_seqlen"))
     if attention.rotating and isinstance(mark, Vouched) and mark.is_plain:
+        for table in arguments["position_embeddings"]:
+            guard_scalar(table.shape[1])  # As a symbol, the width would cost a dozen guards in every call.
         return _fused(module, attention, states, arguments)
     # Given no bound on the lengths, the module would read one from the offsets.
     needs_bound = "max_seqlen" in patched.names and arguments.get("max_seqlen") is None
