@@ -86,5 +86,5 @@ def test_the_private_ops_pass_opcheck():
     padded, bias = torch.arange(9) < torch.tensor([9, 4]).view(2, 1, 1, 1), noise(9, 9)
     for mask in (padded, bias):
         torch.library.opcheck(torch.ops._vitops.attention.default, (q, k, v, mask, False, 0.5))
-    x, weight = noise(40, 256).requires_grad_(), noise(256, 256).requires_grad_()
+    x, weight = noise(40, 256), noise(256, 256)
     torch.library.opcheck(torch.ops._vitops.linear.default, (x, weight, weight[0], False), atol=1e-3, rtol=1e-4)

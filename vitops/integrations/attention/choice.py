@@ -9,10 +9,11 @@ from vitops.integrations.tracing import in_func_transform
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import defers
 
-# Below these, SDPA is done before we have made up for our time in Python. They were measured on one Zen 5 core.
+# Below these, SDPA is done before we have made up for our time in Python. They were measured on one Zen 5 core,
+# with AVX-512 and capped at AVX2.
 _FEW_QUERIES = 16
-UNMASKED, PADDED, PATTERNED = 1 << 21, 1 << 23, 1 << 26  # These count the multiplications in q times k.
-FOR_EACH_ROW_WITH_STRAYS = 1 << 23
+UNMASKED, PADDED, PATTERNED = 1 << 22, 1 << 25, 1 << 26  # These count the multiplications in q times k.
+FOR_EACH_ROW_WITH_STRAYS = 1 << 25
 
 
 def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:

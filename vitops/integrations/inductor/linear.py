@@ -12,7 +12,9 @@ from vitops.integrations.inductor.nodes import aten, call, on_cpu, replace, valu
 from vitops.kernels.cpu import onednn
 
 # With fewer rows, to convert the weights takes longer than the faster product saves. See docs/performance.md.
-_ROWS_TO_WIDEN = 8
+_ROWS_TO_WIDEN = 12
+# bfloat16 goes to oneDNN either way. Our op only saves a pass for the bias, which pays from this many rows.
+_ROWS_FOR_BFLOAT16 = 32
 
 # Inductor would lower oneDNN's own op only for weights that are constants.
 _library = torch.library.Library("_vitops", "FRAGMENT")
@@ -28,21 +30,9 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool) -
     return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype).contiguous()
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, ctx.in_float32 = inputs
-    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
-
-
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight = ctx.saved_tensors
-    grad_x = None if weight is None else linear_op(grad, weight.T, None, ctx.in_float32)
-    grad_weight = None if x is None else linear_op(grad.T, x.T, None, ctx.in_float32)
-    return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, None
-
-
-linear_op = torch.ops._vitops.linear.default
+# The op has no autograd kernel, which would cost each call of it in Inductor's code some microseconds.
 _library.impl("linear", _product, "CPU")
-torch.library.register_autograd(linear_op, _gradients, setup_context=_save, lib=_library)
+linear_op = torch.ops._vitops.linear.default
 
 
 @torch.library.register_fake("_vitops::linear", lib=_library)
@@ -58,7 +48,8 @@ def to_our_op(graph: Graph, widened: list[torch.dtype], for_onednn: list[torch.d
         if dtype in widened:
             gains = not is_known(rows < _ROWS_TO_WIDEN) and not is_known(rows * inner * columns < onednn.MIN_MULTIPLIES)
         else:
-            gains = dtype in for_onednn and _suits_onednn(rows, inner, columns)
+            is_short = dtype == torch.bfloat16 and is_known(rows < _ROWS_FOR_BFLOAT16)
+            gains = dtype in for_onednn and not is_short and _suits_onednn(rows, inner, columns)
         if gains and not node.kwargs and all(value(each).shape == value(right).shape[1:] for each in bias):
             operands = left, call(graph, aten.permute.default, right, [1, 0]), *(bias or [None])
             replace(node, call(graph, linear_op, *operands, dtype in widened))

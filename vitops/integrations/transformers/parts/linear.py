@@ -66,5 +66,22 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_dense = all(each.layout == torch.strided and not each.is_nested for each in given)
     if not is_dense or weight.numel() < onednn.MIN_WEIGHTS or x.shape[-1:] != weight.shape[1:]:
         return F.linear(x, weight, bias)
-    out: Tensor = linear_op(x.reshape(-1, x.shape[-1]), weight, bias, False)
+    out: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
     return out.view(*x.shape[:-1], weight.shape[0])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        return linear_op(x, weight, bias, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad_x = None if weight is None else _linear(grad, weight.T, None)
+        return (
+            grad_x,
+            None if x is None else _linear(grad.T, x.T, None),
+            grad.sum(0) if ctx.needs_input_grad[2] else None,
+        )
