@@ -44,8 +44,11 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
     is_grouped = query.shape[1] != key.shape[1]
-    out = call.attention(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
-    return call.with_sdpa_strides(out, query)
+    # This comes first, since a small call feels each microsecond.
+    function = F.scaled_dot_product_attention if choice.is_sdpa_faster(query, key, choice.UNMASKED) else call.attention
+    out = function(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
+    is_like_query = out.stride() == query.stride() and out.shape == query.shape and query.stride(3) == 1
+    return out if is_like_query else call.with_sdpa_strides(out, query)
 
 
 def _backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:

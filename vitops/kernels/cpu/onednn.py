@@ -8,7 +8,7 @@ from vitops._internals import torch as internals
 
 # oneDNN takes some 20 microseconds to start a product, which a thinner layer, or a smaller product, would not win back.
 MIN_WEIGHTS = 256 * 256
-MIN_MULTIPLIES = 1 << 21
+MIN_MULTIPLIES = 1 << 20
 _INT8_ROWS = 768
 
 
