@@ -6,13 +6,14 @@ PINS ?=
 PYTHON := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
 KERNEL_SOURCES := $(shell find vitops -name '*.cpp' -o -name '*.h')
+EVERY_ENCODER := compile_tests/test_every_encoder.py
 WORKERS ?= 2
 # For each property-based test, in its long form.
 EXAMPLES ?= 500
 # pip compiles no bytecode, since most of it is never imported. Without any, each process would take seconds to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-families test-trained test-properties test-package test-docs
+.PHONY: demo test lint test-families test-encoders test-trained test-properties test-package test-docs
 
 demo: $(INSTALLED)
 	$(PYTHON) -m vitops demo
@@ -28,7 +29,10 @@ lint: $(INSTALLED)
 
 # Every family under Inductor, `vitops.compile`, `vitops.export` and AOTInductor, and training under Inductor.
 test-families: $(INSTALLED)
-	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests tests/interface
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests tests/interface --ignore $(EVERY_ENCODER)
+
+test-encoders: $(INSTALLED)
+	$(PYTHON) -m pytest -q -s $(EVERY_ENCODER)
 
 # Downloads granite-docling, DINOv2-small, two ViTs and MiniLM, about 1.1 GB.
 test-trained: $(INSTALLED) peers

@@ -23,13 +23,13 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="vitops-inductor-")
         os.environ["VITOPS_CACHE"] = f"{cache}/vitops"  # nor may a tuning file of this machine steer the tests
-        if gold := shutil.which("ld.gold"):  # it links each of Inductor's kernels to libtorch in half of ld's time
+        if gold := shutil.which("ld.gold"):  # It links each of Inductor's kernels to libtorch in half of ld's time.
             os.symlink(gold, f"{cache}/ld")
             os.environ.setdefault("COMPILER_PATH", cache)
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     else:
         torch.set_num_threads(1)
-        os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, since each core has a worker
+        os.environ["OMP_NUM_THREADS"] = "1"  # This is for the processes that tests start, since each core has a worker.
 
 
 def pytest_collection_finish():

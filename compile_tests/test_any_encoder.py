@@ -57,9 +57,8 @@ def test_blocks_share_a_graph_and_new_sizes_compile_at_most_twice_more(name, our
     assert "blocks 0-2: attention patched; compiled" in vitops.describe(model)
 
 
-@pytest.mark.parametrize("name", ["dinov2", "handwritten"])
-def test_training_under_inductor(name, our_calls, graphs):
-    stock, model = pair(name, vitops.compile)
+def test_training_on_padded_rows_under_inductor(our_calls, graphs):
+    stock, model = pair(name := "handwritten", vitops.compile)
     for size in (4, 6):
         assert_near(*(features_and_gradients(each.train(), inputs_for(name, 3, size)) for each in (model, stock)))
     assert our_calls

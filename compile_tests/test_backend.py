@@ -1,7 +1,5 @@
 """`torch.compile(backend="vitops")`."""
 
-import subprocess
-import sys
 from importlib.metadata import entry_points
 
 import pytest
@@ -12,6 +10,7 @@ from torch._inductor.utils import run_and_get_code
 import vitops
 from tests.support.any_model import small_model
 from tests.support.encoders import noise
+from tests.support.fresh import output_of
 from tests.support.towers import DEVICE, assert_near
 from vitops.integrations.inductor.backend import backend
 from vitops.kernels.cpu import products
@@ -33,7 +32,7 @@ assert not vitops.kernels.cpu.defers.leads_sdpa(x.dtype) or vitops.explain(compi
 def test_it_is_found_with_no_import():
     if not entry_points(group="torch_dynamo_backends", name="vitops"):
         pytest.skip("vitops is not installed")
-    subprocess.run([sys.executable, "-c", WITH_NO_IMPORT], check=True)
+    output_of(WITH_NO_IMPORT)
 
 
 @pytest.mark.usefixtures("small_calls_reach_our_op")
@@ -49,7 +48,7 @@ def test_a_decoder_on_a_padded_batch(our_calls, graphs):
 
 
 @torch.no_grad()
-def test_what_is_known_to_be_small_stays_as_inductor_has_it(monkeypatch):
+def test_bfloat16_is_widened_but_not_for_a_decoding_step(monkeypatch):
     monkeypatch.setattr(products, "dtypes_slower_than_float32", lambda: [torch.bfloat16])
 
     def step(x, weight, keys):
@@ -57,7 +56,10 @@ def test_what_is_known_to_be_small_stays_as_inductor_has_it(monkeypatch):
 
     weight, keys = noise(2048, 2048).bfloat16(), noise(1, 1, 9, 2048).bfloat16()
     for rows in (1, 15):
-        _, (code,) = run_and_get_code(torch.compile(step, backend=backend, dynamic=False), weight[:rows], weight, keys)
+        inputs = weight[:rows] / 512, weight, keys
+        out, (code,) = run_and_get_code(torch.compile(step, backend=backend, dynamic=False), *inputs)
+        exact = step(*(x.double() for x in inputs))
+        assert (out - exact).norm() <= 2 * (step(*inputs) - exact).norm()
         assert "_vitops.attention" not in code
         assert ("_vitops.linear" in code) == (rows > 1)
 

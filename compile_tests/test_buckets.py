@@ -148,7 +148,8 @@ def test_hidden_states(name):
 
 
 def test_what_runs_uncaptured(replays):
-    stock, tower = captured()
+    stock, tower = stock_and_copy()
+    vitops.compile(tower, backend="eager", mode="reduce-overhead")
     inputs = make_inputs(stock)
     for context in (torch.enable_grad(), torch.autocast(DEVICE), vitops.use_backend("sdpa")):
         with context:

@@ -2,11 +2,9 @@
 
 import copy
 import pickle
-import re
 
 import pytest
 import torch
-from torch._inductor.utils import run_and_get_code
 
 import vitops
 from tests.support.towers import (
@@ -23,12 +21,13 @@ from tests.support.towers import (
     run,
     stock_and_copy,
 )
+from vitops.kernels.known_offsets import known
 
 LARGE = [(1, 40, 30)]  # past the sizes at which Inductor changes how it sums
 
 
 @pytest.mark.parametrize("name", every_family())
-def test_compiles_once(name, graphs):
+def test_compiles_once(name, graphs, our_calls):
     stock, tower = stock_and_copy(name)
     compiled = vitops.compile(tower)
     with torch.no_grad():
@@ -36,6 +35,9 @@ def test_compiles_once(name, graphs):
             inputs = make_inputs(stock, grid)
             assert_near(run(compiled, inputs), run(stock, inputs))
             assert graphs() <= 1  # a single token runs uncompiled
+        # What the host knows of the offsets reaches the kernel through Inductor's code.
+        assert all(known(call.cu_seqlens).values == call.cu_seqlens.unique().tolist() for call in our_calls)
+        assert our_calls
         if name in GRID_NAMES:
             assert run(compiled, make_inputs(stock, [])).last_hidden_state.numel() == 0
     assert graphs() == 1
@@ -51,30 +53,13 @@ def test_each_layout_traces_once_and_trains(name, graphs):
     assert graphs() == 1
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
-def test_training_compiles_once(name, graphs):
-    stock, tower = stock_and_copy(name)
+def test_training_on_tiles_compiles_once(graphs):
+    stock, tower = stock_and_copy("idefics3")
     compiled = vitops.compile(tower.train())
     for grid in [GRIDS[0], GRIDS[3], LARGE]:
         inputs = make_inputs(stock, grid)
         assert_near(gradients(compiled, inputs), gradients(stock, inputs))
     assert graphs() == 1
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="only CPU products are widened")
-@torch.no_grad()
-def test_bfloat16_products_on_a_processor_without_them(monkeypatch):
-    monkeypatch.setattr("vitops.kernels.cpu.products.dtypes_slower_than_float32", lambda: [torch.bfloat16])
-    stock, tower = stock_and_copy()
-    for parameter in (*stock.parameters(), *tower.parameters()):
-        parameter.data = parameter.data.bfloat16()
-    inputs = make_inputs(stock)
-    outputs, (code,) = run_and_get_code(run, vitops.compile(tower), inputs)
-    assert re.search(r"_vitops\.linear\.default\(.*, True\)", code)
-    assert outputs.pooler_output.dtype == torch.bfloat16
-    stock_output = run(stock, inputs).pooler_output
-    exact = run(stock.double(), inputs).pooler_output
-    assert (outputs.pooler_output - exact).norm() <= 2 * (stock_output - exact).norm()
 
 
 def test_depth_mode_and_stray_keywords_add_no_graph(graphs):

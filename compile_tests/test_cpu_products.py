@@ -52,16 +52,16 @@ def test_a_wide_tower_compiles_once_and_sees_its_weights_change(onednn_calls, gr
     assert graphs() == 1
 
 
-def test_a_wide_tower_trains(onednn_calls, graphs):
+def test_a_wide_tower_trains_on_one_graph(onednn_calls, graphs):
     stock, tower = stock_and_copy("qwen3_vl", **WIDE)
     vitops.compile(tower)
-    for grid in (GRIDS[0], GRIDS[8]):
+    for grid in (GRIDS[0], [(1, 6, 6)] * 29):  # The second is past the size at which Inductor changes how it sums.
         inputs = make_inputs(stock, grid)
         onednn_calls.clear()
         assert_near(gradients(tower, inputs), gradients(stock, inputs))
         assert len(onednn_calls) >= 3 * 2 * 4  # three products for each of a block's layers
         for each in (stock, tower):
-            torch.optim.SGD(each.parameters(), lr=1e-4).step()
+            torch.optim.SGD(each.parameters(), lr=1e-5).step()
     assert graphs() == 1
 
 

@@ -1,13 +1,10 @@
 """`vitops.export`, through a file and into a new process."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 import vitops
+from tests.support.fresh import output_of
 from tests.support.towers import (
     GRIDS,
     WHOLE_NAMES,
@@ -58,7 +55,7 @@ def test_saved_program_takes_any_grid(name, tmp_path):
     torch.export.save(vitops.export(tower), tmp_path / "tower.pt2")
     inputs = all_inputs(stock)
     torch.save(inputs, tmp_path / "inputs.pt")
-    subprocess.run([sys.executable, "-c", LOAD_AND_RUN, tmp_path], check=True, cwd=Path(__file__).parents[1])
+    output_of(LOAD_AND_RUN, tmp_path)
     check_outputs(stock, inputs, torch.load(tmp_path / "outputs.pt"))
 
 
@@ -100,9 +97,15 @@ class GivesItsOwn(torch.nn.Module):
         return self.tower(pixels, grid_thw=grid_thw, **{self.name: own}).last_hidden_state
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("keyword", ["position_ids", "cu_seqlens"])
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "glm4v"])
+@pytest.mark.parametrize(
+    ("name", "keyword", "strict"),
+    [
+        ("qwen2_5_vl", "position_ids", True),
+        ("qwen2_5_vl", "cu_seqlens", False),
+        ("glm4v", "position_ids", False),
+        ("glm4v", "cu_seqlens", True),
+    ],
+)
 def test_a_module_that_passes_its_own_bookkeeping(name, keyword, strict):
     stock, tower = stock_and_copy(name)
     pixels, grid_thw = make_inputs(stock)

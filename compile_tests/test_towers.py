@@ -43,20 +43,41 @@ def test_the_stock_tower_fails():
         run(torch.compile(tower, fullgraph=True, dynamic=True, backend="eager"), make_inputs(tower))
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl"]), indirect=True)
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=[]), indirect=True)
 def test_inductor(name, graphs):
     check_every_grid(*compiled_pair(name), graphs)
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES), indirect=True)
+def test_inductor_on_several_images(graphs):
+    """The graphs for sizes of 0 and 1 hold the same ops, and the test of an unlucky order runs those."""
+    check_every_grid(*compiled_pair(), graphs, [GRIDS[5], GRIDS[2], GRIDS[7], GRIDS[8]])
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen3_vl", "idefics3"]), indirect=True)
 def test_traces(name, graphs):
     check_every_grid(*compiled_pair(name, "eager"), graphs)
 
 
-def test_graph_count_in_an_unlucky_order(graphs):
-    """Three rows of three, then as many patches as a patch has values, and a count past Inductor's chunk sizes."""
+@torch.no_grad()
+def test_an_unlucky_order_then_other_backends_and_bad_grids(graphs):
+    """These share a test, since each would need the same graphs."""
     stock, compiled = compiled_pair(backend="aot_eager")
+    # Three rows of three, then as many patches as a patch has values, and a count past Inductor's chunk sizes.
     check_every_grid(stock, compiled, graphs, [GRIDS[2], [(1, 4, 6)], *GRIDS, [(1, 40, 30)]])
+
+    count, inputs = graphs(), make_inputs(stock)
+    for backend in ("reference", "sdpa", vitops.explain(run, compiled, inputs).backend):
+        with vitops.use_backend(backend):
+            assert_near(run(compiled, inputs), run(stock, inputs))
+            assert vitops.explain(run, compiled, inputs).backend == backend
+    assert graphs() == count
+
+    assert run(compiled, make_inputs(stock, [])).pooler_output.shape == (0, 32)
+    bad_grids = ([[1, 4, 4]], 20), ([[1, 0, 4]], 20), ([[1, 5, 4]], 20), ([[1, 3, 3]], 9)
+    for grid, patches in () if torch.cuda.is_available() else bad_grids:  # On a GPU these fail an assertion there.
+        with pytest.raises(ValueError, match="grid_thw"):
+            compiled(inputs[0][:patches].clone(), torch.tensor(grid))
 
 
 @pytest.mark.slow
@@ -74,25 +95,3 @@ def test_hidden_states_on_the_first_call():
         outputs = run(compiled, inputs, output_hidden_states=True)
         assert_near(outputs, run(stock, inputs, output_hidden_states=True))
     assert len(outputs.hidden_states) == 3
-
-
-def test_backend_changes_with_no_recompile(graphs):
-    stock, compiled = compiled_pair(backend="aot_eager")
-    inputs = make_inputs(stock)
-    with torch.no_grad():
-        for backend in ("reference", "sdpa", vitops.explain(run, compiled, inputs).backend):
-            with vitops.use_backend(backend):
-                assert_near(run(compiled, inputs), run(stock, inputs))
-                assert vitops.explain(run, compiled, inputs).backend == backend
-    assert graphs() == 1
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU a bad grid is a device-side assertion")
-def test_bad_grids_and_no_images():
-    stock, compiled = compiled_pair(backend="aot_eager")
-    pixels, _ = make_inputs(stock)
-    with torch.no_grad():
-        for grid, patches in (([[1, 4, 4]], 20), ([[1, 0, 4]], 20), ([[1, 5, 4]], 20), ([[1, 3, 3]], 9)):
-            with pytest.raises(ValueError, match="grid_thw"):
-                compiled(pixels[:patches].clone(), torch.tensor(grid))
-        assert run(compiled, make_inputs(stock, [])).pooler_output.shape == (0, 32)

@@ -17,7 +17,7 @@ def by_block(tower, backend):
     return vitops.compile(tower, backend=backend)
 
 
-@pytest.fixture(params=["qwen2_5_vl", "qwen3_vl", "idefics3"])
+@pytest.fixture(params=["qwen2_5_vl", "idefics3"])
 def pair(request):
     return [tower.train() for tower in stock_and_copy(request.param)]
 

@@ -57,6 +57,7 @@ def given(monkeypatch, tmp_path):
     """The variables that the pages on models take, and the stock tower's features as `expected`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    monkeypatch.setattr("vitops._internals.torch.inductor", lambda graph, inputs, **_: graph)
     model, prompt = make_model(), make_prompt()
     pixels, grid_thw = prompt["pixel_values"], prompt["image_grid_thw"]
     expected = model.model.visual(pixels, grid_thw).pooler_output.detach()
@@ -76,9 +77,11 @@ def features_of(given):
 
 @torch.no_grad()
 def test_compile_page(given):
-    assert len(samples("docs/compile.md")) == 4  # the other two are below
+    assert len(samples("docs/compile.md")) == 5  # The other two are below.
     tokens = given["model"].generate(**given["prompt"], max_new_tokens=4)
     assert torch.equal(run_sample("generate", given)["tokens"], tokens)
+    states = given["model"].model.language_model(given["prompt"]["input_ids"]).last_hidden_state
+    torch.testing.assert_close(run_sample('backend="vitops"', given)["states"], states)
     torch.testing.assert_close(run_sample("fullgraph", given)["features"], given["expected"], rtol=1e-4, atol=1e-4)
 
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import vitops
 from tests.flash import libraries
 from tests.flash.strict_kernel import StrictKernel
-from tests.support.towers import ONE_OF_EACH_KIND, assert_near, gradients, make_inputs, run, stock_and_copy
+from tests.support.towers import assert_near, gradients, make_inputs, stock_and_copy
 from vitops.cli.check import tower_calls
 from vitops.kernels import reference
 from vitops.kernels.calls import AttentionBackwardCall, RotaryAttentionCall
@@ -135,8 +135,8 @@ def test_a_deterministic_backward_that_would_raise_is_declined(gpu, monkeypatch,
     assert "no deterministic backward" in registry.why_unable(registry.find("flash_attn"), call)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
-@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3"])
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_kernels_get_tight_offsets_that_the_host_knows(own_registry, name, backend):
     calls = []
     kernels = {
@@ -147,12 +147,8 @@ def test_kernels_get_tight_offsets_that_the_host_knows(own_registry, name, backe
     stock, tower = stock_and_copy(name)
     vitops.compile(tower, backend=backend) if backend else vitops.patch(tower)
     inputs = make_inputs(stock)
-    if backend == "inductor":
-        with torch.no_grad():
-            assert_near(run(tower, inputs), run(stock, inputs))
-    else:
-        assert_near(gradients(tower, inputs), gradients(stock, inputs))
-    assert len(calls) == (2 if backend == "inductor" else 4)
+    assert_near(gradients(tower, inputs), gradients(stock, inputs))
+    assert len(calls) == 4
     for call in calls:
         assert known(call.cu_seqlens).values == call.cu_seqlens.unique().tolist()
         assert call.max_seqlen == (max(call.lengths) if call.cu_seqlens_k is call.cu_seqlens else None)

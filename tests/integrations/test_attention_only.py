@@ -1,11 +1,10 @@
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import vitops
+from tests.support.fresh import output_of
 from tests.support.towers import assert_near, make_inputs, make_tower, run, stock_and_copy
 from vitops.integrations.transformers import miniature
 
@@ -38,7 +37,7 @@ def test_a_pickle_loads_in_a_new_process(tmp_path):
     tower = vitops.patch(make_tower(), attention_only=True)
     torch.save((tower, make_inputs(tower)), tmp_path / "tower.pt")
     script = "import sys, torch; tower, inputs = torch.load(sys.argv[1], weights_only=False); tower(*inputs)"
-    subprocess.run([sys.executable, "-c", script, tmp_path / "tower.pt"], check=True)
+    output_of(script, tmp_path / "tower.pt")
 
 
 def test_a_model_with_no_packed_attention():

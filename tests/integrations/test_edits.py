@@ -10,6 +10,7 @@ import vitops
 from tests.support import edits
 from tests.support.towers import (
     FAMILY_NAMES,
+    ONE_OF_EACH_LAYOUT,
     assert_near,
     attention_of,
     blocks_of,
@@ -24,9 +25,9 @@ from tests.support.towers import (
 
 
 @pytest.mark.filterwarnings("ignore:vitops")
-@pytest.mark.parametrize("name", FAMILY_NAMES)
+@pytest.mark.parametrize("name", ONE_OF_EACH_LAYOUT)
 @torch.no_grad()
-def test_every_edit_in_every_family(name):
+def test_every_edit_in_every_kind_of_row(name):
     plain = make_tower(name)
     inputs, patched = make_inputs(plain), vitops.patch(copy.deepcopy(plain))
     for edit in edits.edits_for(plain):

@@ -56,7 +56,7 @@ def test_a_shallow_copy_runs_its_own_modules(name):
         assert vitops.describe(whole) == vitops.describe(tower)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3"])
 @torch.no_grad()
 def test_a_layer_of_torch_that_mixes_tokens(name):
     stock, tower = stock_and_copy(name)

@@ -22,7 +22,7 @@ GRID_NAMES = [name for name, family in BY_NAME.items() if isinstance(family.layo
 WHOLE_NAMES = [name for name, family in BY_NAME.items() if not family.layout.why_not_whole]
 REBUILT_SINCE_5_17 = ["kimi_k25", "minicpmv4_6", "muse_glimmer", "pixtral", "radio"]
 ONE_OF_EACH_KIND = ["qwen3_vl", "qwen2_5_vl", "idefics3"]
-ONE_OF_EACH_LAYOUT = list({(family.layout, family.attention): name for name, family in BY_NAME.items()}.values())
+ONE_OF_EACH_LAYOUT = list({(row.layout, row.attention): name for name, row in reversed(BY_NAME.items())}.values())
 
 # In merged tokens: several windows, whole windows, the smallest image, thin ones, mixed batches and video.
 GRIDS = [

@@ -11,7 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as is_kn
 from vitops.integrations.inductor.nodes import aten, call, on_cpu, replace, value
 from vitops.kernels.cpu import onednn
 
-# With fewer rows, to convert the weights takes longer than the faster product saves. See docs/performance.md.
+# With fewer rows, to convert the weights takes longer than the faster product saves. On a Zen 5 core capped at AVX2,
+# weights of 2,048 by 2,048 broke even between 8 and 12 rows.
 _ROWS_TO_WIDEN = 12
 # bfloat16 goes to oneDNN either way. Our op only saves a pass for the bias, which pays from this many rows.
 _ROWS_FOR_BFLOAT16 = 32
