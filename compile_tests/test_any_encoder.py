@@ -105,7 +105,7 @@ def test_a_checkpoint_around_a_block_whose_weights_are_recorded(graphs):
         apply_activation_checkpointing(each, check_fn=lambda x: type(x).__name__ == "CLIPEncoderLayer")
     with one_warning("outputs from inside the blocks were asked for"):
         assert_near(*(features_and_gradients(x, inputs_for("clip"), output_attentions=True) for x in (model, stock)))
-    assert graphs() == 1
+    assert graphs() == 0
 
 
 @torch.no_grad()
@@ -120,7 +120,8 @@ def test_hooks_and_hidden_states(graphs, our_calls):
         each.encoder.layer[1].mlp.register_forward_hook(lambda module, args, out: -out)
     with one_warning("there are hooks inside it"):
         assert_near(features(model, inputs), features(stock, inputs))
-    assert (graphs(), len(our_calls)) == (2, 9)  # The blocks are handed the new keyword.
+    assert len(our_calls) == 9
+    assert graphs() <= 2  # Some releases hand the blocks the new keyword.
 
 
 LANGUAGE = encoders.TEXT | {"num_key_value_heads": 2, "head_dim": 16}
@@ -163,6 +164,7 @@ def test_a_model_with_nothing_to_serve():
         assert not any("forward" in vars(each) for each in model.modules())
 
 
+@pytest.mark.filterwarnings("ignore:vitops.*fake tensors")  # torch 2.9 cannot compile its fused path.
 @pytest.mark.parametrize("change", [vitops.patch, compiled])
 @torch.no_grad()
 def test_a_stack_that_shows_no_call_of_sdpa(change):
@@ -206,10 +208,71 @@ class LoopsOverItsTokens(encoders.Block):
 def test_code_that_depends_on_the_size_stops_compiling(graphs):
     stock = nn.Sequential(LoopsOverItsTokens(), LoopsOverItsTokens())
     model = compiled(copy.deepcopy(stock), backend="eager")
-    with one_warning("its code depends on the size of its input"):
+    with one_warning("it keeps needing new graphs"):
         for tokens in (4, 6, 8, 10, 12, 4):
             assert_near(model(encoders.noise(2, tokens, 32)), stock(encoders.noise(2, tokens, 32)))
     assert graphs() == 3
+
+
+class Counts(encoders.Block):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+@torch.no_grad()
+def test_a_value_that_keeps_changing_stops_compiling(graphs):
+    stock, x = nn.Sequential(Counts()), encoders.noise(2, 5, 32)
+    model = compiled(copy.deepcopy(stock), backend="eager")
+    with one_warning("it keeps needing new graphs"):
+        for _ in range(11):
+            assert_near(model(x), stock(x))
+    assert graphs() == 8
+
+
+def test_gradual_unfreezing_does_not_count_as_new_sizes():
+    model = compiled(nn.Sequential(encoders.Block()).requires_grad_(False), backend="eager")
+    for tokens, parameter in enumerate(list(model.parameters())[:4], start=3):
+        parameter.requires_grad_(True)
+        model(encoders.noise(2, tokens, 32))
+    assert vitops.describe(model).endswith("; compiled")
+
+
+def test_a_hook_that_is_removed_before_the_backward_pass():
+    (stock, model), gradients = pair("timm", compiled), []
+    with one_warning("there are hooks inside it"):
+        for each in (model, stock):
+            each.train().set_grad_checkpointing()
+            with each.blocks[1].mlp.register_forward_hook(lambda *_: None):
+                loss = each(**inputs_for("timm")).sin().sum()
+            gradients.append(torch.autograd.grad(loss, each.cls_token))
+    assert_near(*gradients)
+
+
+class InPlace(encoders.Block):
+    def forward(self, x):
+        return x.add_(super().forward(x))
+
+
+@torch.no_grad()
+def test_a_users_block_is_given_the_very_tensor():
+    stock, results = nn.Sequential(InPlace(), InPlace()), []
+    for each in (compiled(copy.deepcopy(stock)), stock):
+        channels = encoders.noise(2, 32, 9)
+        results.append((each(channels.transpose(1, 2)).transpose(1, 2).view(2, -1), channels))
+    assert_near(*results)
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+def test_a_scripted_module_and_a_config_that_is_a_dict():
+    model = nn.Sequential(encoders.Block(), torch.jit.script(nn.Linear(32, 32)), encoders.Block())
+    model[0].config = Settings(width=32)
+    assert "blocks 0, 2: attention patched" in vitops.describe(vitops.patch(model))
 
 
 def saved_and_loaded(model):

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU it leaves SDPA
 WITH_NO_IMPORT = """
 import sys, torch
 attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x)
-x = torch.randn(1, 2, 300, 16)
+x = torch.randn(1, 2, 600, 16)
 assert "vitops" not in sys.modules
 compiled = torch.compile(attend, backend="vitops")
 torch.testing.assert_close(compiled(x), attend(x))
@@ -80,6 +80,10 @@ def test_a_users_own_pass_runs_beside_ours(is_global):
         out, (code,) = run_and_get_code(vitops.compile(Block(), options={} if is_global else option), x)
     assert_near(out, Block()(x) + 7)
     assert ".tanh()" not in code
+
+
+def test_a_sum_over_a_scalar():
+    assert torch.compile(lambda x: (2 * x).sum(0), backend=backend)(torch.tensor(3.0)) == 6
 
 
 @pytest.mark.usefixtures("small_calls_reach_our_op")

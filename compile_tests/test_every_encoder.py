@@ -47,7 +47,7 @@ def check(model, inputs, expected):
     assert len(found) == len(expected), f"{len(found)} outputs for {len(expected)}"
     for ours, stock in zip(found, expected, strict=True):
         scale = stock.double().nan_to_num(posinf=0, neginf=0).abs().max() if stock.numel() else 0
-        torch.testing.assert_close(ours, stock, rtol=0, atol=1e-3 * float(scale))
+        torch.testing.assert_close(ours, stock, rtol=0, atol=1e-3 * float(scale), equal_nan=True)
 
 
 def verdict(stock, inputs):

@@ -1,5 +1,7 @@
 """Any call gives SDPA's values, gradients and strides. Padding, segments and windows do so on our op."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,7 +90,7 @@ def test_no_mask(is_causal, queries, keys, are_tokens_first, our_calls):
     assert len(our_calls) == (not is_causal or keys >= queries)
 
 
-@pytest.mark.parametrize("shape", [(6, 6), (1, 6), (1, 6, 6), (2, 1, 1, 6), (1, 1, 6, 6)])
+@pytest.mark.parametrize("shape", [(6, 6), (1, 6), (2, 1, 1, 6), (1, 1, 6, 6)])
 def test_a_mask_that_broadcasts(shape, our_calls):
     mask, inputs = (torch.arange(6) < 4).expand(shape), qkv()
     torch.testing.assert_close(
@@ -102,6 +104,7 @@ LEFT_TO_SDPA = {
     "a mask for each head": lambda q, k, v: (q, k, v, torch.arange(6) <= torch.arange(4).view(4, 1, 1)),
     "a mask that learns": lambda q, k, v: (q, k, v, torch.zeros(6, 6, dtype=q.dtype, requires_grad=True)),
     "a mask of queries": lambda q, k, v: (q, k, v, torch.arange(6)[:, None] < 4),
+    "a mask of three dimensions": lambda q, k, v: (q, k, v, (torch.arange(6) < 4).expand(1, 6, 6)),
     "dropout": lambda q, k, v: (q, k, v, None, 0.5),
     "keys that the rows share": lambda q, k, v: (q, k[:1], v[:1]),
     "three dimensions": lambda q, k, v: (q[0], k[0], v[0]),
@@ -149,6 +152,22 @@ def test_a_block_leaves_these_to_sdpa(our_calls):
     assert not our_calls
     block(x)
     assert our_calls
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **kwargs or {})
+        return 2 * out if function is F.scaled_dot_product_attention else out
+
+
+def test_a_users_own_mode_or_wrapper_applies_once(monkeypatch):
+    stock, x, bias, sdpa = Block(), torch.randn(2, 9, 32), torch.randn(9, 9), F.scaled_dot_product_attention
+    block = vitops.patch(copy.deepcopy(stock))
+    with Doubling():
+        torch.testing.assert_close(block(x), stock(x))
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, *args, **kwargs: sdpa(2 * q, *args, **kwargs))
+    for mask in (None, bias):
+        torch.testing.assert_close(block(x, mask), stock(x, mask))
 
 
 def test_autocast():

@@ -60,15 +60,23 @@ def test_the_offsets_of_the_text_do_not_cut_cross_attention(states):
 
 
 @torch.no_grad()
+def test_offsets_that_end_before_the_last_token():
+    stock = build("LlamaModel")
+    with one_warning("cu_seq_lens_q is ignored"):
+        assert_near(ours(stock, "by name")(IDS[:1], **packed(4, 10))[0], stock(IDS[:1])[0])
+
+
+@torch.no_grad()
 def test_an_edit_to_the_config_reaches_attention():
     stock = build("OlmoModel")
     model, before = ours(stock, "attention only"), stock(IDS)[0]
     stock.config.clip_qkv = model.config.clip_qkv = 0.5
     assert not torch.allclose(stock(IDS)[0], before, atol=0.01)
+    copy.copy(model.layers[0].self_attn.config).clip_qkv = 0.1
     assert_near(model(IDS)[0], stock(IDS)[0])
 
 
-@pytest.mark.filterwarnings("ignore:vitops.*more than padding")
+@pytest.mark.filterwarnings("ignore:vitops.*(more than padding|goes by the name)")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("top_k", [4, 64])
 @torch.no_grad()
@@ -110,8 +118,8 @@ def test_weights_that_a_users_hook_sees():
 @torch.no_grad()
 def test_an_eager_function_with_another_name():
     tower = make_encoder("llama4", attn_implementation="eager")
-    models = ours(tower, "attention only"), tower
-    assert_near(*(features(each, inputs_for("llama4"), output_attentions=True) for each in models))
+    tower.model.layers[0].self_attn.register_forward_hook(lambda module, args, out: (out[0] + out[1].max(), out[1]))
+    assert_near(*(features(each, inputs_for("llama4")) for each in (ours(tower, "attention only"), tower)))
     stock = build("TimesFmModel", attn_implementation="eager")
     inputs = noise(2, 128), torch.zeros(2, 128, dtype=torch.long), torch.zeros(2, 1, dtype=torch.long)
     assert_near(*(each(*inputs, output_attentions=True).attentions for each in (ours(stock, "attention only"), stock)))

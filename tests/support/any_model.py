@@ -51,6 +51,9 @@ def small_model(kind, *, is_narrow=True, attn_implementation=None, **changes):
         raise MemoryError(f"{weights} weights")
     model = kind._from_config(config, attn_implementation=attn_implementation).float().eval()
     miniature.randomise(model)
+    if getattr(config, "normalization_type", None) == "no_norm":  # Its values would grow until rounding decides.
+        for each in model.parameters():
+            each.data *= 0.5
     return model
 
 

@@ -50,3 +50,9 @@ class Private:
         except MissingNameError as error:
             warnings.warn(f"vitops: {error}", stacklevel=2)
             return stand_in
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """The variables that a function closes over. `inspect` takes a hundred times as long to say."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}

@@ -1,5 +1,6 @@
 """torch's private names."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitops._internals.private import MissingNameError, Private
+from vitops._internals.private import MissingNameError, Private, closure_of
 
 # The dispatcher. `torch.library.register_autograd` gives zeros under forward-mode AD, and fails under `torch.func`.
 _AUTOGRAD = {
@@ -69,7 +70,7 @@ is_fake = Private("torch._subclasses.fake_tensor:is_fake", "a patched tower does
 without_compiling = Private("torch._dynamo:run", "compiled blocks take longer to start, and run one at a time")
 find_backend = Private("torch._dynamo:lookup_backend", "blocks keep SDPA under any backend but Inductor")
 saved_tensor_hooks = Private(
-    "torch._C._autograd:_top_saved_tensors_default_hooks", "a checkpoint may fail after outputs were recorded inside it"
+    "torch._C._autograd:_top_saved_tensors_default_hooks", "a checkpoint may fail if its block ran uncompiled"
 )
 dynamo_config = Private("torch._dynamo:config.recompile_limit", "blocks run uncompiled past torch's limit of graphs")
 compile_error = Private("torch._dynamo.exc:TorchDynamoException", "a block that cannot be compiled may raise")
@@ -77,6 +78,7 @@ dispatch_mode_count = Private("torch._C:_len_torch_dispatch_stack", "a compiled 
 in_func_transform = Private(
     "torch._C:_are_functorch_transforms_active", "a block that once ran under torch.func stays uncompiled"
 )
+function_modes = Private("torch.overrides:_get_current_function_mode_stack", "a function mode may miss calls of SDPA")
 _NO_BACKEND = "the vitops backend of torch.compile cannot be used"
 inductor = Private("torch._inductor.compile_fx:compile_fx", _NO_BACKEND)
 inductor_config = Private("torch._inductor.config", _NO_BACKEND)
@@ -88,15 +90,14 @@ _size_oblivious = Private(
 )
 
 
-def graphs_allowed() -> Callable[[int], AbstractContextManager[Any]]:
-    """A context for compiling blocks, in which Dynamo keeps so many graphs."""
+def dynamo_settings() -> Callable[..., AbstractContextManager[Any]]:
+    """A function that gives the context for compiling a block, from settings of Dynamo's."""
     if dynamo_config.or_else(None) is None:
-        return nullcontext
+        return lambda **settings: nullcontext()
     # The profiler's mark on Dynamo's own work adds to it. Guards that trust dict tags miss a module's new class.
-    # We choose which sizes are symbols ourselves.
-    unwanted = "record_runtime_overhead", "use_recursive_dict_tags_for_guards", "automatic_dynamic_shapes"
+    unwanted = "record_runtime_overhead", "use_recursive_dict_tags_for_guards"
     off = {name: False for name in unwanted if hasattr(torch._dynamo.config, name)}
-    return lambda count: torch._dynamo.config.patch({"recompile_limit": count, **off})
+    return lambda **settings: torch._dynamo.config.patch(settings | off)
 
 
 def passes_in_turn(first: Any, second: Any) -> Any:
@@ -168,7 +169,16 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def inside_checkpoint_wrapper(module: nn.Module) -> nn.Module:
     # `getattr` with a default is slow on a module that lacks the name.
-    return vars(module).get("_modules", {}).get("_checkpoint_wrapped_module", module)  # type: ignore[no-any-return]
+    children, name = vars(module).get("_modules", ()), "_checkpoint_wrapped_module"
+    return children[name] if name in children else module  # type: ignore[no-any-return]  # noqa: SIM401
+
+
+def checkpoint_of(pack_hook: Any) -> tuple[Any, bool]:
+    """The object that a checkpoint's forward pass and its recomputation share, and whether this is the second."""
+    if getattr(pack_hook, "__module__", None) != "torch.utils.checkpoint":
+        return None, False
+    cells = closure_of(inspect.unwrap(pack_hook))
+    return (cells["target_frame_ref"](), True) if "target_frame_ref" in cells else (cells.get("frame"), False)
 
 
 # The checks and the commands.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitops._internals.private import Private
+from vitops._internals.private import Private, closure_of
 
 _CAPTURING, COLLECTOR = "transformers.utils.output_capturing", "_active_collector"
 
@@ -41,7 +41,7 @@ def while_a_block_compiles() -> Iterator[None]:
     """Show the trace of a block no lists, so that its output hooks are idle, and leave every other thread its own.
 
     Dynamo cannot trace a context variable. And while any thread compiles, transformers 5 has all threads share one set
-    of lists, so that they lose their outputs.
+    of lists, so that they lose their outputs (since pytorch#184614).
     """
     active = collector_if_loaded()
     if (variable := getattr(active, "context_var", None)) is None:
@@ -55,17 +55,16 @@ def while_a_block_compiles() -> Iterator[None]:
 
 
 def records_more_than_hidden_states() -> bool:
-    """Dynamo can trace this, unlike `is_recording`. It errs towards true."""
+    """Dynamo can trace this, unlike `has_outputs_to_record`. It errs towards true."""
     active = getattr(sys.modules.get(_CAPTURING), COLLECTOR, None)
     return active is None or any("hidden_states" not in name for name in active.get() or ())
 
 
-def is_recording(hook: Any) -> bool:
+def has_outputs_to_record(hook: Any) -> bool:
     """Whether an output hook has something to record in this pass."""
     if not (wanted := collector.get().get()):
         return False
-    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
-    return "key" not in cells or cells["key"].cell_contents in wanted
+    return (key := closure_of(hook).get("key")) is None or key in wanted
 
 
 def attention_implementation(config: Any) -> str | None:

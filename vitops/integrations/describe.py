@@ -12,7 +12,7 @@ from vitops.integrations.blocks.stacks import Stack
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.families import Tower, find_towers
 from vitops.integrations.transformers.implementations import OUR_NAME, implementation_of
-from vitops.integrations.transformers.interface.selecting import selection_of
+from vitops.integrations.transformers.interface.selecting import attention_modules, selection_of
 from vitops.integrations.transformers.parts.attention import Patched
 from vitops.integrations.transformers.patch.patching import packed_attention_with_no_row
 
@@ -93,7 +93,7 @@ def _general_attention(stack: Stack, block: nn.Module) -> str:
     if not callers:
         return "attention left as it is, because it shows no call of SDPA"
     for module in callers:
-        name = implementation_of(getattr(module, "config", None), default="sdpa")
+        name = implementation_of(module.config) if attention_modules(module) == [module] else "sdpa"
         if name not in ("sdpa", OUR_NAME) and not selection_of(module):
             return f"attention left as it is, because attn_implementation={name!r} shows no call of SDPA"
         if overrides.has_foreign_forward(module):

@@ -15,9 +15,6 @@ from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.interface import selecting
 from vitops.integrations.transformers.patch import patching
 
-# Code that depends on the size of its input would otherwise compile again for ever.
-_MAX_SIZES = 3
-
 
 def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
     """Patch the model, and compile it too if it is given `torch.compile`'s options."""
@@ -71,6 +68,6 @@ def _packed_parts(model: nn.Module) -> set[nn.Module]:
 
 def _compile(encoders: list[Stack], options: dict[str, Any]) -> None:
     blocks = {block: block in stack.sdpa_callers for stack in encoders for block in stack.blocks.values()}
-    compilers, notices = {kind: Compiler(options, _MAX_SIZES) for kind in set(map(type, blocks))}, Notices()
+    compilers, notices = {kind: Compiler(options, is_sparing=True) for kind in set(map(type, blocks))}, Notices()
     for block, calls_sdpa in blocks.items():
         compiled_block.install(block, compiled_block.CompiledBlock(compilers[type(block)], notices, calls_sdpa))

@@ -1,6 +1,5 @@
 """What is watching a call: a tracer, a dispatch mode, a transform or a checkpoint."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from vitops._internals import torch as internals
 
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
 _is_fake = internals.is_fake.or_else(lambda x: False)
 _saved_tensor_hooks = internals.saved_tensor_hooks.or_else(lambda ignore_tracing: None)
@@ -18,7 +17,7 @@ dispatch_modes = internals.dispatch_mode_count.or_else(int)
 
 
 def is_traced(x: Tensor) -> bool:
-    # `is_compiling` would also be true while another thread compiles.
+    # `is_compiling` would also be true while another thread compiles (pytorch#184614).
     if torch.compiler.is_dynamo_compiling():
         return True
     return x.is_meta or (type(x) is not Tensor and _is_fake(x)) or torch.jit.is_tracing() or bool(get_proxy_mode())
@@ -29,20 +28,21 @@ def is_readable(x: Tensor) -> bool:
     return not is_traced(x) and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def current_checkpoint() -> Any:
-    """The hook that packs tensors for the innermost non-reentrant checkpoint, or None outside one."""
+def current_checkpoint() -> tuple[Any, bool]:
+    """The innermost non-reentrant checkpoint, or None outside one, and whether it is recomputing."""
     hooks = None if torch.compiler.is_dynamo_compiling() else _saved_tensor_hooks(False)
-    return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+    return internals.checkpoint_of(hooks[0]) if hooks else (None, False)
 
 
-def just_this_once(instead: Callable[[], Result], usual: Callable[[], Any], device: torch.device) -> Result:
-    """Run `instead`, for a reason that will be gone when a checkpoint recomputes this call and runs `usual`.
+def as_in_the_forward_pass(module: object, answer: Answer) -> Answer:
+    """`answer`, or in a checkpoint's recomputation the one that its forward pass got for this module.
 
-    A checkpoint fails unless it saves the same tensors both times. So it is shown `usual`, and `instead` keeps its own.
+    A checkpoint fails unless both take the same path, and by then a hook or a request for outputs may be gone.
     """
-    if current_checkpoint() is None:
-        return instead()
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        usual()
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
-        return instead()
+    checkpoint, is_recomputing = current_checkpoint()
+    if checkpoint is None:
+        return answer
+    answers: dict[int, Answer] = vars(checkpoint).setdefault("vitops_answers", {})
+    if not is_recomputing:
+        answers[id(module)] = answer or answers.get(id(module), answer)
+    return answers.get(id(module), answer)

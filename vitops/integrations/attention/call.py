@@ -18,6 +18,8 @@ from vitops.ops.batches import batch_attention
 # It takes q, k, v and a mask as SDPA does, and gives the answer that the model would have had without us.
 Stock = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
+# This is bound once, or a wrapper that a user puts in its place would be applied twice.
+SDPA = F.scaled_dot_product_attention
 _MAX_SCALE = 1e30
 
 
@@ -56,14 +58,14 @@ def if_it_suits(*args: Any, **kwargs: Any) -> Sdpa | None:
 def attention(*args: Any, **kwargs: Any) -> Tensor:
     """SDPA's result for SDPA's arguments: from our op where that can express the call and is faster."""
     if (call := if_it_suits(*args, **kwargs)) is None:
-        return F.scaled_dot_product_attention(*args, **kwargs)
+        return SDPA(*args, **kwargs)
     query, key, value, mask, _, is_causal, scale, enable_gqa = call
     out = unmasked(query, key, value, is_causal, scale) if mask is None else None
     if mask is not None and is_readable(mask) and isinstance(packing := read(mask, query, key), Packing):
-        sdpa = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=enable_gqa)
+        sdpa = partial(SDPA, scale=scale, enable_gqa=enable_gqa)
         out = packed(query, key, value, mask, packing, scale, sdpa)
     if out is None:
-        return F.scaled_dot_product_attention(*args, **kwargs)
+        return SDPA(*args, **kwargs)
     return with_sdpa_strides(out.transpose(1, 2), query)
 
 

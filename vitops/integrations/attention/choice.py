@@ -44,7 +44,7 @@ def may_be_packed(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     """Whether the shape and dtype allow it: all heads share the mask, and it does not learn."""
     if mask.dtype not in (torch.bool, torch.float32, query.dtype) or mask.requires_grad or mask.device != query.device:
         return False
-    if not 2 <= mask.dim() <= 4:
+    if mask.dim() not in (2, 4):  # With three, SDPA takes a kernel whose gradients and strides differ.
         return False
     rows, heads, queries, keys = (1,) * (4 - mask.dim()) + tuple(mask.shape)
     allowed = (rows, query.shape[0]), (heads, 1), (queries, query.shape[2])

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -19,7 +18,7 @@ def swap_attention(graph: GraphModule) -> None:
     """Put `in_graph` in the place of SDPA in Dynamo's graph, and in those that it holds, such as a checkpoint's."""
     for module in graph.modules():
         if isinstance(module, GraphModule):
-            for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+            for node in module.graph.find_nodes(op="call_function", target=call.SDPA):
                 if not any(map(_is_subclass, node.all_input_nodes)):
                     node.target = in_graph
             module.recompile()
@@ -45,7 +44,7 @@ def _attention(
 ) -> Tensor:
     is_grouped = query.shape[1] != key.shape[1]
     # This comes first, since a small call feels each microsecond.
-    function = F.scaled_dot_product_attention if choice.is_sdpa_faster(query, key, choice.UNMASKED) else call.attention
+    function = call.SDPA if choice.is_sdpa_faster(query, key, choice.UNMASKED) else call.attention
     out = function(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
     is_like_query = out.stride() == query.stride() and out.shape == query.shape and query.stride(3) == 1
     return out if is_like_query else call.with_sdpa_strides(out, query)

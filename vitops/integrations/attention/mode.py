@@ -3,26 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from vitops._internals.torch import function_modes
 from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.attention import call, choice
 from vitops.integrations.tracing import current_checkpoint, is_traced
 
 SWAPPED = "swapped"  # This is the state of a module whose only override is `forward` below.
 
-_SDPA = F.scaled_dot_product_attention
+_function_modes = function_modes.or_else(list)
 
 
 class _Swap(TorchFunctionMode):
     def __init__(self) -> None:
-        self._checkpoint = current_checkpoint()
+        self._checkpoint, _ = current_checkpoint()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A checkpoint that was opened inside the module will be recomputed without this mode, and so on SDPA.
-        if func is _SDPA and not set(types) - {Tensor} and current_checkpoint() is self._checkpoint:
+        if func is call.SDPA and not set(types) - {Tensor} and current_checkpoint()[0] is self._checkpoint:
             given = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor)]
             if all(type(x) in (Tensor, nn.Parameter) for x in given) and not is_traced(given[0]):
                 func = call.attention
@@ -43,4 +43,7 @@ def _may_pay(args: tuple[Any, ...], kwargs: Arguments) -> bool:
         return False
     # Either of the first two dimensions may count the tokens.
     is_small = x.dim() == 3 and x.numel() * max(x.shape[:2]) < choice.UNMASKED
-    return (x.is_cpu and not is_small) or choice.is_steered()
+    if not ((x.is_cpu and not is_small) or choice.is_steered()):
+        return False
+    # A mode of the user's may be waiting for SDPA. The one that sets a default device is not.
+    return all(type(each).__name__ == "DeviceContext" for each in _function_modes())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as transformers_internals
@@ -15,10 +15,9 @@ from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.attention import mode
 from vitops.integrations.blocks.compiler import Compiler
 from vitops.integrations.notices import Notices
-from vitops.integrations.tracing import dispatch_modes, in_func_transform, is_traced, just_this_once
+from vitops.integrations.tracing import as_in_the_forward_pass, dispatch_modes, in_func_transform, is_traced
 
 RUNS_UNCOMPILED = "a block runs uncompiled"
-_RECORDED = "outputs from inside the blocks were asked for"
 
 
 @dataclass
@@ -34,8 +33,8 @@ class CompiledBlock:
         self, block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, uncompiled: Callable[[], Any]
     ) -> tuple[Any, str | None]:
         """The block's output and, if that came from `uncompiled`, the cause."""
-        # The first block is often given a transposed view, which would cost it a graph of its own.
-        if args and isinstance(args[0], Tensor) and args[0].dim() <= 3:
+        # Tokens often come as a transposed view, which is slow. A user's own code may count on those strides.
+        if args and getattr(args[0], "ndim", 0) == 3 and type(block).__module__.startswith("transformers."):
             args = args[0].contiguous(), *args[1:]
         return self.compiler.run(block, args, kwargs, uncompiled)
 
@@ -57,26 +56,14 @@ def _forward(block: Any, state: CompiledBlock, /, *args: Any, **kwargs: Any) -> 
     uncompiled = partial(own_forward, *args, **kwargs)
     if x.is_nested or x.shape[:-1].numel() < 2:  # A single token would get a graph of its own.
         return uncompiled()
-    cause = _obstacle_in_the_process() or obstacle_in(block)
-    if cause is None:
-        out, cause = state.run(block, args, kwargs, uncompiled)
-    elif cause is _RECORDED:
-        out = just_this_once(uncompiled, partial(_run_unrecorded, block, state, args, kwargs, uncompiled), x.device)
-    else:
+    if cause := as_in_the_forward_pass(block, _obstacle_in_the_process() or obstacle_in(block)):
         out = uncompiled()
+    else:
+        out, cause = state.run(block, args, kwargs, uncompiled)
     state.why_uncompiled = cause
     if cause:
         state.notices.give(RUNS_UNCOMPILED, cause)
     return out
-
-
-def _run_unrecorded(block: nn.Module, state: CompiledBlock, *call: Any) -> None:
-    collector = transformers_internals.collector.get()
-    token = collector.set(None)
-    try:
-        state.run(block, *call)
-    finally:
-        collector.reset(token)
 
 
 def _obstacle_in_the_process() -> str | None:
@@ -88,7 +75,7 @@ def _obstacle_in_the_process() -> str | None:
 
 
 def obstacle_in(block: nn.Module) -> str | None:
-    """What would make the compiled block wrong with no error. Dynamo guards on all the rest, but not on hooks."""
+    """What would make the compiled block wrong with no error. Dynamo's guards miss hooks (pytorch#138942)."""
     try:
         if torch_internals.has_global_hooks():
             return "there are global module hooks"
@@ -99,6 +86,7 @@ def obstacle_in(block: nn.Module) -> str | None:
             return None
         if not all(map(transformers_internals.is_output_hook, hooks)):
             return "there are hooks inside it"
-        return _RECORDED if any(map(transformers_internals.is_recording, hooks)) else None
+        is_recorded = any(map(transformers_internals.has_outputs_to_record, hooks))
+        return "outputs from inside the blocks were asked for" if is_recorded else None
     except MissingNameError as error:
         return str(error)

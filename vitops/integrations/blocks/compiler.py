@@ -3,7 +3,8 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from types import FunctionType
@@ -22,6 +23,8 @@ from vitops.integrations.notices import first_line
 
 # Dynamo's default, 8, is soon spent on dtypes, modes, LoRA adapters and layers that differ in shape.
 _MAX_GRAPHS = 256
+# These bound what one block may ask for, in code that depends on its input's size or on a value that keeps changing.
+_MAX_SIZES_OF_A_BLOCK, _MAX_GRAPHS_OF_A_BLOCK = 3, 8
 _CUDA_GRAPHS = "triton.cudagraphs"
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
@@ -29,15 +32,15 @@ _NO_GRAPH = object()
 _serial, _lock = count(), threading.RLock()
 _CompileError = internals.compile_error.or_else(())
 _without_compiling = internals.without_compiling.or_else(lambda function: lambda *args: _NO_GRAPH)
-_graphs_allowed = internals.graphs_allowed()
+_dynamo_settings = internals.dynamo_settings()
 
 
 class Compiler:
     """It takes `torch.compile`'s options. A copy or a pickle compiles anew."""
 
-    def __init__(self, options: dict[str, Any], max_sizes: int = _MAX_GRAPHS) -> None:
-        """Blocks of one kind compile for at most `max_sizes` sizes of input."""
-        self._options, self._max_sizes = options, max_sizes
+    def __init__(self, options: dict[str, Any], is_sparing: bool = False) -> None:
+        """If it `is_sparing`, a block that keeps needing new graphs stops getting them."""
+        self._options, self._is_sparing = options, is_sparing
         keywords, self.wants_cuda_graphs = _without_cuda_graphs(options)
         settings = dict(keywords.pop("options", None) or {})
         guard_filter = partial(_guards_to_keep, settings.pop("guard_filter_fn", None))
@@ -49,12 +52,10 @@ class Compiler:
         self._compile_and_run: Callable[..., Any] = torch.compile(function, **keywords)
         self._run_if_compiled = _without_compiling(function)
         self._failures: dict[Hashable, str] = {}
-        # For each kind, this holds the sizes that have compiled, and the id of the block that first met each.
-        self._sizes: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
-        self._kinds_with_too_many_sizes: set[Hashable] = set()
+        self._sizes: dict[Hashable, list[Hashable]] = defaultdict(list)  # A kind and a block have one for each graph.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiler, (self._options, self._max_sizes)
+        return Compiler, (self._options, self._is_sparing)
 
     def run(
         self, block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, uncompiled: Callable[[], Any]
@@ -70,33 +71,26 @@ class Compiler:
         with _lock:
             if (out := self._run_if_compiled(*call)) is not _NO_GRAPH:
                 return out, None
-            if self._may_compile(block, kind, size):
+            sizes = self._sizes[kind, id(block)]
+            if self._is_sparing and (
+                len(sizes) == _MAX_GRAPHS_OF_A_BLOCK or len({*sizes, size}) > _MAX_SIZES_OF_A_BLOCK
+            ):
+                cause = "it keeps needing new graphs, and this call fits none that it has"
+            else:
                 try:
-                    with (
-                        _graphs_allowed(_MAX_GRAPHS),
-                        _dynamic_sizes(args, kwargs),
-                        while_a_block_compiles(),
-                    ):
+                    with _dynamic_sizes(args, kwargs), while_a_block_compiles():
                         out = self._compile_and_run(*call)
                 except Exception as error:
                     if self._options.get("fullgraph") or not internals.is_from_compiling(error, _CompileError):
                         raise
                     cause = f"torch.compile cannot take it ({first_line(error)})"
-            else:
-                return uncompiled(), "its code depends on the size of its input, and this size is new"
-        if cause is None and out is not _NO_GRAPH:
-            self._sizes[kind].setdefault(size, id(block))
+        if out is not _NO_GRAPH:
+            sizes.append(size)
             return out, None
         out = uncompiled()  # If this raises too, the fault was the input's, and the next call may compile.
         if cause:
             self._failures[kind] = cause
         return out, cause
-
-    def _may_compile(self, block: nn.Module, kind: Hashable, size: Hashable) -> bool:
-        # The count is of one block's sizes, since in one pass each block may be given another.
-        if size not in self._sizes[kind] and list(self._sizes[kind].values()).count(id(block)) >= self._max_sizes:
-            self._kinds_with_too_many_sizes.add(kind)
-        return size in self._sizes[kind] or kind not in self._kinds_with_too_many_sizes
 
 
 def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Any:
@@ -105,20 +99,24 @@ def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> An
     return type(block).forward(block, *args, **kwargs)
 
 
-def _dynamic_sizes(args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    """A context in which the sizes of these arguments' tensors are symbols from the first call on.
+@contextmanager
+def _dynamic_sizes(args: tuple[Any, ...], kwargs: Arguments) -> Iterator[None]:
+    """Have the sizes of these arguments' tensors be symbols from the first call on.
 
     Integers stay constants, and so do the sides of an input that is laid out as an image. Such a block cuts windows,
     and with symbols that takes minutes to compile.
     """
-    given = {f"L['args'][{index}]": x for index, x in enumerate(args)} | {
-        f"L['kwargs'][{k!r}]": x for k, x in kwargs.items()
-    }
-    dims = ":0" if getattr(first_tensor(args, kwargs), "ndim", 0) > 3 else ""
+    given = {f"L['args'][{index}]": x for index, x in enumerate(args)}
+    given |= {f"L['kwargs'][{name!r}]": x for name, x in kwargs.items()}
+    is_image = getattr(first_tensor(args, kwargs), "ndim", 0) > 3
     # Symbols for the base of a view would only add guards.
-    sources = [rf"{re.escape(name)}(?!.*\._base){dims}" for name, value in given.items() if _holds_tensors(value)]
+    sources = [rf"{re.escape(name)}(?!.*\._base){':0' * is_image}" for name, x in given.items() if _holds_tensors(x)]
     config: Any = torch.compiler.config
-    return config.patch(dynamic_sources=",".join(filter(None, (config.dynamic_sources, *sources))))
+    with (
+        config.patch(dynamic_sources=",".join(filter(None, (config.dynamic_sources, *sources)))),
+        _dynamo_settings(recompile_limit=_MAX_GRAPHS, specialize_int=True, automatic_dynamic_shapes=not is_image),
+    ):
+        yield
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -132,13 +130,12 @@ def _kind_and_size(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -
     tensors = [each for each in given if isinstance(each, Tensor)]
     inputs = *kwargs, *map(type, given), *[(x.dtype, x.device, x.requires_grad) for x in tensors]
     modules = tuple((type(each), vars(each).get("forward", "").__class__) for each in block.modules())
-    weights = tuple((name, type(each), each.dtype, each.shape) for name, each in block.named_parameters())
+    weights = tuple(
+        (name, type(each), each.dtype, each.shape, each.requires_grad) for name, each in block.named_parameters()
+    )
     modes = block.training, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
     checkpoint = id(transformers_internals.checkpoint_function(block))
-    return (inputs, modules, weights, modes, checkpoint), (
-        *[x.shape for x in tensors],
-        *[repr(x) for x in given if isinstance(x, int | tuple) and not _holds_tensors(x)],
-    )
+    return (inputs, modules, weights, modes, checkpoint), tuple(x.shape for x in tensors)
 
 
 def _without_cuda_graphs(options: dict[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum
 
+import torch
 from torch import nn
 
 from vitops._internals.torch import inside_checkpoint_wrapper
@@ -59,7 +60,8 @@ def find_stacks(model: nn.Module, outside: Collection[nn.Module] = ()) -> list[S
         blocks = {
             index: block
             for index, block in enumerate(map(inside_checkpoint_wrapper, children))
-            if type(block).forward is not nn.Module.forward
+            if not isinstance(block, torch.jit.ScriptModule)
+            and type(block).forward is not nn.Module.forward
             and any(attends[each] for each in block.modules())
             and not any(each in outside for each in block.modules())
         }
@@ -85,9 +87,8 @@ def _how_it_attends(kind: type, functions: dict[str, object]) -> _Attends:
 
 def _is_decoder(block: nn.Module) -> bool:
     owners = [each for module in block.modules() for each in (module, vars(module).get("config"))]
-    signs = [getattr(owner, name, None) for owner in owners for name in _SIGNS_OF_A_DECODER]
-    if any(each is True for each in signs):
+    signs = [inspect.getattr_static(owner, name, None) for owner in owners for name in _SIGNS_OF_A_DECODER]
+    if "Decoder" in type(block).__name__ or any(each is True for each in signs):
         return True
-    name = type(block).__name__
-    says_encoder = "Decoder" not in name and ("Encoder" in name or any(each is False for each in signs))
+    says_encoder = "Encoder" in type(block).__name__ or any(each is False for each in signs)
     return not says_encoder and not _CACHES.isdisjoint(inspect.signature(type(block).forward).parameters)

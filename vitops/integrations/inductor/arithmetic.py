@@ -25,7 +25,8 @@ def widen_sums(graph: Graph) -> None:
     """
     for node in on_cpu(graph, aten.sum.dim_IntList):
         terms, dims, *rest = node.args
-        is_over_tokens = any(isinstance(value(terms).shape[dim], torch.SymInt) for dim in dims or ())
+        sizes = value(terms).shape
+        is_over_tokens = any(isinstance(sizes[dim], torch.SymInt) for dim in dims or () if sizes)
         if value(node).is_floating_point() and is_over_tokens:
             options = {name: each for name, each in node.kwargs.items() if name != "dtype"}
             wide = call(graph, node.target, call(graph, convert, terms, torch.float64), dims, *rest, **options)

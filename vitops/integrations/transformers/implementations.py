@@ -1,5 +1,6 @@
 """The attention functions of transformers: their names, their keywords, and who may want their weights."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as internals
 from vitops.integrations.arguments import Arguments, is_set
+from vitops.integrations.tracing import as_in_the_forward_pass
 from vitops.integrations.transformers import inspection
 
 RUNS_AS_STOCK = "attention runs on transformers' own code"
@@ -31,9 +33,9 @@ def why_keywords_matter(given: Arguments, names: tuple[str, ...] = KEYWORDS, but
     return None
 
 
-def implementation_of(config: Any, default: str = "eager") -> str:
+def implementation_of(config: Any) -> str:
     """The name that the user has set, which a config of ours hides."""
-    return internals.attention_implementation(config.stock_config if type(config) is Renamed else config) or default
+    return internals.attention_implementation(config.stock_config if type(config) is Renamed else config) or "eager"
 
 
 @torch.compiler.assume_constant_result
@@ -54,9 +56,8 @@ def is_flash(name: str) -> bool:
 
 def are_weights_wanted(module: nn.Module, name: str) -> bool:
     """Whether transformers records what the module returns in this pass, or a user's hook would see eager's weights."""
-    if not torch_internals.hooks_of(module):
-        return False
-    return (name == "eager" and inspection.has_foreign_hooks(module)) or internals.records_more_than_hidden_states()
+    is_recorded = bool(torch_internals.hooks_of(module)) and internals.records_more_than_hidden_states()
+    return as_in_the_forward_pass(module, is_recorded or (name == "eager" and inspection.has_foreign_hooks(module)))
 
 
 class Renamed:
@@ -78,3 +79,10 @@ class Renamed:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.stock_config, name, value)
+
+    def __iter__(self) -> Any:
+        return iter(self.stock_config)
+
+    def __copy__(self) -> Any:
+        """An edit to a copy must not reach the model."""
+        return copy.copy(self.stock_config)

@@ -1,7 +1,6 @@
 """One call of the attention interface: on our ops if they can express it and are faster, and otherwise as stock."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor
 from vitops.integrations.arguments import Arguments, is_set
 from vitops.integrations.attention import call, choice, graph
 from vitops.integrations.attention.masks import Packing
-from vitops.integrations.tracing import current_checkpoint, dispatch_modes, is_readable, just_this_once
-from vitops.integrations.transformers import implementations, inspection
+from vitops.integrations.tracing import is_readable
+from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.implementations import NO_DROPOUT, NO_WEIGHTS, RUNS_AS_STOCK, is_flash
 from vitops.integrations.transformers.interface.habits import habits_of
 from vitops.integrations.transformers.interface.stock import Offsets, Stock
@@ -31,22 +30,15 @@ def attend(
     mark = mark_among(mask, options.get("max_seqlen"), options.get("max_length_q"))
     if isinstance(mark, Segments):
         mask = mark.mask
-    elif stock.name == "sdpa" and isinstance(mask, Tensor) and habits_of(module).builds_top_k_masks:
-        # Under SDPA's own name the model would have built bools, with which a query that sees no key gets zeros.
-        mask = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf) if mask.is_floating_point() else mask
+    elif isinstance(mask, Tensor) and habits_of(module).builds_top_k_masks:
+        mask = stock.top_k_mask(module, mask, options.get("indices"))
     one = _Call(stock, module, *qkv, mask, options, mark, stock.offsets(module, qkv[0], qkv[1], options, mark))
-    if is_set(options.get("output_attentions")):
-        return one.as_stock(NO_WEIGHTS)
-    if stock.name != "eager":
-        return one.run()
-    # Selective checkpointing, which is a dispatch mode, needs the very same ops when it recomputes.
-    is_recomputed_op_by_op = current_checkpoint() is not None and dispatch_modes()
-    if habits_of(module).collects_weights or (stock.shows_weights and mark is None) or is_recomputed_op_by_op:
-        return one.as_stock(NO_WEIGHTS)
-    if implementations.are_weights_wanted(module, "eager"):
-        instead = partial(one.as_stock, NO_WEIGHTS)
-        return instead() if inspection.has_foreign_hooks(module) else just_this_once(instead, one.run, qkv[0].device)
-    return one.run()
+    may_be_seen = stock.name == "eager" and (
+        habits_of(module).collects_weights
+        or (stock.shows_weights and mark is None)
+        or implementations.are_weights_wanted(module, "eager")
+    )
+    return one.as_stock(NO_WEIGHTS) if may_be_seen or is_set(options.get("output_attentions")) else one.run()
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ _SDPA_FUNCTION = "transformers.integrations.sdpa_attention", "sdpa_attention_for
 
 class Habits(NamedTuple):
     is_packed: bool
+    compares_the_name: bool  # Its `forward` does something for "sdpa" alone, as several do in transformers 5.17.
     builds_top_k_masks: bool
     collects_weights: bool  # Its model gathers attention weights by hand, so no hook shows when they are wanted.
     eager_home: str  # These two name the function that it falls back on. One file may hold several.
@@ -47,5 +48,8 @@ def _read(kind: type) -> tuple[Any, ...]:
         if "eager" in name and inspect.isfunction(getattr(home, name, None))
     ]
     collects_weights = "output_attentions" in parameters or any(map(_LIST_OF_WEIGHTS.fullmatch, variables))
-    builds_top_k_masks = "build_attention_mask_from_topk" in names
-    return "cu_seqlens" in parameters, builds_top_k_masks, collects_weights, *(eager[0] if eager else _SDPA_FUNCTION)
+    builds_top_k_masks = "topk_indices" in names
+    constants = [each for f in forwards(kind) for each in f.__code__.co_consts]
+    compares_the_name = any(each == "sdpa" or (isinstance(each, tuple) and "sdpa" in each) for each in constants)
+    flags = "cu_seqlens" in parameters, compares_the_name, builds_top_k_masks, collects_weights
+    return *flags, *(eager[0] if eager else _SDPA_FUNCTION)

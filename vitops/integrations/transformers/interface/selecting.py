@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from vitops.integrations.notices import Notices
 from vitops.integrations.source import forwards
-from vitops.integrations.tracing import current_checkpoint
 from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.implementations import RUNS_AS_STOCK, Renamed, implementation_of, is_flash
 from vitops.integrations.transformers.interface import naming
@@ -22,14 +21,17 @@ class Selection:
     module: nn.Module
     notices: Notices
     is_packed: bool
+    compares_the_name: bool
     shows_weights: bool
 
     def name_for(self, stock_name: str) -> str:
         """Under its own name, the module runs exactly as it would have without us."""
         cause = implementations.why_foreign(stock_name)
         # Only the module knows in what form it returns the weights of several segments.
-        if self.is_packed and implementations.are_weights_wanted(self.module, stock_name) and not current_checkpoint():
+        if self.is_packed and implementations.are_weights_wanted(self.module, stock_name):
             cause = cause or implementations.NO_WEIGHTS
+        if self.compares_the_name:
+            cause = cause or "its code goes by the name of the attention implementation"
         if cause:
             self.notices.give(RUNS_AS_STOCK, cause)
             return stock_name
@@ -48,7 +50,9 @@ def attention_modules(model: nn.Module) -> list[nn.Module]:
 def select(module: Any, notices: Notices, *, shows_weights: bool = False) -> None:
     _register()
     restore(module)
-    module.config = Renamed(module.config, Selection(module, notices, habits_of(module).is_packed, shows_weights))
+    habits = habits_of(module)
+    selection = Selection(module, notices, habits.is_packed, habits.compares_the_name, shows_weights)
+    module.config = Renamed(module.config, selection)
 
 
 def selection_of(module: nn.Module) -> Selection | None:

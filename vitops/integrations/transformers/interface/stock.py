@@ -15,7 +15,7 @@ from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers.implementations import NOT_IN_SDPA, is_flash, why_keywords_matter
 from vitops.integrations.transformers.inspection import attention_functions
 from vitops.integrations.transformers.interface.habits import habits_of
-from vitops.integrations.transformers.marks import Segments, mark_among
+from vitops.integrations.transformers.marks import UNCOVERED, Segments, mark_among
 
 Offsets = tuple[Tensor, Tensor]  # These are the queries' and the keys'.
 
@@ -45,7 +45,20 @@ class Stock:
             return None
         counts = [x.shape[0] * x.shape[2] for x in (query, key)]
         is_ours = [int(queries[-1]), int(keys[-1])] == counts if is_readable(query) else counts[0] == counts[1]
+        if is_readable(query) and int(queries[-1]) != counts[0] and self.says_causal(module, options):
+            self.notices.give("cu_seq_lens_q is ignored", UNCOVERED)
         return (queries, keys) if is_ours else None
+
+    def top_k_mask(self, module: Any, mask: Tensor, indices: Tensor | None) -> Tensor:
+        """The mask that a model which picks its keys would have built under stock's name."""
+        if indices is not None and habits_of(module).compares_the_name:
+            keys = mask.shape[-1]
+            picked = mask.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+            picked = picked.scatter(-1, indices.long().where(indices >= 0, keys), True)[:, None, :, :keys]
+            mask = mask.where(picked, torch.finfo(mask.dtype).min if mask.is_floating_point() else False)
+        # For SDPA it would hold bools, with which a query that sees no key gets zeros.
+        is_as_floats = self.name == "sdpa" and mask.is_floating_point()
+        return mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf) if is_as_floats else mask
 
     def says_causal(self, module: Any, options: Arguments) -> bool:
         return bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])

@@ -4,7 +4,6 @@ Where the row says how the module is built, rotary and attention run as one op i
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from vitops.integrations.arguments import Arguments, bind
 from vitops.integrations.notices import Notices
-from vitops.integrations.tracing import is_readable, just_this_once
+from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.marks import UNCOVERED, Vouched, checked, mark_among
 from vitops.ops.rotary_attention import rotary_attention
@@ -99,17 +98,17 @@ def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:
         for table in arguments["position_embeddings"]:
             guard_scalar(table.shape[1])  # As a symbol, the width would cost a dozen guards in every call.
         return _fused(module, attention, states, arguments)
-    # Given no bound on the lengths, the module would read one from the offsets.
-    needs_bound = "max_seqlen" in patched.names and arguments.get("max_seqlen") is None
-    bound = {"max_seqlen": states.shape[-2]} if needs_bound else {}
-    usual = own_forward = partial(type(module).forward, module, **(arguments | bound))
     name = implementations.implementation_of(module.config)
-    if attention.rotating and not (attention.returns_weights and name == "eager" and mark is None):
+    may_show_weights = attention.returns_weights and (
+        implementations.are_weights_wanted(module, name) or (name == "eager" and mark is None)
+    )
+    if attention.rotating and not may_show_weights:
         plain = attention.packed_arguments(module, states, arguments)
-        usual = usual if isinstance(plain, str) else partial(_fused, module, attention, states, plain)
-    if attention.returns_weights and implementations.are_weights_wanted(module, name):
-        return just_this_once(own_forward, usual, states.device)
-    return usual()
+        if not isinstance(plain, str):
+            return _fused(module, attention, states, plain)
+    if "max_seqlen" in patched.names and arguments.get("max_seqlen") is None:
+        arguments["max_seqlen"] = states.shape[-2]  # Given no bound, the module would read one from the offsets.
+    return type(module).forward(module, **arguments)
 
 
 def _fused(module: Any, attention: Attention, states: Tensor, arguments: Arguments) -> Any:

@@ -38,7 +38,7 @@ def _unrounded(module: Any, device: torch.device) -> Tensor:
         return held
     held, original = held.to(device, torch.float32), module.original_inv_freq.to(device, torch.float32)
     exact = _exact(module, device)
-    # A cast there and back would be simpler, but Inductor drops it.
+    # A cast there and back would be simpler, but Inductor drops it (pytorch#185337).
     in_last_places = held * 2 ** (_KEPT_BITS - exact.log2().floor())
     is_short = in_last_places == in_last_places.floor()
     is_near = (held - exact).abs() <= 2**-7 * exact + 2**-24
