@@ -30,6 +30,7 @@ LARGE = [(1, 40, 30)]  # past the sizes at which Inductor changes how it sums
 def test_compiles_once(name, graphs, our_calls):
     stock, tower = stock_and_copy(name)
     compiled = vitops.compile(tower)
+    our_calls.clear()
     with torch.no_grad():
         for grid in [GRIDS[3], *GRIDS, LARGE]:  # the smallest image first
             inputs = make_inputs(stock, grid)

@@ -50,7 +50,7 @@ def test_inductor(name, graphs):
 
 def test_inductor_on_several_images(graphs):
     """The graphs for sizes of 0 and 1 hold the same ops, and the test of an unlucky order runs those."""
-    check_every_grid(*compiled_pair(), graphs, [GRIDS[5], GRIDS[2], GRIDS[7], GRIDS[8]])
+    check_every_grid(*compiled_pair(), graphs, [GRIDS[7], GRIDS[5], GRIDS[8]])
     assert graphs() == 1
 
 

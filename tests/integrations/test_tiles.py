@@ -30,7 +30,7 @@ def test_a_tile_that_is_all_padding(pair):
     assert_near(run(tower, inputs), run(stock, inputs))
 
 
-@pytest.mark.filterwarnings("ignore:vitops: attention runs on transformers")
+@pytest.mark.filterwarnings("ignore:vitops. attention runs on transformers")
 def test_a_mask_that_is_more_than_padding(pair):
     stock, tower = pair
     states = torch.linspace(0, 999, 2 * 6 * 48, device=stock.device).cos().view(2, 6, 48)
