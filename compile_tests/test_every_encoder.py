@@ -111,7 +111,9 @@ def walk(folder):
 
 
 @pytest.mark.slow
-def test_no_encoder_is_wrong():
+def test_no_encoder_is_wrong(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Some default configs name a backbone or a kernel to download.
+    monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "error")
     transformers = pytest.importorskip("transformers")
     folders = [each.name for each in pkgutil.iter_modules(transformers.models.__path__) if each.ispkg]
     by_verdict = defaultdict(list)

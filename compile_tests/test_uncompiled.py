@@ -74,7 +74,7 @@ def test_what_some_releases_can_trace_is_compiled_just_where_they_can(change, gr
     change(stock), change(tower)
     try:
         block, states = blocks_of(stock)[0], torch.ones(2, 5, 48, device=DEVICE, requires_grad=True)
-        torch.compile(lambda x: block(x, None), fullgraph=True, backend="aot_eager")(states)
+        torch.compile(lambda x: block.forward(x, None), fullgraph=True, backend="aot_eager")(states)
     except Exception:
         graphs_if_traced = 0
     torch._dynamo.utils.counters.clear()

@@ -123,7 +123,7 @@ class _Call:
         if not (hides and mask.dim() == 4 and choice.may_be_packed(mask, query, key) and query.numel() and key.numel()):
             return "its attention_mask is more than padding, segments and a window"
         if not is_readable(mask):
-            is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+            is_compiled = torch.compiler.is_dynamo_compiling() and not _is_exporting()
             if is_compiled and self.stock.name == "sdpa" and self.offsets is None:
                 is_grouped = bool(query.shape[1] != key.shape[1])
                 return graph.in_graph(query, key, value, mask, scale=scale, enable_gqa=is_grouped).transpose(1, 2)
@@ -146,3 +146,9 @@ class _Call:
 
     def _strays(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         return self.stock.attend(self.module, (query, key, value), mask, self.options, None)[0].transpose(1, 2)
+
+
+@torch.compiler.assume_constant_result  # Traced by Dynamo in torch 2.9, it would always be true.
+def _is_exporting() -> bool:
+    """A stored program must not name our private op."""
+    return torch.compiler.is_exporting()
