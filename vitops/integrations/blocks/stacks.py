@@ -13,7 +13,7 @@ from vitops._internals.torch import inside_checkpoint_wrapper
 from vitops.integrations.source import names_reached
 
 _SDPA = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
-_SOFTMAX = {"softmax", "multi_head_attention_forward"}
+_SOFTMAX = {"softmax", "Softmax", "multi_head_attention_forward"}
 _QUERIES = {"q", "query", "queries", "query_states", "query_layer", "attn", "attention_scores"}
 _CACHES = {"cache", "kv_cache", "layer_past", "past_key_value", "past_key_values", "use_cache"}
 _SIGNS_OF_A_DECODER = ("is_causal", "causal", "is_decoder")
