@@ -53,6 +53,6 @@ class Private:
 
 
 def closure_of(function: Any) -> dict[str, Any]:
-    """The variables that a function closes over. `inspect` takes a hundred times as long to say."""
+    """The variables that a function closes over. `inspect` would also disassemble it, in every call."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells}

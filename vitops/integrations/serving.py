@@ -20,7 +20,8 @@ def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
     """Patch the model, and compile it too if it is given `torch.compile`'s options."""
     if options is not None:
         Compiler(options)  # A bad option fails here, before any change.
-    stacks, has_towers = other_stacks(model), bool(_packed_parts(model))
+    packed = _packed_parts(model)
+    stacks, has_towers = find_stacks(model, outside=packed), bool(packed)
     encoders = [stack for stack in stacks if not stack.is_decoder]
     if not encoders and not has_towers:
         raise ValueError(why_nothing_is_served(model, stacks))
@@ -48,12 +49,10 @@ def why_nothing_is_served(model: nn.Module, decoders: list[Stack]) -> str:
 
 
 def select_attention(model: nn.Module) -> None:
-    modules, notices = selecting.attention_modules(model), Notices()
+    modules = selecting.attention_modules(model)
     if not modules:
         raise ValueError(f"no module of {type(model).__name__} uses transformers' attention interface")
-    for module in modules:
-        if not selecting.selection_of(module):
-            selecting.select(module, notices)
+    selecting.select_the_rest(modules, Notices())
 
 
 def restore(model: nn.Module) -> None:

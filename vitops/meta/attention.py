@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vitops.meta.checks import check_alike, check_device, check_float, check_index, check_shape, compute_dtype
 
-_MAX_SCALE = 1e30  # kernels hold it in float32, and multiply it by a little more
+MAX_SCALE = 1e30  # kernels hold it in float32, and multiply it by a little more
 
 
 def check_attention(
@@ -42,8 +42,8 @@ def check_attention(
     elif k_shape[0] != q_shape[0]:
         raise ValueError(f"without cu_seqlens_k, k must have q's {q_shape[0]} tokens, got {k_shape[0]}")
 
-    if scale is not None and not -_MAX_SCALE <= scale <= _MAX_SCALE:
-        raise ValueError(f"scale must be finite and at most {_MAX_SCALE} in size, got {scale}")
+    if scale is not None and not -MAX_SCALE <= scale <= MAX_SCALE:
+        raise ValueError(f"scale must be finite and at most {MAX_SCALE} in size, got {scale}")
     if window is not None and (len(window) != 2 or window[0] < -1 or window[1] < -1):
         raise ValueError(f"window must be (left, right), each at least 0 or -1 for open, got {tuple(window)}")
 

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as is_kn
 from vitops.integrations.attention import choice, masks
 from vitops.integrations.attention.masks import Packing
 from vitops.integrations.tracing import is_readable
+from vitops.meta.attention import MAX_SCALE
 from vitops.ops.attention import varlen_attention
 from vitops.ops.batches import batch_attention
 
@@ -20,7 +21,6 @@ Stock = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 # This is bound once, or a wrapper that a user puts in its place would be applied twice.
 SDPA = F.scaled_dot_product_attention
-_MAX_SCALE = 1e30
 
 
 class Sdpa(NamedTuple):
@@ -42,7 +42,7 @@ class Sdpa(NamedTuple):
             return False
         if choice.is_sdpa_faster(query, key, choice.UNMASKED if mask is None else choice.PADDED):
             return False
-        if scale is not None and not (isinstance(scale, (int, float)) and abs(scale) <= _MAX_SCALE):
+        if scale is not None and not (isinstance(scale, (int, float)) and abs(scale) <= MAX_SCALE):
             return False
         if mask is not None and (is_causal or not choice.may_be_packed(mask, query, key)):
             return False

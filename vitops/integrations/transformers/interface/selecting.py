@@ -55,6 +55,13 @@ def select(module: Any, notices: Notices, *, shows_weights: bool = False) -> Non
     module.config = Renamed(module.config, selection)
 
 
+def select_the_rest(modules: list[nn.Module], notices: Notices) -> None:
+    """A module that is selected already keeps its selection, which may be a family's."""
+    for module in modules:
+        if not selection_of(module):
+            select(module, notices)
+
+
 def selection_of(module: nn.Module) -> Selection | None:
     config = vars(module).get("config")
     return config.renaming if isinstance(config, Renamed) else None

@@ -44,10 +44,12 @@ class Stock:
         if _is_cross_attention(module):
             return None
         counts = [x.shape[0] * x.shape[2] for x in (query, key)]
-        is_ours = [int(queries[-1]), int(keys[-1])] == counts if is_readable(query) else counts[0] == counts[1]
-        if is_readable(query) and int(queries[-1]) != counts[0] and self.says_causal(module, options):
+        if not is_readable(query):
+            return (queries, keys) if counts[0] == counts[1] else None
+        ends = [int(queries[-1]), int(keys[-1])]
+        if ends[0] != counts[0] and self.says_causal(module, options):
             self.notices.give("cu_seq_lens_q is ignored", UNCOVERED)
-        return (queries, keys) if is_ours else None
+        return (queries, keys) if ends == counts else None
 
     def top_k_mask(self, module: Any, mask: Tensor, indices: Tensor | None) -> Tensor:
         """The mask that a model which picks its keys would have built under stock's name."""

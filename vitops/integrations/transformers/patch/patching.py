@@ -28,13 +28,18 @@ def serve_towers(model: nn.Module, new_compiler: Callable[[], Compiler] | None) 
         if isinstance(plan, str):
             _degrade(selecting.attention_modules(tower.module), plan)
             continue
-        patched = plan.apply(tower)
-        for cause, effect in foreign_parts(tower).items():
-            patched.notices.give(effect, cause)
+        patched = patch_tower(tower, plan)
         if new_compiler:
             _compile(tower, patched, new_compiler())
     if modules := packed_attention_with_no_row(model):
         _degrade(modules, f"vitops has no row for the packed attention {type(modules[0]).__name__}")
+
+
+def patch_tower(tower: Tower, plan: Plan) -> PatchedTower:
+    patched = plan.apply(tower)
+    for cause, effect in foreign_parts(tower).items():
+        patched.notices.give(effect, cause)
+    return patched
 
 
 def packed_attention_with_no_row(model: nn.Module) -> list[nn.Module]:
@@ -56,9 +61,7 @@ def plan_for(tower: Tower) -> Plan | str:
 def _degrade(modules: list[nn.Module], cause: str) -> None:
     notices = next((each.notices for each in map(selecting.selection_of, modules) if each), Notices())
     notices.give(GETS_ATTENTION_ONLY, cause)
-    for module in modules:
-        if not selecting.selection_of(module):
-            selecting.select(module, notices)
+    selecting.select_the_rest(modules, notices)
 
 
 def _compile(tower: Tower, patched: PatchedTower, compiler: Compiler) -> None:
