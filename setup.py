@@ -24,12 +24,23 @@ EVERYWHERE = {"isa_portable.cpp": "", "driver.cpp": ""}
 X86_64 = {"isa_avx512.cpp": AVX512, "isa_avx2.cpp": AVX2, "isa_avx512_bf16.cpp": f"{AVX512} -mavx512bf16"}
 
 
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
 def run_compiler(flags: str, *paths: str | Path) -> str:
-    command = [*shlex.split(os.environ.get("CXX") or "c++"), *shlex.split(flags), *map(str, paths)]
+    command = [*compiler(), *shlex.split(flags), *map(str, paths)]
     try:
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
         raise CompileError(f"{error}; vitops will work without its cpu backend") from error
+
+
+def assembles_avx_vnni() -> bool:
+    """binutils does from 2.36 on, and Clang from 12."""
+    command = [*compiler(), "-x", "assembler", "-c", "-o", os.devnull, "-"]
+    source = b"{vex} vpdpbusd %ymm0, %ymm0, %ymm0\n"
+    return subprocess.run(command, input=source, capture_output=True, check=False).returncode == 0
 
 
 class BuildLibrary(build_ext):
@@ -54,6 +65,7 @@ class BuildLibrary(build_ext):
 
     def _compile(self, name: str, isa_flags: str) -> Path:
         target = Path(self.build_temp, name).with_suffix(".o")
+        isa_flags += f" -DVITOPS_AVX_VNNI={assembles_avx_vnni():d}"
         run_compiler(f"-O2 {os.environ.get('CXXFLAGS', '')} {FLAGS} {isa_flags} -c -o", target, SOURCES / name)
         return target
 

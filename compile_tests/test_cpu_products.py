@@ -19,7 +19,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 260, "out_hidden_size": 256}
 @pytest.fixture
 def onednn_calls(monkeypatch):
     """On any processor. The list gains the shape of each weight that oneDNN is given."""
-    monkeypatch.setattr(products, "dtypes_for_onednn", lambda: [torch.float32])
+    monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
     calls, product = [], onednn.internals.onednn_linear.get()
     monkeypatch.setattr(
         onednn.internals, "onednn_linear", lambda x, w, *rest: calls.append(w.shape) or product(x, w, *rest)

@@ -4,7 +4,7 @@ The names below are the public interface. Every other module is private.
 """
 
 from vitops import compat, testing
-from vitops.integrations.api import compile, describe, export, patch, register_attention, unpatch
+from vitops.integrations.api import compile, describe, export, patch, quantize, register_attention, unpatch
 from vitops.integrations.onnx.api import export_onnx
 from vitops.kernels.adapt.external import register_backend
 from vitops.kernels.choice.explain import explain
@@ -26,6 +26,7 @@ __all__ = [
     "export_onnx",
     "mrope_tables",
     "patch",
+    "quantize",
     "register_attention",
     "register_backend",
     "rotary",

@@ -50,7 +50,7 @@ _NO_WIDENING = "half-precision products stay as they are on every processor"
 has_bfloat16_products = Private("torch:ops.mkldnn._is_mkldnn_bf16_supported", _NO_WIDENING)
 has_float16_products = Private("torch:ops.mkldnn._is_mkldnn_fp16_supported", _NO_WIDENING)
 onednn_linear = Private("torch:ops.mkldnn._linear_pointwise.default", "linear layers on a CPU run as PyTorch has them")
-_NO_INT8 = "int8 layers on a CPU run as torchao has them"
+_NO_INT8 = "torchao's int8 layers run as it has them"
 int8_product = Private("torch:ops.aten._int_mm", _NO_INT8)
 materialise = Private("torch._inductor.inductor_prims:force_stride_order", _NO_INT8)
 assertion_op = Private("torch:ops.aten._assert_async.msg", "a program cannot be saved as ONNX")
@@ -187,7 +187,7 @@ overload_type = Private("torch._ops:OpOverload", _NO_OPCHECK)
 packet_type = Private("torch._ops:OpOverloadPacket", _NO_OPCHECK)
 fake_mode = Private("torch._subclasses:FakeTensorMode", _NO_OPCHECK)
 dispatch_mode = Private("torch.utils._python_dispatch:TorchDispatchMode", _NO_OPCHECK)
-pytree = Private("torch.utils._pytree", _NO_OPCHECK)
+pytree = Private("torch.utils._pytree", "opcheck, export_onnx and an error budget cannot run")
 # The public setter imports Inductor, which takes seconds.
 set_deterministic = Private("torch._C:_set_deterministic_algorithms", "the conformance cases start more slowly")
 keep_gpu_busy = Private("torch.cuda:_sleep", "the GPU cannot be timed or its streams checked")

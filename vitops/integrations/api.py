@@ -1,5 +1,6 @@
 """The public functions. Each imports its work at first use, since that brings in Dynamo."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -25,7 +26,7 @@ def patch(model: Model, *, attention_only: bool = False) -> Model:
 
 
 def unpatch(model: Model) -> Model:
-    """Undo `patch` and `compile` on `model` and all that it holds. Returns `model`."""
+    """Undo `patch` and `compile` on `model` and all that it holds, but not `quantize`. Returns `model`."""
     _check_module(model)
     from vitops.integrations import serving
 
@@ -48,6 +49,22 @@ def compile(tower: Model, **options: Any) -> Model:
     return tower
 
 
+def quantize(
+    model: Model, *, samples: Iterable[Mapping[str, Any]] | None = None, max_error: float | None = None
+) -> Model:
+    """Make the linear layers in each encoder's blocks int8, in place and for good. Returns `model`.
+
+    It needs no data, and leaves decoders alone. `samples` are dicts of keywords for `model`: on them each encoder's
+    relative error against float32 is measured, for `describe`. With `max_error`, a fraction, the layers that cost most
+    stay in float until that error is within it. If this raises, the model is as it was.
+    """
+    _check_module(model)
+    from vitops.integrations.int8 import quantizing
+
+    quantizing.quantize(model, samples, max_error)
+    return model
+
+
 def export(tower: nn.Module) -> "torch.export.ExportedProgram":
     """Patch `tower`, or the one tower that it holds, and export it.
 
@@ -61,7 +78,7 @@ def export(tower: nn.Module) -> "torch.export.ExportedProgram":
 
 
 def describe(model: nn.Module) -> str:
-    """An account of each encoder in `model`: what is patched, what is compiled, and why any part is not."""
+    """An account of each encoder in `model`: what is patched, compiled or int8, and why any part is not."""
     _check_module(model)
     from vitops.integrations.describe import account_of
 

@@ -9,6 +9,8 @@ from torch import nn
 from vitops.integrations import overrides, serving
 from vitops.integrations.blocks.block import RUNS_UNCOMPILED, CompiledBlock, obstacle_in
 from vitops.integrations.blocks.stacks import Stack
+from vitops.integrations.int8 import quantizing
+from vitops.integrations.int8.candidates import find_encoders
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.families import Tower, find_towers
 from vitops.integrations.transformers.implementations import OUR_NAME, implementation_of
@@ -19,17 +21,21 @@ from vitops.integrations.transformers.patch.patching import packed_attention_wit
 
 def account_of(model: nn.Module) -> str:
     paths = {module: path or "the model" for path, module in model.named_modules()}
-    sections = {
-        f"{paths[tower.module]}: {type(tower.module).__name__}, of the family {tower.family.name}": _tower_lines(tower)
-        for tower in find_towers(model)
-    }
+    sections: dict[nn.Module, list[str]] = {}
+    for tower in find_towers(model):
+        heading = f"{type(tower.module).__name__}, of the family {tower.family.name}"
+        sections[tower.module] = [f"{paths[tower.module]}: {heading}", *_tower_lines(tower)]
     if unknown := packed_attention_with_no_row(model):
-        sections[f"{paths[unknown[0]]} and its like: packed attention of no family"] = _warnings(unknown, [])
+        heading = f"{paths[unknown[0]]} and its like: packed attention of no family"
+        sections[unknown[0]] = [heading, *_warnings(unknown, [])]
     stacks = serving.other_stacks(model)
     for stack in (each for each in stacks if not each.is_decoder):
         kinds = ", ".join(dict.fromkeys(type(each).__name__ for each in stack.blocks.values()))
-        sections[f"{paths[stack.container]}: a stack of {kinds}"] = _stack_lines(stack)
-    lines = [line for heading, body in sections.items() for line in (heading, *(f"  {each}" for each in body))]
+        sections[stack.container] = [f"{paths[stack.container]}: a stack of {kinds}", *_stack_lines(stack)]
+    for encoder in find_encoders(model):
+        if body := list(quantizing.account_of(encoder)):
+            sections.setdefault(encoder.module, [f"{paths[encoder.module]}: a stack"]).extend(body)
+    lines = [line for heading, *body in sections.values() for line in (heading, *(f"  {each}" for each in body))]
     selected = sum(bool(selection_of(each)) and not isinstance(overrides.state_of(each), Patched) for each in paths)
     ending = [f"attention_only: {selected} modules use the attention of vitops"] if selected else []
     return "\n".join((lines or [serving.why_nothing_is_served(model, stacks)]) + ending)

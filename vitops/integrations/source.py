@@ -1,13 +1,16 @@
 """What a module's `forward` may call, read from its code without running it."""
 
+import dis
 import inspect
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 _MAX_DEPTH = 4
+_NO_VALUES = {"dtype", "device", "shape", "size", "ndim", "requires_grad"}
 
 
 def forwards(kind: type) -> list[Any]:
@@ -17,6 +20,24 @@ def forwards(kind: type) -> list[Any]:
 
 def names_reached(kind: type, attributes: Mapping[str, Any]) -> set[str]:
     """Every name in `forward` and in the functions that it names. `attributes` are those of an instance."""
+    return _reach(kind, attributes)[0]
+
+
+@lru_cache(maxsize=1024)
+def children_whose_weight_is_read(kind: type) -> frozenset[str]:
+    """Each `name` for which that code holds `.name.weight`, other than to ask for its type or its shape."""
+    found = set()
+    for function in _reach(kind, {})[1]:
+        steps = [each for each in dis.get_instructions(function) if each.opname != "EXTENDED_ARG"]
+        reads = [each.argval if each.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for each in steps]
+        for index, (child, name, use) in enumerate(zip(reads, reads[1:], reads[2:], strict=False)):
+            is_type_test = any(each.argval == "isinstance" for each in steps[max(index - 2, 0) : index])
+            if child and name == "weight" and use not in _NO_VALUES and not is_type_test:
+                found.add(child)
+    return frozenset(found)
+
+
+def _reach(kind: type, attributes: Mapping[str, Any]) -> tuple[set[str], set[FunctionType]]:
     names: set[str] = set()
     seen: set[FunctionType] = set()
     functions = forwards(kind)
@@ -31,7 +52,7 @@ def names_reached(kind: type, attributes: Mapping[str, Any]) -> set[str]:
             names |= own
         names |= {each.__name__ for each in reached if inspect.isroutine(each) and hasattr(each, "__name__")}
         functions = [each for each in reached if isinstance(each, FunctionType) and not _is_torch(each.__module__)]
-    return names
+    return names, seen
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -52,7 +52,9 @@ class _Rule:
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if self.derivative is None:
-            raise NotImplementedError(f"{self.name} has no derivative: vitops does not support second derivatives")
+            raise NotImplementedError(
+                f"{self.name} has no derivative: vitops supports no second derivatives, nor any of its int8 ops"
+            )
         gradients: Sequence[Tensor | None] = ()
         if any(grad is not None for grad in grads):
             tensors = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))

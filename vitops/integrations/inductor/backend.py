@@ -66,15 +66,16 @@ def _after_the_swap(inner: Callable[..., Any], graph: GraphModule, inputs: list[
 
 class _Pass:
     def __init__(self) -> None:
-        self._widened, self._for_onednn = products.dtypes_slower_than_float32(), products.dtypes_for_onednn()
+        self._widened, self._rerouted = products.dtypes_slower_than_float32(), products.dtypes_to_reroute()
         self._has_int8 = all(name.or_else(None) for name in (internals.int8_product, internals.materialise))
 
     def __call__(self, graph: Graph) -> None:
         arithmetic.widen_sums(graph)
-        linear.to_our_op(graph, self._widened, self._for_onednn)
+        linear.to_our_op(graph, self._widened, self._rerouted)
         arithmetic.gelu_by_sigmoid(graph)
+        int8.round_once(graph)
         if self._has_int8:
-            int8.to_onednn(graph)
+            int8.reroute_torchao(graph)
 
     def uuid(self) -> bytes:
         sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]

@@ -1,8 +1,4 @@
-"""torchao's dynamic int8 product, as one op that writes floats.
-
-As it is traced, it writes a large tensor of int32, sums each row of the weights again in every call, and casts
-its input three times.
-"""
+"""Rewrites of int8 products: our own, and torchao's."""
 
 from typing import Any
 
@@ -11,20 +7,33 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from vitops._internals import torch as internals
-from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, value
-from vitops.kernels.cpu import onednn
+from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, replace, value
+from vitops.kernels.cpu import int8
 
 _library = torch.library.Library("_vitops", "FRAGMENT")
-_library.define("int8_linear(Tensor x, Tensor weight, ScalarType dtype) -> Tensor")
-_library.impl("int8_linear", onednn.int8_linear, "CPU")
+_library.define("int8_product(Tensor x, Tensor weight, ScalarType dtype) -> Tensor")
+_library.impl("int8_product", int8.whole_product, "CPU")
 
 
-@torch.library.register_fake("_vitops::int8_linear", lib=_library)
-def _fake_int8_linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+@torch.library.register_fake("_vitops::int8_product", lib=_library)
+def _fake_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[1], dtype=dtype)
 
 
-def to_onednn(graph: Graph) -> None:
+def round_once(graph: Graph) -> None:
+    """Layers that take the same input, such as those for q, k and v, share its codes."""
+    first: dict[Any, Node] = {}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.vitops.int8_round.default):
+        if (earlier := first.setdefault(node.args, node)) is not node:
+            replace(node, earlier)
+
+
+def reroute_torchao(graph: Graph) -> None:
+    """Its dynamic int8 product becomes one op that writes floats, and is fast with or without VNNI.
+
+    As it is traced, it writes a large tensor of int32, sums each row of the weights again in every call, and casts
+    its input three times.
+    """
     found = False
     for node in on_cpu(graph, internals.int8_product.get().default):
         found = True
@@ -35,7 +44,7 @@ def to_onednn(graph: Graph) -> None:
         if not all(value(user).is_floating_point() for user in result.users):
             continue
         dtype = torch.bfloat16 if _is_soon_bfloat16(result) else torch.float32
-        result.replace_all_uses_with(call(graph, torch.ops._vitops.int8_linear.default, signed, right, dtype))
+        result.replace_all_uses_with(call(graph, torch.ops._vitops.int8_product.default, signed, right, dtype))
     # Inductor would scale q, k and v apart, one head at a time, which takes several times as long.
     for split in graph.find_nodes(op="call_function", target=aten.split_with_sizes.default) if found else ():
         heads = split.args[0]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from vitops._internals import torch as internals
+from vitops.integrations.int8.layer import Int8Linear
 from vitops.integrations.onnx import files, lowering, translations
 from vitops.integrations.onnx.checking import check
 
@@ -28,6 +29,7 @@ class _Subject:
 
 def export_to(model: nn.Module | ExportedProgram, path: str | os.PathLike[str]) -> None:
     with files.replacing(Path(path)) as draft:
+        _refuse_int8(model)
         subject = _of_program(model) if isinstance(model, ExportedProgram) else _of_tower(model)
         converted = torch.onnx.export(
             lowering.lowered(subject.program),
@@ -41,6 +43,18 @@ def export_to(model: nn.Module | ExportedProgram, path: str | os.PathLike[str]) 
         files.save(converted.model, draft)
         del converted
         check(draft, subject.inputs, subject.outputs)
+
+
+def _refuse_int8(model: nn.Module | ExportedProgram) -> None:
+    from vitops.integrations.transformers.export import the_tower
+
+    if isinstance(model, ExportedProgram):
+        graphs = [each.graph for each in model.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
+        is_int8 = any(str(node.target).startswith("vitops.int8_") for graph in graphs for node in graph.nodes)
+    else:
+        is_int8 = any(isinstance(each, Int8Linear) for each in the_tower(model).module.modules())
+    if is_int8:
+        raise ValueError("the int8 layers of vitops.quantize have no ONNX form: export the model in floats")
 
 
 def _of_tower(model: nn.Module) -> _Subject:

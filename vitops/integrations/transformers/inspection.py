@@ -12,7 +12,7 @@ from vitops._internals import transformers as internals
 from vitops.integrations import overrides
 
 # The blocks of these libraries pass on the offsets and tables that they are given.
-_LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.")
+_LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.", "vitops.integrations.int8.")
 # These are the layers of torch that are found in towers. Others, such as a softmax or a batch norm, may mix tokens.
 _FOR_EACH_TOKEN = (
     *(nn.Linear, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity),

@@ -10,6 +10,7 @@ from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAtt
 from vitops.kernels.cpu import library, structs
 from vitops.kernels.cpu.library import DTYPES, Library
 from vitops.meta.attention import attention_gradients, attention_outputs
+from vitops.meta.int8 import linear_output, round_outputs
 from vitops.meta.rotary import rotary_outputs
 
 LARGEST_HEAD = 1 << 24
@@ -69,6 +70,62 @@ def rotary(call: RotaryCall) -> tuple[Tensor, ...]:
         if status := loaded.rotary(fields):
             raise _error(status)
     return outs
+
+
+def round_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    loaded, rows, (codes, scales, zero_points) = library.load(), x.reshape(-1, x.shape[-1]), round_outputs(x)
+    rows = rows if rows.stride(1) == 1 else rows.contiguous()
+    fields = structs.ROUNDING.pack(
+        loaded.isa, DTYPES[x.dtype], torch.get_num_threads(), loaded.parallel,
+        *rows.shape, codes.shape[-1], rows.stride(0),
+        rows.data_ptr(), codes.data_ptr(), zero_points.data_ptr(), scales.data_ptr(),
+    )  # fmt: skip
+    if status := loaded.round(fields):
+        raise _error(status)
+    return codes, scales, zero_points
+
+
+def is_in_words(matrix: Tensor) -> bool:
+    """Whether each row is a whole number of aligned 32-bit words, side by side."""
+    (stride, step), size = matrix.stride(), matrix.itemsize
+    return step == 1 and ((stride | matrix.shape[1]) * size | matrix.data_ptr()) % 4 == 0
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x` and the weight are matrices that are in words, and the bias is contiguous."""
+    return _multiply(x.new_empty(x.shape[0], weight.shape[0]), x, weight, bias, (0, 0, 0))
+
+
+def int8_linear(
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Rows have a multiple of four bytes."""
+    x, weight = _in_words(codes.reshape(-1, codes.shape[-1])), _in_words(weight)
+    zero_points, scales, weight_scales = zero_points.contiguous(), scales.contiguous(), weight_scales.contiguous()
+    terms = zero_points.data_ptr(), scales.data_ptr(), weight_scales.data_ptr()
+    return _multiply(linear_output(codes, weight, dtype), x, weight, None if bias is None else bias.contiguous(), terms)
+
+
+def _in_words(matrix: Tensor) -> Tensor:
+    return matrix if is_in_words(matrix) else matrix.new_empty(matrix.shape).copy_(matrix)
+
+
+def _multiply(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, int8_terms: tuple[int, ...]) -> Tensor:
+    loaded = library.load()
+    fields = structs.LINEAR.pack(
+        loaded.isa, DTYPES[out.dtype], torch.get_num_threads(), loaded.parallel,
+        *x.shape, weight.shape[0], x.stride(0), weight.stride(0), loaded.isa in loaded.vnni_isas,
+        x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), *int8_terms, out.data_ptr(),
+    )  # fmt: skip
+    if status := loaded.linear(fields):
+        raise _error(status)
+    return out
 
 
 def spin(dtype: torch.dtype, rounds: int) -> int:

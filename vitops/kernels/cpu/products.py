@@ -11,6 +11,17 @@ from vitops.kernels.choice import registry
 from vitops.kernels.cpu import library
 
 
+def loaded() -> library.Library | None:
+    return None if registry.why_unavailable(registry.find("cpu")) else library.load()
+
+
+def has_fast_int_mm() -> bool:
+    """PyTorch gives its int8 product to oneDNN only with AVX-512 VNNI."""
+    ours = loaded()
+    has_vnni = ours is not None and ours.isa >= library.ISAS.index("avx512") and ours.isa in ours.vnni_isas
+    return has_vnni and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
 def use_amx(dtype: torch.dtype) -> bool:
     if dtype not in library.load().amx_dtypes:
         return False
@@ -31,11 +42,11 @@ def dtypes_slower_than_float32() -> list[torch.dtype]:
 
 
 @cache
-def dtypes_for_onednn() -> list[torch.dtype]:
-    """Those whose linear layers are known to be faster through oneDNN's own op than through `F.linear`.
+def dtypes_to_reroute() -> list[torch.dtype]:
+    """Those whose linear layers are known to be faster through linear.py than through `F.linear`.
 
-    On AMD, PyTorch's MKL does without AVX-512, and reaches half of oneDNN's speed in float32. bfloat16 goes to oneDNN
-    either way, and saves a pass for the bias.
+    On AMD, PyTorch's MKL does without AVX-512, and reaches half of the peak in float32. bfloat16 goes to oneDNN, which
+    packs the weights again in every call.
     """
     is_amd = "AMD" in devices.name(torch.device("cpu")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
     if not is_amd or not torch.backends.mkldnn.is_available() or internals.onednn_linear.or_else(None) is None:
@@ -49,6 +60,5 @@ def _ask(has_products: Private) -> bool:
 
 def _bfloat16_kernel_is_slow() -> bool:
     """With AVX-512, oneDNN uses `vdpbf16ps` even where that is slow, and emulates it where it is missing."""
-    if registry.why_unavailable(registry.find("cpu")):
-        return False
-    return library.ISAS[library.load().fastest_isa] == "avx512" and not use_amx(torch.bfloat16)
+    ours = loaded()
+    return ours is not None and library.ISAS[ours.fastest_isa] == "avx512" and not use_amx(torch.bfloat16)

@@ -44,5 +44,19 @@ ROTARY = Struct(
         {"x": _TENSOR, "tables": TABLES, "out": _POINTER},
     )
 )
+ROUNDING = Struct(
+    _fields(
+        {"launch": _LAUNCH},
+        _ints("tokens", "channels", "width", "stride"),
+        dict.fromkeys(("x", "codes", "zero_points", "scales"), _POINTER),
+    )
+)
+LINEAR = Struct(
+    _fields(
+        {"launch": _LAUNCH},
+        _ints("tokens", "inputs", "outputs", "x_stride", "weight_stride", "uses_vnni"),
+        dict.fromkeys(("x", "weight", "bias", "zero_points", "scales", "weight_scales", "out"), _POINTER),
+    )
+)
 # In the order of `vitops_struct_bytes`, against which their sizes are checked when the library loads.
-ALL = LAUNCH, FORWARD, BACKWARD, ROTARY
+ALL = LAUNCH, FORWARD, BACKWARD, ROTARY, ROUNDING, LINEAR

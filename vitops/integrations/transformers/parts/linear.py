@@ -13,7 +13,8 @@ from vitops.integrations import overrides
 from vitops.integrations.inductor.linear import linear_op
 from vitops.integrations.tracing import dispatch_modes, in_func_transform, is_traced
 from vitops.integrations.transformers import inspection
-from vitops.kernels.cpu import onednn, products
+from vitops.kernels.cpu import products
+from vitops.kernels.cpu.linear import MIN_WEIGHTS
 
 
 @dataclass
@@ -41,9 +42,9 @@ def speed_up(tower: nn.Module, blocks: nn.Module) -> None:
     """Give the layers outside the blocks the op that compiled blocks use."""
     in_blocks = set(blocks.modules())
     for module in tower.modules():
-        if module in in_blocks or not inspection.has_stock_forward(module) or not products.dtypes_for_onednn():
+        if module in in_blocks or not inspection.has_stock_forward(module) or not products.dtypes_to_reroute():
             continue
-        if type(module) is nn.Linear and module.in_features * module.out_features >= onednn.MIN_WEIGHTS:
+        if type(module) is nn.Linear and module.in_features * module.out_features >= MIN_WEIGHTS:
             overrides.override(module, _forward, nn.Linear.forward)
         elif isinstance(state := overrides.state_of(module), Convolution):
             state.linear = _linear
@@ -61,10 +62,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     given = (x, weight) if bias is None else (x, weight, bias)
     is_plain = all(type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == x.dtype for each in given)
-    if not is_plain or x.dtype not in products.dtypes_for_onednn() or torch.overrides.has_torch_function(given):
+    if not is_plain or x.dtype not in products.dtypes_to_reroute() or torch.overrides.has_torch_function(given):
         return F.linear(x, weight, bias)
     is_dense = all(each.layout == torch.strided and not each.is_nested for each in given)
-    if not is_dense or weight.numel() < onednn.MIN_WEIGHTS or x.shape[-1:] != weight.shape[1:]:
+    if not is_dense or weight.numel() < MIN_WEIGHTS or x.shape[-1:] != weight.shape[1:]:
         return F.linear(x, weight, bias)
     out: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
     return out.view(*x.shape[:-1], weight.shape[0])

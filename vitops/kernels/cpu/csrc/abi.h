@@ -6,7 +6,7 @@
 namespace vitops {
 
 // Raise it here and in library.py whenever this file changes meaning.
-constexpr int64_t kAbiVersion = 4;
+constexpr int64_t kAbiVersion = 5;
 
 enum Isa : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kIsaCount };
 enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kDtypeCount };
@@ -75,16 +75,39 @@ struct Rotary {
   void* out;
 };
 
+// x is [tokens, channels], with neighbouring channels. `codes` is [tokens, width], and the rest are [tokens].
+struct Rounding {
+  Launch launch;
+  int64_t tokens, channels, width, stride;
+  const void* x;
+  uint8_t *codes, *zero_points;
+  float* scales;
+};
+
+// x is [tokens, inputs] and the weight is [outputs, inputs], each with neighbouring inputs and rows of whole words.
+// With `scales`, they are uint8 and int8. Otherwise they have the launch's dtype, as do the bias and the result.
+struct Linear {
+  Launch launch;
+  int64_t tokens, inputs, outputs, x_stride, weight_stride, uses_vnni;
+  const void *x, *weight, *bias;  // bias may be null
+  const uint8_t* zero_points;
+  const float *scales, *weight_scales;
+  void* out;
+};
+
 #pragma GCC visibility push(default)
 extern "C" {
 int64_t vitops_abi_version();
-int64_t vitops_struct_bytes(int64_t index);  // of Launch, Forward, Backward and Rotary
-int64_t vitops_widest_isa();            // this processor runs it and every one before it
-int64_t vitops_fastest_isa();           // not always the widest
-int64_t vitops_has_amx(int64_t dtype);  // Intel's matrix unit, which PyTorch uses and we do not
+int64_t vitops_struct_bytes(int64_t index);  // of Launch, and of the calls in the order below
+int64_t vitops_widest_isa();                 // this processor runs it and every one before it
+int64_t vitops_fastest_isa();                // not always the widest
+int64_t vitops_has_amx(int64_t dtype);       // Intel's matrix unit, which PyTorch uses and we do not
+int64_t vitops_has_vnni(int64_t isa);        // a dot product of bytes, on vectors of that width
 int64_t vitops_forward(const Forward* call);
 int64_t vitops_backward(const Backward* call);
 int64_t vitops_rotary(const Rotary* call);
+int64_t vitops_round(const Rounding* call);
+int64_t vitops_linear(const Linear* call);
 // Runs `rounds` rounds of independent multiply-adds in registers. Returns the floating-point operations done.
 int64_t vitops_spin(const Launch* launch, int64_t rounds);
 }

@@ -111,7 +111,9 @@ Status forward(const Forward& call, Segments& segments) {
         const int64_t heads = segment.is_folded ? call.key_heads : call.heads;
         return Cut{heads, segment.queries, kernels.tile, extent.queries, cost(call, segment)};
       },
-      [](const Segment& segment, int64_t head, Range queries) { return ForwardPiece{&segment, head, queries}; });
+      [](const Segment& segment, int64_t head, Range queries) {
+        return ForwardPiece{&segment, head, queries};
+      });
 }
 
 // One thread takes a whole key head of a segment, and gets all three gradients from five products. Where that
@@ -193,6 +195,34 @@ Status rotary(const Rotary& call) {
   });
 }
 
+Status round_rows(const Rounding& call) {
+  constexpr double kChannelCost = 32;
+  const RoundingKernel& kernel = kernels_of(call.launch).rounding;
+  Schedule schedule(call.launch, 1, [&](int64_t) { return Group{call.tokens, kChannelCost * call.width}; });
+  return schedule.run(kernel.scratch_bytes(call), [&](auto each_group, char* scratch) {
+    const FlushSubnormals flush;
+    each_group([&](int64_t, Range tokens) { kernel.run(call, tokens, scratch); });
+  });
+}
+
+Status linear(const Linear& call, const LinearKernel& kernel) {
+  // Stretches of tokens are even in length. Each is packed by every thread that meets it, so threads get their own.
+  const int64_t tiles = divide_up(call.tokens, kernel.tile), blocks = divide_up(call.outputs, kernel.block);
+  const int64_t wanted = most(divide_up(call.tokens, kernel.most_tokens(call)), least(tiles, call.launch.threads));
+  const int64_t length = divide_up(tiles, wanted) * kernel.tile;
+  const Group pieces = {divide_up(call.tokens, length) * blocks, double(length) * kernel.block * call.inputs};
+  Schedule schedule(call.launch, 1, [&](int64_t) { return pieces; });
+  return schedule.run(kernel.scratch_bytes(call, length), [&](auto each_group, char* scratch) {
+    each_group([&](int64_t, Range items) {
+      each_part(items, blocks, [&](Range part) {
+        const int64_t first = part.begin / blocks * length, block = part.begin % blocks;
+        const Range outputs = {block * kernel.block, least((block + size(part)) * kernel.block, call.outputs)};
+        kernel.run(call, {first, least(first + length, call.tokens)}, outputs, scratch);
+      });
+    });
+  });
+}
+
 // Asked once: under a hypervisor each question takes tens of microseconds.
 std::atomic<int64_t> widest_isa{-1};
 
@@ -201,8 +231,9 @@ std::atomic<int64_t> widest_isa{-1};
 int64_t vitops_abi_version() { return kAbiVersion; }
 
 int64_t vitops_struct_bytes(int64_t index) {
-  constexpr int64_t kSizes[] = {sizeof(Launch), sizeof(Forward), sizeof(Backward), sizeof(Rotary)};
-  return index >= 0 && index < 4 ? kSizes[index] : 0;
+  constexpr int64_t kSizes[] = {sizeof(Launch), sizeof(Forward),  sizeof(Backward),
+                                sizeof(Rotary), sizeof(Rounding), sizeof(Linear)};
+  return index >= 0 && index < 6 ? kSizes[index] : 0;
 }
 
 int64_t vitops_widest_isa() {
@@ -216,6 +247,10 @@ int64_t vitops_fastest_isa() {
 }
 
 int64_t vitops_has_amx(int64_t dtype) { return has_amx(dtype); }
+
+int64_t vitops_has_vnni(int64_t isa) {
+  return isa >= 0 && isa <= vitops_widest_isa() && has_vnni(isa) && kernels_of(isa, kFloat32).vnni_linear.run;
+}
 
 int64_t vitops_forward(const Forward* call) {
   if (!is_valid(*call) || !fit(call->tables, call->head_size)) return kBadArgument;
@@ -232,6 +267,26 @@ int64_t vitops_backward(const Backward* call) {
 int64_t vitops_rotary(const Rotary* call) {
   const bool has_sizes = call->batch >= 0 && call->tokens >= 0 && call->heads > 0 && is_head_size(call->head_size);
   return is_valid(call->launch) && has_sizes && fit(call->tables, call->head_size) ? rotary(*call) : kBadArgument;
+}
+
+int64_t vitops_round(const Rounding* call) {
+  // The width is a power of two, of at least the widest vector, times a number under 16.
+  const int64_t block = call->width > 0 ? call->width & -call->width : 0;
+  const bool has_sizes = call->tokens >= 0 && is_head_size(call->channels) && is_head_size(call->width) &&
+                         call->channels <= call->width && block >= 16 && call->width / block < 16;
+  return is_valid(call->launch) && has_sizes ? round_rows(*call) : kBadArgument;
+}
+
+int64_t vitops_linear(const Linear* call) {
+  if (!is_valid(call->launch)) return kBadArgument;
+  const Kernels& kernels = kernels_of(call->launch);
+  const LinearKernel& kernel = !call->scales     ? kernels.linear
+                               : call->uses_vnni ? kernels.vnni_linear
+                                                 : kernels.int8_linear;
+  const int64_t per_word = call->scales ? 4 : 4 / item_bytes(call->launch);
+  const bool is_in_words = (call->inputs | call->x_stride | call->weight_stride) % per_word == 0;
+  const bool has_sizes = call->tokens > 0 && call->outputs > 0 && is_head_size(call->inputs);
+  return kernel.run && is_in_words && has_sizes ? linear(*call, kernel) : kBadArgument;
 }
 
 int64_t vitops_spin(const Launch* launch, int64_t rounds) {

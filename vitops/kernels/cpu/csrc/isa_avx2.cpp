@@ -3,7 +3,8 @@
 
 namespace vitops {
 constexpr int kLanes = 8;
-constexpr int kTileVectors = 3;  // 12 sums, 3 operands and a broadcast fill the 16 registers
+constexpr int kTileVectors = 3;                // 12 sums, 3 operands and a broadcast fill the 16 registers
+constexpr bool kBuildsVnni = VITOPS_AVX_VNNI;  // setup.py asks the assembler
 }  // namespace vitops
 
 #include "vector.h"
@@ -27,6 +28,21 @@ VITOPS_INLINE void store(BFloat16* to, Vec x) {
   const __m256i bits = (__m256i)bfloat16_bits(x);
   store_halves(to, _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
 }
+VITOPS_INLINE void store_low_bytes(uint8_t* to, Bits x) {
+  const __m256i fours = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  const __m128i eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), eight);
+}
+
+// As assembly, because a compiler that is allowed AVX-VNNI may use it anywhere.
+VITOPS_INLINE Bits dot_bytes(Bits a, Bits b, Bits sum) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+VITOPS_INLINE Bits dot_bytes_by_pairs(Bits a, Bits b) {
+  return (Bits)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b), _mm256_set1_epi16(1));
+}
+VITOPS_INLINE uint32_t sign_bits(Ints x) { return _mm256_movemask_ps((Vec)x); }
 
 }  // namespace
 }  // namespace vitops

@@ -6,6 +6,7 @@
 namespace vitops {
 constexpr int kLanes = 16;
 constexpr int kTileVectors = 4;  // 16 sums hide a latency of 6 at two instructions a cycle
+constexpr bool kBuildsVnni = true;
 }  // namespace vitops
 
 #include "vector.h"
@@ -25,6 +26,19 @@ VITOPS_INLINE void store_halves(void* to, __m256i x) { _mm256_storeu_si256(stati
 VITOPS_INLINE Vec load(const BFloat16* from) { return (Vec)((Bits)_mm512_cvtepu16_epi32(load_halves(from)) << 16); }
 VITOPS_INLINE Vec load(const Float16* from) { return _mm512_cvtph_ps(load_halves(from)); }
 VITOPS_INLINE void store(Float16* to, Vec x) { store_halves(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+VITOPS_INLINE void store_low_bytes(uint8_t* to, Bits x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8((__m512i)x));
+}
+
+// As assembly, because a compiler that is allowed VNNI may use it anywhere.
+VITOPS_INLINE Bits dot_bytes(Bits a, Bits b, Bits sum) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+VITOPS_INLINE Bits dot_bytes_by_pairs(Bits a, Bits b) {
+  return (Bits)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)b), _mm512_set1_epi16(1));
+}
+VITOPS_INLINE uint32_t sign_bits(Ints x) { return _mm512_movepi32_mask((__m512i)x); }
 
 }  // namespace
 }  // namespace vitops

@@ -5,6 +5,7 @@
 
 namespace vitops {
 constexpr int kLanes = 4;
+constexpr bool kBuildsVnni = false;
 #ifdef __aarch64__
 constexpr int kTileVectors = 4;
 #else
@@ -45,6 +46,10 @@ VITOPS_INLINE void store_halves(void* to, Bits bits) {
 
 VITOPS_INLINE Vec load(const BFloat16* from) { return (Vec)(load_halves(from) << 16); }
 VITOPS_INLINE void store(BFloat16* to, Vec x) { store_halves(to, bfloat16_bits(x)); }
+
+VITOPS_INLINE void store_low_bytes(uint8_t* to, Bits x) {
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = x[lane];
+}
 
 // float32 has 13 more fraction bits than float16, and an exponent bias larger by 112. Subnormal float16 are steps
 // of 2^-24, as are the float32 just above 1/2, so adding or subtracting 1/2 converts them.

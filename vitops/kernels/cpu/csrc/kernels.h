@@ -54,6 +54,20 @@ struct Pass {
   void (*run)(const Call&, const Extent&, const Piece& piece, const Piece* next, char* scratch);
 };
 
+// A piece is some tokens and some outputs. Pieces are fastest in multiples of `tile` and of `block`.
+// All is zero in one that an instruction set lacks.
+struct LinearKernel {
+  int64_t tile, block;
+  int64_t (*most_tokens)(const Linear&);
+  int64_t (*scratch_bytes)(const Linear&, int64_t tokens);
+  void (*run)(const Linear&, Range tokens, Range outputs, char* scratch);
+};
+
+struct RoundingKernel {
+  int64_t (*scratch_bytes)(const Rounding&);
+  void (*run)(const Rounding&, Range tokens, char* scratch);
+};
+
 // For one instruction set and one dtype. Each runs on one thread, in the scratch memory that it is given.
 struct Kernels {
   int64_t tile, block;
@@ -61,6 +75,8 @@ struct Kernels {
   Pass<Backward, BackwardPiece> backward;
   void (*rotary)(const Rotary&, Range tokens, char* scratch);  // scratch holds one row of x
   int64_t (*spin)(int64_t rounds);
+  RoundingKernel rounding;
+  LinearKernel linear, int8_linear, vnni_linear;
 };
 
 extern const Kernels kPortableKernels[kDtypeCount], kAvx2Kernels[kDtypeCount], kAvx512Kernels[kDtypeCount];

@@ -25,9 +25,10 @@ class Arena {
   int64_t bytes_ = 0;
 };
 
+constexpr int64_t kLineWords = kCacheLine / sizeof(float);
+
 // An odd number of cache lines, so that a walk down the rows uses every set of the cache.
 constexpr int64_t row_stride(int64_t words) {
-  constexpr int64_t kLineWords = kCacheLine / sizeof(float);
   return (divide_up(words, kLineWords) | 1) * kLineWords;
 }
 

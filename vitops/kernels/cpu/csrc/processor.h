@@ -40,6 +40,11 @@ inline bool has_amx(int64_t dtype) {
   return dtype == kBFloat16 ? CpuId(7).edx & kAmxBf16 : dtype == kFloat16 && CpuId(7, 1).eax & kAmxFp16;
 }
 
+inline bool has_vnni(int64_t isa) {
+  constexpr unsigned kAvx512Vnni = 1 << 11, kAvxVnni = 1 << 4;
+  return isa >= kAvx512 ? CpuId(7).ecx & kAvx512Vnni : isa == kAvx2 && CpuId(7, 1).eax & kAvxVnni;
+}
+
 inline const Kernels& kernels_of(int64_t isa, int64_t dtype) {
   if (isa == kAvx512Bf16 && dtype == kBFloat16) return kAvx512Bf16Kernels;
   return (isa >= kAvx512 ? kAvx512Kernels : isa == kAvx2 ? kAvx2Kernels : kPortableKernels)[dtype];
@@ -54,6 +59,7 @@ inline void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 inline Isa find_widest_isa() { return kPortable; }
 inline bool has_slow_bf16_products() { return false; }
 inline bool has_amx(int64_t) { return false; }
+inline bool has_vnni(int64_t) { return false; }
 inline const Kernels& kernels_of(int64_t, int64_t dtype) { return kPortableKernels[dtype]; }
 
 constexpr uint64_t kFlushingMode = 1 << 24;

@@ -3,7 +3,9 @@
 
 #include "backward.h"
 #include "forward.h"
+#include "linear.h"
 #include "rotary.h"
+#include "rounding.h"
 
 namespace vitops {
 namespace {
@@ -13,8 +15,22 @@ constexpr Kernels kernels_for() {
   using Precision = std::conditional_t<sizeof(T) == sizeof(float), SinglePrecision, HalfPrecision>;
   using Forwards = ForwardPass<T, Format, Precision>;
   using Backwards = BackwardPass<T, Format, Precision>;
-  return {kTile,     Format::kBlock, {Forwards::bytes, Forwards::run}, {Backwards::bytes, Backwards::run},
-          rotary<T>, spin<Format>};
+  Kernels kernels = {kTile,
+                     Format::kBlock,
+                     {Forwards::bytes, Forwards::run},
+                     {Backwards::bytes, Backwards::run},
+                     rotary<T>,
+                     spin<Format>,
+                     {RoundingPass<T>::bytes, RoundingPass<T>::run}};
+  // Register tiles are rows by vectors. 32 registers hold 24 sums. 16 hold 12, or 8 where products need some too.
+  constexpr bool kIsWide = kLanes == 16;
+  if constexpr (kIsWide && sizeof(T) * Format::kPerWord == sizeof(float)) {
+    kernels.linear = linear_kernel<T, Format, 6, 4>();
+  }
+  if constexpr (kLanes > 4)
+    kernels.int8_linear = linear_kernel < T, ByteWords<false>, kIsWide ? 6 : 4, kIsWide ? 4 : 2 > ();
+  if constexpr (kBuildsVnni) kernels.vnni_linear = linear_kernel < T, ByteWords<true>, 6, kIsWide ? 4 : 2 > ();
+  return kernels;
 }
 
 }  // namespace

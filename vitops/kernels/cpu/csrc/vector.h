@@ -1,4 +1,4 @@
-// The vector layer. An instruction set's file defines kLanes and kTileVectors, includes this, and then
+// The vector layer. An instruction set's file defines kLanes, kTileVectors and kBuildsVnni, includes this, and then
 // defines the primitives declared here. Everything else is the compiler's vector arithmetic.
 #pragma once
 
@@ -42,6 +42,12 @@ VITOPS_INLINE Vec load(const BFloat16* from);
 VITOPS_INLINE Vec load(const Float16* from);
 VITOPS_INLINE void store(BFloat16* to, Vec x);
 VITOPS_INLINE void store(Float16* to, Vec x);
+VITOPS_INLINE void store_low_bytes(uint8_t* to, Bits x);
+// These serve int8 products, which 128-bit vectors go without. In each lane, a's four bytes are unsigned and b's
+// signed.
+VITOPS_INLINE Bits dot_bytes(Bits a, Bits b, Bits sum);  // with VNNI
+VITOPS_INLINE Bits dot_bytes_by_pairs(Bits a, Bits b);   // each two products are summed in 16 bits, and saturate
+VITOPS_INLINE uint32_t sign_bits(Ints x);
 
 VITOPS_INLINE Vec load(const float* from) {
   Vec x;

@@ -1,0 +1,1 @@
+"""`quantize`: int8 linear layers in the blocks of any encoder."""

@@ -1,0 +1,90 @@
+"""Which linear layers of a model can be int8, and why the others cannot."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import nn
+
+from vitops.integrations.blocks.stacks import find_stacks
+from vitops.integrations.int8.layer import Int8Linear
+from vitops.integrations.source import children_whose_weight_is_read
+from vitops.integrations.transformers.families import find_towers
+from vitops.meta.int8 import MAX_CHANNELS
+
+_LEAST_WIDTH = 16
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: nn.Linear
+    block: nn.Module
+    name: str  # This is its path inside the block.
+    why_float: str | None
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A family's tower, or the container of any other stack."""
+
+    module: nn.Module
+    layers: list[Layer]
+    is_tower: bool
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(isinstance(each.module, Int8Linear) for each in self.layers)
+
+
+def find_encoders(model: nn.Module) -> list[Encoder]:
+    towers = {tower.module: tower.blocks() for tower in find_towers(model)}
+    stacks = {each.container: list(each.blocks.values()) for each in find_stacks(model, towers) if not each.is_decoder}
+    owners = Counter(id(weight) for each in model.modules() for weight in each.parameters(recurse=False))
+    tied = {weight for weight, count in owners.items() if count > 1}
+    return [
+        Encoder(
+            module,
+            list({each.module: each for block in blocks for each in _layers(block, tied)}.values()),
+            module in towers,
+        )
+        for module, blocks in (towers | stacks).items()
+    ]
+
+
+def _layers(block: nn.Module, tied: set[int]) -> list[Layer]:
+    causes: dict[nn.Module, str] = {}
+    for parent in block.modules():
+        children = dict(parent.named_children())
+        # An adapter is small, and is what gets trained or swapped. peft keeps the layer that it wraps under this name.
+        if base := children.get("base_layer"):
+            causes |= {each: "it is an adapter" for each in parent.modules() if each is not base}
+        for name in children_whose_weight_is_read(type(parent)) if children else ():
+            for path, each in parent.named_modules():
+                if path.rpartition(".")[2] == name:
+                    for layer in each.modules():
+                        causes.setdefault(layer, f"{type(parent).__name__} reads its weight itself")
+    return [
+        Layer(each, block, name, None if isinstance(each, Int8Linear) else _why_float(each, tied) or causes.get(each))
+        for name, each in block.named_modules()
+        if isinstance(each, nn.Linear)
+    ]
+
+
+def _why_float(layer: nn.Linear, tied: set[int]) -> str | None:
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
+    if type(layer) is not nn.Linear:
+        return f"it is a {type(layer).__name__}"
+    if weight is None:
+        return "its weight is computed in each call"
+    if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.element_size() == 1:
+        return f"its weight is already quantised or sharded, as a {type(weight).__name__} of {weight.dtype}"
+    if weight.is_meta:
+        return "its weight is offloaded, or not loaded"
+    if "forward" in vars(layer):
+        return "its forward is replaced on the instance"
+    if id(weight) in tied:
+        return "its weight is tied to another module's"
+    if min(weight.shape) < _LEAST_WIDTH or weight.shape[1] > MAX_CHANNELS:
+        return f"it is under {_LEAST_WIDTH} or over {MAX_CHANNELS:,} channels wide"
+    if weight.shape != (layer.out_features, layer.in_features):
+        return "its weight is not of its in_features and out_features"
+    return None

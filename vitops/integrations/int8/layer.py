@@ -1,0 +1,119 @@
+"""The int8 linear layer. Pickled models name its class and its attributes, so those stay as they are."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitops.integrations.int8.weight import IS_READ_ONLY, ReadOnlyWeight
+from vitops.integrations.notices import Notices
+from vitops.integrations.tracing import is_traced
+from vitops.kernels import int8 as kernels
+
+
+class Rounded(NamedTuple):
+    codes: Tensor
+    scales: Tensor
+
+    @staticmethod
+    def of(weight: Tensor) -> "Rounded":
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False), torch.inference_mode(False):
+            return Rounded(*kernels.round_weight(weight.detach()))
+
+
+def product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)
+    out: Tensor = torch.ops.vitops.int8_linear.default(
+        *torch.ops.vitops.int8_round.default(x), codes, scales, bias, dtype
+    )
+    return out
+
+
+class _ThroughRounding(torch.autograd.Function):
+    """The gradients of a float layer that has the rounded weights. The weights themselves get none."""
+
+    @staticmethod
+    def forward(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return product(x, codes, scales, bias, dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[1:3])
+        ctx.channels = inputs[0].shape[-1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (codes, scales), needs = ctx.saved_tensors, ctx.needs_input_grad
+        grad_x = kernels.rotate_back((grad.float() * scales) @ codes.float(), ctx.channels) if needs[0] else None
+        return grad_x, None, None, grad.sum_to_size(scales.shape) if needs[3] else None, None
+
+
+class Int8Linear(nn.Linear):
+    codes: Tensor
+    scale_bits: Tensor  # These are float32, held as integers so that a cast of the model does not round them.
+    like_weight: Tensor  # This is empty, and has the dtype that the weight would have.
+    notices: Notices
+
+    @classmethod
+    def take_over(cls, layer: nn.Linear, rounded: Rounded, notices: Notices) -> None:
+        """Change the layer's class, so that its hooks and every reference to it stay."""
+        like_weight = layer.weight.detach().new_empty(0)
+        del layer.weight
+        buffers = {"codes": rounded.codes, "scale_bits": rounded.scales.view(torch.int32), "like_weight": like_weight}
+        for name, buffer in buffers.items():
+            layer.register_buffer(name, buffer, persistent=False)
+        layer.__class__, vars(layer)["notices"] = cls, notices
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return F.linear(input, self._rebuilt(), self.bias)
+        if input.shape[-1] != self.in_features:
+            raise ValueError(f"this layer takes {self.in_features} channels, got an input of {list(input.shape)}")
+        device, dtype, bias = input.device.type, input.dtype, self.bias
+        if dtype != torch.float64 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+        arguments = input, self.codes, self.scale_bits.view(torch.float32), bias, dtype
+        if not torch.is_grad_enabled() or not (input.requires_grad or (bias is not None and bias.requires_grad)):
+            return product(*arguments)
+        if self.training:
+            self.notices.give("training leaves the int8 weights as they are", "they get no gradient")
+        out: Tensor = _ThroughRounding.apply(*arguments)
+        return out
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        if is_traced(self.codes):
+            return self._rebuilt()
+        return ReadOnlyWeight.of(self.like_weight, (self.out_features, self.in_features), self._rebuilt)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise RuntimeError(IS_READ_ONLY)
+        super().__setattr__(name, value)
+
+    def _rebuilt(self) -> Tensor:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            weight = kernels.rebuild_weight(self.codes, self.scale_bits.view(torch.float32), self.in_features)
+        return weight.to(self.like_weight.dtype).contiguous()
+
+    # torch documents these two as the methods for a subclass to override.
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self.notices.give("state_dict holds rounded weights", "they are rebuilt from the int8 ones")
+        destination[f"{prefix}weight"] = self._rebuilt()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        (_, _, missing, _, errors), key, shape = rest, f"{prefix}weight", (self.out_features, self.in_features)
+        weight = state_dict.get(key)
+        if weight is None:
+            missing.append(key)
+        elif not isinstance(weight, Tensor) or weight.shape != shape:
+            errors.append(f"size mismatch for {key}: it must be {list(shape)}, got {getattr(weight, 'shape', weight)}")
+        else:
+            weight = weight if self.codes.is_meta else weight.to(self.codes.device)
+            # Weights that are loaded back are not rounded a second time.
+            if self.codes.is_meta or not torch.equal(weight, self._rebuilt()):
+                codes, scales = Rounded.of(weight)
+                self.codes, self.scale_bits = codes, scales.view(torch.int32)
+        super()._load_from_state_dict({name: x for name, x in state_dict.items() if name != key}, prefix, *rest)

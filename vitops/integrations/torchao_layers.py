@@ -1,0 +1,33 @@
+"""torchao's int8 layers where they run uncompiled, on a processor on which their own product is very slow."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitops._internals import torch as internals
+from vitops.integrations import overrides
+from vitops.integrations.tracing import is_traced
+from vitops.kernels.cpu import int8, products
+
+
+def speed_up(encoders: Iterable[nn.Module]) -> None:
+    for layer in (each for encoder in encoders for each in encoder.modules() if type(each) is nn.Linear):
+        is_torchao = type(layer.weight).__module__.startswith("torchao.")
+        if is_torchao and not products.has_fast_int_mm() and not overrides.has_foreign_forward(layer):
+            overrides.override(layer, _forward, "torchao")
+
+
+def _forward(layer: Any, _: str, /, input: Tensor) -> Any:
+    if is_traced(input) or not input.is_cpu or internals.dispatch_mode.why_missing():
+        return type(layer).forward(layer, input)
+
+    class OurProduct(internals.dispatch_mode.get()):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is internals.int8_product.get().default:
+                return int8.whole_product(args[0], args[1], torch.float32).int()
+            return func(*args, **(kwargs or {}))
+
+    with OurProduct():
+        return type(layer).forward(layer, input)

@@ -1,0 +1,206 @@
+// A linear layer, in floats or in int8.
+//
+// Tokens lie across the lanes, and weights are broadcast a word at a time from where the module keeps them. So weights
+// are never packed, and no copy of them is kept.
+#pragma once
+
+#include <type_traits>
+
+#include "bytes.h"
+
+namespace vitops {
+namespace {
+
+// sums[row][token], over the words of `run`. After a first run they are added to.
+template <class Format, int kTokens, int kCount, int kWidth>
+__attribute__((noinline)) void multiply_rows(float* to, Scalars weights, const float* tile, Range rows, Range run,
+                                             Lookahead& ahead) {
+  const int64_t stride = weights.row_stride;
+  for (int64_t first = rows.begin; first < rows.end; first += kCount) {
+    ahead.step();
+    Vec sums[kCount][kWidth];
+    VITOPS_UNROLL for (int row = 0; row < kCount; ++row) {
+      VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) sums[row][i] = Vec{};
+    }
+    const float *scalars = weights.words + first * stride + run.begin, *vectors = tile + run.begin * kTokens;
+    const float* const end = scalars + size(run);
+    auto step = [&]() VITOPS_LAMBDA {
+      Vec columns[kWidth];
+      VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) columns[i] = load(vectors + i * kLanes);
+      VITOPS_UNROLL for (int row = 0; row < kCount; ++row) {
+        const Vec scalar = splat(scalars[row * stride]);
+        VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) {
+          sums[row][i] = Format::multiply_add(columns[i], scalar, sums[row][i]);
+        }
+      }
+      vectors += kTokens;
+      ++scalars;
+    };
+    while (end - scalars >= kLineWords) {
+      // The next rows come from far away, and are too short for a hardware prefetcher.
+      VITOPS_UNROLL for (int row = kCount; row < 2 * kCount; ++row) {
+        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(scalars) + row * stride * sizeof(float)), 0, 2);
+      }
+#pragma GCC unroll 4
+      for (int word = 0; word < kLineWords; ++word) step();
+    }
+    while (scalars < end) step();
+    VITOPS_UNROLL for (int row = 0; row < kCount; ++row) {
+      VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) {
+        float* at = to + (first + row) * kTokens + i * kLanes;
+        store(at, run.begin ? plus<Format>(load(at), sums[row][i]) : sums[row][i]);
+      }
+    }
+  }
+}
+
+// `T` is the type of the bias and of the result.
+template <class T, class Format, int kRows, int kVectors>
+class LinearPass {
+ public:
+  static constexpr int64_t kTokens = kVectors * kLanes, kBlock = 96;
+
+  // Packed tokens share a 1 MB second-level cache with a block of weights. More of them pay for setting excesses aside.
+  static int64_t most_tokens(const Linear& call) {
+    constexpr int64_t kPackedWords = 100 << 10;
+    return kSaturates ? 512 : most(round_down(kPackedWords * Format::kPerWord / call.inputs, kTokens), kTokens);
+  }
+
+  static int64_t bytes(const Linear& call, int64_t tokens) { return LinearPass(call, tokens, nullptr).arena_.bytes(); }
+
+  static void run(const Linear& call, Range tokens, Range outputs, char* scratch) {
+    LinearPass pass(call, size(tokens), scratch);
+    pass.pack(tokens);
+    each_part(outputs, kBlock, [&](Range block) { pass.meet(tokens, block); });
+  }
+
+ private:
+  static constexpr int64_t kRun = 384;
+  static constexpr bool kSaturates = std::is_same_v<Format, ByteWords<false>>;
+  static_assert(kBlock % kRows == 0 && kBlock % kLanes == 0);
+
+  LinearPass(const Linear& call, int64_t tokens, char* scratch)
+      : call_(call),
+        arena_(scratch),
+        words_(call.inputs / Format::kPerWord),
+        excesses_(arena_, kSaturates ? kBlock : 0, words_, kTokens) {
+    const int64_t tiles = divide_up(tokens, kTokens);
+    tile_words_ = round_up(words_, kLanes) * kTokens;
+    tiles_ = arena_.take(tiles * tile_words_);
+    sums_ = arena_.take((words_ > kRun ? tiles : 1) * kBlock * kTokens);
+  }
+
+  // tiles[tile][word][token]. The last vector's spare lanes repeat the last token.
+  void pack(Range tokens) const {
+    const int64_t words = words_, stride = call_.x_stride / Format::kPerWord;
+    for (int64_t lane = 0; lane < size(tokens); lane += kLanes) {
+      const float* rows = static_cast<const float*>(call_.x) + (tokens.begin + lane) * stride;
+      const int64_t last = size(tokens) - lane - 1;
+      float* tile = tiles_ + lane / kTokens * tile_words_ + lane % kTokens;
+      each_vector(words, [&](int64_t word, auto lanes) VITOPS_LAMBDA {
+        Vec square[kLanes];
+        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(rows + least(i, last) * stride + word, lanes);
+        transpose(square);
+        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) store(tile + (word + i) * kTokens, square[i]);
+      });
+    }
+  }
+
+  void meet(Range tokens, Range outputs) {
+    const int64_t stride = call_.weight_stride / Format::kPerWord;
+    const Scalars given = {static_cast<const float*>(call_.weight) + outputs.begin * stride, stride, 1};
+    Scalars weights = given;
+    if constexpr (kSaturates) weights = excesses_.take_from(given, size(outputs));
+    Target<T> out = {static_cast<T*>(call_.out) + outputs.begin, 0, 0, 1, call_.outputs};
+    out.channels = size(outputs);
+    // Runs of even length keep a tile's words in the cache, and bound the rounding error of a long sum.
+    each_part({0, words_}, round_up(divide_up(words_, divide_up(words_, kRun)), kLineWords), [&](Range run) {
+      for (int64_t index = 0; index * kTokens < size(tokens); ++index) {
+        const int64_t first = tokens.begin + index * kTokens;
+        const Range lanes = {first, least(first + kTokens, tokens.end)};
+        const float* tile = tiles_ + index * tile_words_;
+        float* sums = sums_ + (words_ > kRun ? index : 0) * kBlock * kTokens;
+        ahead_.clear();
+        if (run.end == words_) ahead_.add(out, lanes);
+        ahead_.pace(size(outputs) / kRows);
+        with_width<kVectors>(divide_up(size(lanes), kLanes), [&](auto kWidth) {
+          const int64_t whole = round_down(size(outputs), kRows);
+          multiply_rows<Format, kTokens, kRows, kWidth>(sums, weights, tile, {0, whole}, run, ahead_);
+          multiply_rows<Format, kTokens, 1, kWidth>(sums, weights, tile, {whole, size(outputs)}, run, ahead_);
+          if (kSaturates && run.end == words_) excesses_.template add_to<kWidth>(sums, tile);
+        });
+        if (run.end != words_) continue;
+        if (index == 0) read_terms(given, outputs);
+        finish(out, lanes, sums);
+      }
+    });
+  }
+
+  // What `finish` needs for each output. The weights are in the cache by now.
+  void read_terms(Scalars weights, Range outputs) {
+    each_vector(size(outputs), [&](int64_t at, auto lanes) VITOPS_LAMBDA {
+      store(bias_ + at, call_.bias ? load(static_cast<const T*>(call_.bias) + outputs.begin + at, lanes) : Vec{});
+      if (kIsInt8<Format>) store(scales_ + at, load(call_.weight_scales + outputs.begin + at, lanes));
+    });
+    if (!kIsInt8<Format>) return;
+    const Vec ones = (Vec)(Bits{} + 0x01010101);
+    const int64_t words = words_, whole = round_down(words, kLanes), last = size(outputs) - 1;
+    for (int64_t first = 0; first <= last; first += kLanes) {
+      Vec totals[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        const float* row = weights.words + least(first + i, last) * weights.row_stride;
+        Vec total =
+            whole < words ? Format::multiply_add(ones, load(row + whole, FirstLanes{words - whole}), Vec{}) : Vec{};
+        for (int64_t at = 0; at < whole; at += kLanes) total = Format::multiply_add(ones, load(row + at), total);
+        totals[i] = total;
+      }
+      transpose(totals);
+      for (int i = 1; i < kLanes; ++i) totals[0] = plus<Format>(totals[0], totals[i]);
+      store(totals_ + first, totals[0]);
+    }
+  }
+
+  __attribute__((noinline)) void finish(Target<T> out, Range tokens, const float* sums) const {
+    for (int64_t first = tokens.begin; first < tokens.end; first += kLanes, sums += kLanes) {
+      const int64_t count = least(kLanes, tokens.end - first);
+      T* rows = out.data + first * out.token_stride;
+      Vec scales = {};
+      Bits zero_points = {};
+      for (int i = 0; kIsInt8<Format> && i < count; ++i) {
+        scales[i] = call_.scales[first + i];
+        zero_points[i] = call_.zero_points[first + i];
+      }
+      each_vector(out.channels, [&](int64_t output, auto lanes) VITOPS_LAMBDA {
+        Vec square[kLanes];
+        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
+          square[i] = load(sums + (output + i) * kTokens);
+          if (!kIsInt8<Format>) continue;
+          const Bits exact = (Bits)square[i] - zero_points * (Bits)splat(totals_[output + i]);
+          square[i] = __builtin_convertvector((Ints)exact, Vec) * scales;
+        }
+        transpose(square);
+        const Vec bias = load(bias_ + output), factor = kIsInt8<Format> ? load(scales_ + output) : splat(1);
+        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
+          if (i < count) store(rows + i * out.token_stride + output, fma(square[i], factor, bias), lanes);
+        }
+      });
+    }
+  }
+
+  const Linear& call_;
+  Arena arena_;
+  Lookahead ahead_;
+  int64_t words_, tile_words_;
+  Excesses<Format> excesses_;
+  float *tiles_, *sums_;
+  float bias_[kBlock], scales_[kBlock], totals_[kBlock] = {};  // `totals_` holds int32: the sum of each row of weights
+};
+
+template <class T, class Format, int kRows, int kVectors>
+constexpr LinearKernel linear_kernel() {
+  using Pass = LinearPass<T, Format, kRows, kVectors>;
+  return {Pass::kTokens, Pass::kBlock, Pass::most_tokens, Pass::bytes, Pass::run};
+}
+
+}  // namespace
+}  // namespace vitops

@@ -1,0 +1,88 @@
+"""The int8 ops on the fastest kernel that a device has. Whole numbers are summed exactly on each."""
+
+import warnings
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from vitops._internals import torch as internals
+from vitops.kernels import int8 as reference
+from vitops.kernels.choice import registry
+from vitops.kernels.cpu import abi, library, products
+from vitops.meta.int8 import linear_output
+
+_ROWS_IN_THE_CACHE = 256
+
+
+def round_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    is_ours = x.is_cpu and x.dtype in library.DTYPES and products.loaded() and not _is_reference_forced()
+    return abi.round_rows(x) if is_ours else reference.round_rows(x)
+
+
+def linear(
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    arguments = codes, scales, zero_points, weight, weight_scales, bias, dtype
+    is_usual = dtype in library.DTYPES and codes.shape[-1] % 4 == 0 and codes.numel() and weight.numel()
+    if not is_usual or why_slow(codes.device) or _is_reference_forced():
+        return reference.linear(*arguments)
+    return _by_onednn(*arguments) if _is_onednn_faster() else abi.int8_linear(*arguments)
+
+
+def whole_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x @ weight`, of bytes, rounded to `dtype`. PyTorch's own is 30 times as slow as float32 without AVX-512 VNNI."""
+    is_signed = x.dtype == torch.int8
+    codes = x.view(torch.uint8) ^ 128 if is_signed else x
+    ones = [x.new_ones(count, dtype=torch.float32) for count in (x.shape[0], weight.shape[1])]
+    return linear(codes, ones[0], codes.new_full(x.shape[:1], 128 * is_signed), weight.T, ones[1], None, dtype)
+
+
+def why_slow(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return f"vitops has no int8 kernel for {device.type}"
+    if not (loaded := products.loaded()):
+        return f"the cpu backend is unavailable: {registry.why_unavailable(registry.find('cpu'))}"
+    return "vitops has no int8 kernel for a processor without AVX2" if library.ISAS[loaded.isa] == "portable" else None
+
+
+def warn_if_slow(device: torch.device) -> None:
+    if cause := why_slow(device):
+        _warn_once(cause)
+
+
+@cache
+def _warn_once(cause: str) -> None:
+    warnings.warn(f"vitops: int8 layers save memory here but are slower than floats, because {cause}", stacklevel=2)
+
+
+def _is_reference_forced() -> bool:
+    return registry.forced_name() == "reference"
+
+
+def _is_onednn_faster() -> bool:
+    """Intel's matrix unit multiplies bytes at eight times the rate of VNNI."""
+    return products.use_amx(torch.bfloat16) and products.has_fast_int_mm()
+
+
+def _by_onednn(
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    out, totals = linear_output(codes, weight, dtype), weight.sum(1, dtype=torch.int32)
+    by_row = out.view(-1, len(weight)), codes.reshape(-1, weight.shape[1]), scales.flatten(), zero_points.flatten()
+    for to, rows, row_scales, row_zeros in zip(*(each.split(_ROWS_IN_THE_CACHE) for each in by_row), strict=True):
+        sums = internals.int8_product((rows ^ 128).view(torch.int8).contiguous(), weight.contiguous().T)
+        to.copy_(reference.scaled(sums.addr_(128 - row_zeros.int(), totals), row_scales, weight_scales, bias))
+    return out

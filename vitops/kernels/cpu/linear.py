@@ -1,0 +1,36 @@
+"""Linear layers in floats, where `F.linear` is slow. They are given the module's own weights, and keep no copy."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitops._internals import torch as internals
+from vitops.kernels.cpu import abi, library, products
+
+# A product takes some 20 microseconds to start, which a thinner layer, or a smaller product, would not win back.
+MIN_WEIGHTS = 256 * 256
+MIN_MULTIPLIES = 1 << 20
+# With fewer rows, to convert the weights takes longer than the faster product saves. On a Zen 5 core capped at AVX2,
+# weights of 2,048 by 2,048 broke even between 8 and 12 rows.
+ROWS_TO_WIDEN = 12
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool) -> Tensor:
+    """`F.linear` of a matrix, with a contiguous result. PyTorch sums half precision in float32 anyway."""
+    if in_float32 and x.shape[0] >= ROWS_TO_WIDEN:
+        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype).contiguous()
+    if in_float32 or x.shape[0] * weight.numel() < MIN_MULTIPLIES or not torch.backends.mkldnn.enabled:
+        return F.linear(x, weight, bias).contiguous()
+    bias = None if bias is None else bias.contiguous()
+    if _suits_our_kernel(x, weight):
+        return abi.linear(x, weight, bias)
+    out: Tensor = internals.onednn_linear(x, weight, bias, "none", [], "")
+    return out
+
+
+def _suits_our_kernel(x: Tensor, weight: Tensor) -> bool:
+    """It reads the weights where they lie, and oneDNN packs them again in every call."""
+    loaded, needed = products.loaded(), "avx512_bf16" if x.dtype == torch.bfloat16 else "avx512"
+    if not loaded or loaded.isa < library.ISAS.index(needed):
+        return False
+    return abi.is_in_words(x) and abi.is_in_words(weight) and x.shape[1] <= abi.LARGEST_HEAD

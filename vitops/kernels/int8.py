@@ -1,0 +1,92 @@
+"""The int8 ops in plain PyTorch, for any device, and the rounding of weights that goes with them.
+
+Both sides of a product are rotated alike, which leaves the product as it was and spreads each outlier over the whole
+row. Stored weights depend on the rotation, so it must never change.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitops.meta.int8 import rotated_width
+
+_LEAST_SPAN = 1e-30  # This keeps the inverse of a scale finite.
+
+
+def rotate(x: Tensor) -> Tensor:
+    """`[..., K]` to `[..., P]`, in float32: pad with zeros, flip some signs, and mix all the channels."""
+    width = rotated_width(x.shape[-1])
+    return _mix(F.pad(x.float(), (0, width - x.shape[-1])) * _signs(width, x.device))
+
+
+def rotate_back(x: Tensor, channels: int) -> Tensor:
+    return (_mix(x) * _signs(x.shape[-1], x.device))[..., :channels]
+
+
+def _signs(width: int, device: torch.device) -> Tensor:
+    """Without them, mixing would gather a row's mean into one channel. They are the top bit of a 32-bit hash."""
+    hashes = torch.arange(width, device=device) * 0x4F1BBCDD & 0xFFFFFFFF
+    return 1 - 2 * ((hashes ^ hashes >> 15) * 0x2C1B3C6D >> 31 & 1)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """For an odd `m` and a width of `m * 2^p`, Hartley's transform of `m` blocks and Hadamard's within each.
+
+    It is orthogonal, and its own inverse. As two small matrix products it costs far less than as one.
+    """
+    width = x.shape[-1]
+    block = width & -width
+    blocks, inner = width // block, min(block, 64)
+    turns = torch.arange(blocks, device=x.device)
+    angles = (turns[:, None] * turns % blocks).float() * (2 * math.pi / blocks)
+    outer = torch.kron((angles.cos() + angles.sin()) * width**-0.5, _hadamard(block // inner, x.device))
+    return (outer @ (x.unflatten(-1, (width // inner, inner)) @ _hadamard(inner, x.device))).flatten(-2)
+
+
+def _hadamard(size: int, device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1, dtype=torch.float32, device=device)
+    while len(matrix) < size:
+        matrix = torch.cat([torch.cat([matrix, matrix], dim=1), torch.cat([matrix, -matrix], dim=1)])
+    return matrix
+
+
+def round_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    rotated = rotate(x)
+    below, above = (-rotated.amin(-1)).clamp(min=0), rotated.amax(-1).clamp(min=0)
+    span = below + above
+    scales = torch.where(span.isfinite(), span.clamp(min=_LEAST_SPAN) / 255, torch.nan)
+    zero_points = (below / scales).round()
+    codes = (rotated / scales[..., None]).round() + zero_points[..., None]
+    return codes.nan_to_num(0).clamp(0, 255).to(torch.uint8), scales, zero_points.nan_to_num(0).to(torch.uint8)
+
+
+def linear(
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """float32 holds these whole numbers exactly, and their sums too, up to 2^24."""
+    sums = F.linear(codes.float() - zero_points[..., None], weight.float())
+    return scaled(sums, scales, weight_scales, bias).to(dtype).contiguous()
+
+
+def scaled(sums: Tensor, scales: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
+    out = (sums * scales[..., None]).mul_(weight_scales)
+    return out if bias is None else out.add_(bias)
+
+
+def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """`[N, K]` floats as int8 `[N, P]`, and a scale for each row."""
+    rotated = rotate(weight)
+    scales = rotated.abs().amax(-1).clamp(min=_LEAST_SPAN) / 127
+    return rotated.div_(scales[:, None]).round_().nan_to_num_(0).to(torch.int8).contiguous(), scales
+
+
+def rebuild_weight(weight: Tensor, scales: Tensor, channels: int) -> Tensor:
+    return rotate_back(weight * scales[:, None], channels)

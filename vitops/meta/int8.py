@@ -1,0 +1,63 @@
+"""Arguments and outputs of the int8 ops. `K` counts a row's channels, `P` those of its codes, and `N` the outputs."""
+
+import torch
+from torch import Tensor
+
+from vitops.meta.checks import check_device, check_float, check_positive, check_shape
+
+# A sum of more products could pass the range of int32.
+MAX_CHANNELS = 1 << 16
+
+
+def rotated_width(channels: int) -> int:
+    """The least width that holds the channels and is a power of two, from 16 up, times a number under 16."""
+    step = 16
+    while 16 * step <= channels:
+        step *= 2
+    return (channels + step - 1) // step * step
+
+
+def check_round(x: Tensor) -> None:
+    check_float("x", x)
+    if x.dim() == 0:
+        raise ValueError("x must be [..., K], got no dimensions")
+    check_positive("x's last size", x.shape[-1], MAX_CHANNELS)
+
+
+def round_outputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    rows = x.shape[:-1]
+    codes = x.new_empty((*rows, rotated_width(int(x.shape[-1]))), dtype=torch.uint8)
+    return codes, x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.uint8)
+
+
+def check_linear(
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> None:
+    if codes.dim() == 0 or weight.dim() != 2:
+        raise ValueError(f"codes must be [..., P] and weight [N, P], got {list(codes.shape)} and {list(weight.shape)}")
+    check_positive("codes' last size", codes.shape[-1], MAX_CHANNELS)
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
+    rows, outputs = codes.shape[:-1], weight.shape[:1]
+    for name, tensor, wanted, shape in (
+        ("codes", codes, torch.uint8, codes.shape),
+        ("scales", scales, torch.float32, rows),
+        ("zero_points", zero_points, torch.uint8, rows),
+        ("weight", weight, torch.int8, (*outputs, codes.shape[-1])),
+        ("weight_scales", weight_scales, torch.float32, outputs),
+        *([] if bias is None else [("bias", bias, dtype, outputs)]),
+    ):
+        if tensor.dtype != wanted:
+            raise TypeError(f"{name} must be {wanted}, got {tensor.dtype}")
+        check_shape(name, tensor, shape)
+        check_device(name, tensor, "codes", codes)
+
+
+def linear_output(codes: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty((*codes.shape[:-1], weight.shape[0]), dtype=dtype)

@@ -1,0 +1,56 @@
+"""The int8 ops: one rotates and rounds rows, and one multiplies them by weights that were rotated alike."""
+
+import torch
+from torch import Tensor
+
+from vitops.kernels.cpu import int8 as kernels
+from vitops.meta import int8 as meta
+from vitops.ops.library import define
+
+
+def _round(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    meta.check_round(x)
+    return kernels.round_rows(x)
+
+
+def _fake_round(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    meta.check_round(x)
+    return meta.round_outputs(x)
+
+
+define("int8_round(Tensor x) -> (Tensor codes, Tensor scales, Tensor zero_points)", run=_round, fake=_fake_round)
+
+
+def _linear(
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    meta.check_linear(codes, scales, zero_points, weight, weight_scales, bias, dtype)
+    kernels.warn_if_slow(codes.device)
+    return kernels.linear(codes, scales, zero_points, weight, weight_scales, bias, dtype)
+
+
+def _fake_linear(
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    meta.check_linear(codes, scales, zero_points, weight, weight_scales, bias, dtype)
+    return meta.linear_output(codes, weight, dtype)
+
+
+define(
+    "int8_linear(Tensor codes, Tensor scales, Tensor zero_points, Tensor weight, Tensor weight_scales, Tensor? bias, "
+    "ScalarType dtype) -> Tensor",
+    run=_linear,
+    fake=_fake_linear,
+)
