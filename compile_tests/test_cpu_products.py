@@ -1,15 +1,13 @@
 """What `vitops.compile` does to a CPU tower's linear layers and activations."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import vitops
-from tests.support.towers import DEVICE, GRIDS, assert_near, blocks_of, gradients, make_inputs, run, stock_and_copy
-from vitops.kernels.cpu import onednn, products
+from tests.support.towers import DEVICE, GRIDS, assert_near, gradients, make_inputs, run, stock_and_copy
+from vitops.kernels.cpu import abi, linear, products
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -17,13 +15,15 @@ WIDE = {"hidden_size": 256, "intermediate_size": 260, "out_hidden_size": 256}
 
 
 @pytest.fixture
-def onednn_calls(monkeypatch):
-    """On any processor. The list gains the shape of each weight that oneDNN is given."""
+def rerouted(monkeypatch):
+    """On any processor. The list gains the shape of each weight that our kernel or oneDNN is given."""
     monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
-    calls, product = [], onednn.internals.onednn_linear.get()
-    monkeypatch.setattr(
-        onednn.internals, "onednn_linear", lambda x, w, *rest: calls.append(w.shape) or product(x, w, *rest)
-    )
+    calls = []
+    for owner, name in ((linear.internals, "onednn_linear"), (abi, "linear")):
+        product = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda x, w, *rest, product=product: calls.append(w.shape) or product(x, w, *rest)
+        )
     return calls
 
 
@@ -32,14 +32,14 @@ def compiled_by_our_pass(function):
 
 
 @torch.no_grad()
-def test_a_wide_tower_compiles_once_and_sees_its_weights_change(onednn_calls, graphs):
+def test_a_wide_tower_compiles_once_and_sees_its_weights_change(rerouted, graphs):
     stock, tower = stock_and_copy(**WIDE)
     vitops.compile(tower)
     for grid in (GRIDS[3], GRIDS[8], GRIDS[0]):
         inputs = make_inputs(stock, grid)
-        onednn_calls.clear()
+        rerouted.clear()
         assert_near(run(tower, inputs), run(stock, inputs))
-    assert len(onednn_calls) == 2 * 5 + 2  # each block's layers, and the merger's
+    assert len(rerouted) == 2 * 5 + 2  # each block's layers, and the merger's
 
     for each in (stock, tower):
         each.blocks[1].mlp.up_proj.weight.data.mul_(2)
@@ -52,35 +52,35 @@ def test_a_wide_tower_compiles_once_and_sees_its_weights_change(onednn_calls, gr
     assert graphs() == 1
 
 
-def test_a_wide_tower_trains_on_one_graph(onednn_calls, graphs):
+def test_a_wide_tower_trains_on_one_graph(rerouted, graphs):
     stock, tower = stock_and_copy("qwen3_vl", **WIDE)
     vitops.compile(tower)
     for grid in (GRIDS[0], [(1, 6, 6)] * 29):  # The second is past the size at which Inductor changes how it sums.
         inputs = make_inputs(stock, grid)
-        onednn_calls.clear()
+        rerouted.clear()
         assert_near(gradients(tower, inputs), gradients(stock, inputs))
-        assert len(onednn_calls) >= 3 * 2 * 4  # three products for each of a block's layers
+        assert len(rerouted) >= 3 * 2 * 4  # three products for each of a block's layers
         for each in (stock, tower):
             torch.optim.SGD(each.parameters(), lr=1e-5).step()
     assert graphs() == 1
 
 
 @torch.no_grad()
-def test_a_thin_layer_is_left_to_pytorch(onednn_calls):
+def test_a_thin_layer_is_left_to_pytorch(rerouted):
     x, thin, wide = torch.randn(4000, 256), torch.randn(128, 256), torch.randn(256, 256)
     compiled_by_our_pass(lambda x: (F.linear(x, thin), F.linear(x, wide)))(x)
-    assert onednn_calls == [wide.shape]
+    assert rerouted == [wide.shape]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_onednn_takes_any_strides(dtype):
+def test_our_op_takes_any_strides(dtype):
     if dtype in products.dtypes_slower_than_float32():
         pytest.skip("oneDNN is never given it here")
     x, weight, bias = torch.randn(3, 600, 600, generator=torch.Generator().manual_seed(0)).to(dtype)
     for left in (x[:70, :300], x.T[:70, :300], x[::9, ::2], x[:1, :300].expand(70, -1)):
         for right in (weight[:300, :300], weight.T[:300, :300], weight[::2, ::2]):
             exact = F.linear(left.double(), right.double(), bias[::2, 0].double())
-            out = onednn.linear(left, right, bias[::2, 0])
+            out = linear.linear(left, right, bias[::2, 0], False)
             assert out.is_contiguous()
             assert (out - exact).norm() <= 2 * (F.linear(left, right, bias[::2, 0]) - exact).norm()
 
@@ -93,29 +93,30 @@ def test_gelu_is_as_exact_as_pytorchs():
     assert (out - exact).abs().max() <= 2 * (F.gelu(x, approximate="tanh") - exact).abs().max()
 
 
-def quantise(module):
-    torchao = pytest.importorskip("torchao.quantization", exc_type=ImportError)
-    torchao.quantize_(module, torchao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
-    return module
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@torch.no_grad()
-def test_an_int8_layer_gives_torchaos_values(dtype):
-    torch.manual_seed(0)
-    layer, x = quantise(torch.nn.Sequential(torch.nn.Linear(64, 40).to(dtype))), torch.randn(1700, 64).to(dtype)
-    out, (code,) = run_and_get_code(compiled_by_our_pass(layer), x)
-    assert "_vitops.int8_linear" in code
-    assert_near(out, layer(x), 1e-5 if dtype == torch.float32 else 2**-5)
+FORMULAS = {
+    "gelu": F.gelu,
+    "tanh gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "tanh gelu by hand": lambda x: 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * x**3))),
+    "quick gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "swiglu": lambda x: F.silu(x) * torch.arange(256),
+    "not quite silu": lambda x: x * torch.sigmoid(1.001 * x),
+    "not alone": lambda x: F.gelu(x) + x,
+}
 
 
 @torch.no_grad()
-def test_an_int8_tower_compiles_once_and_is_as_exact_as_stock_in_int8(graphs):
-    exact, stock = stock_and_copy()
-    for block in blocks_of(stock):
-        quantise(block)
-    tower = vitops.compile(copy.deepcopy(stock), fullgraph=True)
-    for grid in (GRIDS[0], GRIDS[8]):
-        ours, theirs, right = (run(each, make_inputs(exact, grid)).pooler_output for each in (tower, stock, exact))
-        assert (ours - right).norm() <= 1.2 * (theirs - right).norm()
-    assert graphs() == 1
+def test_an_activation_is_known_by_its_values(rerouted, monkeypatch):
+    if not linear.has_kernel(torch.float32):
+        pytest.skip("needs AVX-512")
+    numbers, kernel = [], abi.linear
+    monkeypatch.setattr(abi, "linear", lambda *args: numbers.append(args[-1]) or kernel(*args))
+    x, *weights = torch.randn(len(FORMULAS) + 1, 256, 256, generator=torch.Generator().manual_seed(0)) / 3
+
+    def layers(x, weights):
+        return [formula(F.linear(x, each)) for formula, each in zip(FORMULAS.values(), weights, strict=True)]
+
+    outs = compiled_by_our_pass(layers)(x.view(2, 128, 256), weights)
+    assert sorted(numbers) == [0, 0, 1, 2, 2, 3, 4]
+    assert_near(
+        [out.double() for out in outs], layers(x.view(2, 128, 256).double(), [each.double() for each in weights])
+    )

@@ -2,18 +2,20 @@
 PEERS := build/peers/installed
 WITH_PEERS = PYTHONPATH=$(dir $(PEERS)) $(PYTHON)
 BENCH = $(WITH_PEERS) -m vitops bench
-TOWER_OPTIONS ?= --depth 8 --patches 2300
+TOWER_OPTIONS ?= --depth 8 --patches 2300 --runs 7
 # What the names of the saved runs start with.
 RUN ?= cpu
 
 $(PEERS): make/bench.mk | $(INSTALLED)
 	rm -rf $(@D)
-	$(PYTHON) -m pip install --quiet --no-compile --target $(@D) matplotlib deprecated
-	$(PYTHON) -m pip install --quiet --no-compile --no-deps --target $(@D) openvino \
+	$(PYTHON) -m pip install --quiet --no-compile --target $(@D) matplotlib deprecated pydot tabulate
+	$(PYTHON) -m pip install --quiet --no-compile --no-deps --target $(@D) openvino nncf scikit-learn joblib \
+		threadpoolctl narwhals \
 		"zentorch==$$($(PYTHON) -c 'import torch; print(*torch.__version__.split(".")[:2], sep=".")').*"
 	touch $@
 
-.PHONY: peers bench-cpu bench-tower bench-encoders bench-onnx bench-avx2 int8-error performance-page test-peers test-onnx
+.PHONY: peers bench-cpu bench-tower bench-encoders bench-onnx bench-avx2 bench-int8 int8-error performance-page
+.PHONY: test-peers test-onnx
 peers: $(PEERS)
 
 # Time the kernels beside their peers on one core, into docs/results.
@@ -23,25 +25,29 @@ bench-cpu: $(PEERS)
 # Time the whole tower beside OpenVINO and ONNX Runtime, on one core and on two, into docs/results.
 TOWER = $(BENCH) --device cpu --work tower --workload page --dtype bfloat16 --dtype float32 $(TOWER_OPTIONS)
 bench-tower: $(PEERS)
-	$(TOWER) --workload tiles --json docs/results/$(RUN)-tower.json
+	$(TOWER) --json docs/results/$(RUN)-tower.json
 	$(TOWER) --threads 2 --peer openvino --json docs/results/$(RUN)-tower-2-threads.json
 	$(BENCH) --device cpu --work tower-training --dtype float32 $(TOWER_OPTIONS) --json docs/results/$(RUN)-training.json
 
-# These two download trained models.
+# These three download trained models.
 bench-encoders: $(INSTALLED)
 	$(PYTHON) -m tools.encoder_bench
 
-int8-error: $(INSTALLED)
+bench-int8: $(PEERS)
+	$(WITH_PEERS) -m tools.int8_bench --dtype bfloat16 --dtype float32 --json docs/results/$(RUN)-trained.json
+
+int8-error: $(PEERS)
 	$(PYTHON) -m tools.int8_error
+	$(WITH_PEERS) -m tools.int8_text
 
 bench-onnx: $(PEERS)
 	$(WITH_PEERS) -m tools.onnx_bench
 
-# Time float32 with vitops and PyTorch both capped at AVX2, into docs/results.
-bench-avx2: $(INSTALLED)
-	VITOPS_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
-		$(PYTHON) -m vitops bench --device cpu --workload mixed --dtype float32 --peer sdpa-loop \
-		--json docs/results/$(RUN)-avx2.json
+# Time float32 with vitops, PyTorch and OpenVINO all capped at AVX2, into docs/results.
+AT_AVX2 := VITOPS_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2
+bench-avx2: $(PEERS)
+	$(AT_AVX2) $(BENCH) --device cpu --workload mixed --dtype float32 --peer sdpa-loop --json docs/results/$(RUN)-avx2.json
+	$(AT_AVX2) $(WITH_PEERS) -m tools.int8_bench --dtype float32 --peer openvino --json docs/results/$(RUN)-avx2-trained.json
 
 # Redraw the tables and the chart of docs/performance.md from docs/results.
 performance-page: $(PEERS)

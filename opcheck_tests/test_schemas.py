@@ -18,6 +18,8 @@ vitops::grid_cu_seqlens(Tensor grid_thw, SymInt num_patches, int merge_size, boo
 vitops::grid_interpolation(Tensor grid_thw, SymInt num_patches, int merge_size, int table_size, str mode, bool align_corners) -> (Tensor indices, Tensor weights)
 vitops::grid_positions(Tensor grid_thw, SymInt num_patches, int merge_size) -> Tensor
 vitops::grid_windows(Tensor grid_thw, SymInt num_patches, int merge_size, int window_size) -> (Tensor order, Tensor cu_seqlens)
+vitops::int8_linear(Tensor codes, Tensor scales, Tensor zero_points, Tensor weight, Tensor weight_scales, Tensor? bias, ScalarType dtype) -> Tensor
+vitops::int8_round(Tensor x) -> (Tensor codes, Tensor scales, Tensor zero_points)
 vitops::rotary(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> Tensor
 vitops::rotary_attention(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor out, Tensor lse)
 vitops::rotary_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None, bool table_grads=False) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_cos, Tensor grad_sin)

@@ -99,7 +99,6 @@ def test_lora_recipe(given):
 
 @torch.no_grad()
 def test_int8_recipe(given):
-    pytest.importorskip("torchao")
     error = features_of(run_sample("quantize_", given)) - given["expected"]
     assert 1e-4 < error.norm() / given["expected"].norm() < 0.05
     assert vitops.describe(given["model"]).endswith("; compiled")

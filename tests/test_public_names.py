@@ -43,6 +43,7 @@ export(tower)
 export_onnx(tower, path)
 mrope_tables(positions, rotary_size, sections, *, theta=10000.0, interleaved_sections=False)
 patch(model, *, attention_only=False)
+quantize(model, *, samples=None, max_error=None)
 register_attention()
 register_backend(name, *, attention=None, rotary_attention=None, attention_backward=None, rotary=None, unavailable=None, declines=None, priority=100, head_size=None, host_lengths=False, contiguous=False, full_width_tables=False)
 rotary(x, cos, sin, *, interleaved=False)
@@ -83,7 +84,7 @@ def test_commands():
     expecttest.assert_expected_inline(
         "\n".join(lines),
         """\
-demo: --device --dtype --help --max-tokens --model --prompt -h
+demo: --device --dtype --help --int8 --max-tokens --model --prompt -h
 info: --help -h
 check: --backend --case --device --dtype --help --jobs -h
 opcheck: --device --dtype --help --op -h

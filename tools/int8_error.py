@@ -1,54 +1,47 @@
-"""What torchao's dynamic int8 costs trained granite-docling: in its tower's features, and in the text that it reads."""
+"""How far `vitops.quantize` moves the features of trained encoders from float32's, with and without a budget."""
 
 import copy
-import difflib
+from statistics import fmean
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
-from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+from transformers import AutoModel
 
 import vitops
+from tools.pictures import DOCLING, OTHERS, SAMPLES, as_pixels
 from vitops.cli.bench.race import relative_error
-from vitops.cli.demo.photos import Photo, read_photos
-from vitops.cli.demo.reading import prepare, read
-from vitops.cli.demo.subject import load_subject
 
-_LINES = ["Invoice 20418, due on 3 March", "12 brackets at 4.75 each: 57.00", "Delivery to Quay 9 before noon"]
-
-
-def pages():
-    drawn = Image.new("RGB", (1000, 240), "white")
-    ImageDraw.Draw(drawn).text((50, 40), "\n".join(_LINES), "black", ImageFont.load_default(26), spacing=14)
-    return [Photo("drawn", drawn.size, drawn), next(each for each in read_photos([]) if each.name == "page")]
+BUDGET = 0.04
+# Each checkpoint's side in pixels, and the mean and deviation by which it normalises them.
+ENCODERS = {
+    DOCLING: (512,),
+    "facebook/dinov2-small": (224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "google/vit-base-patch16-224": (224,),
+}
 
 
-def reading(model, inputs):
-    features = []
-    with model.model.vision_model.register_forward_hook(lambda module, args, outputs: features.append(outputs[0])):
-        tokens = read(model, inputs, 128).tokens
-    return features[0], tokens
+def features(encoder, pixels):
+    return [encoder(each.to(encoder.dtype)).last_hidden_state for each in pixels.split(1)]
 
 
+@torch.no_grad()
 def main():
-    subject = load_subject("ibm-granite/granite-docling-258M", torch.float32, torch.device("cpu"))
-    subject.processor.image_processor.size.longest_edge = 1024
-    models = {name: copy.deepcopy(subject.model).bfloat16() for name in ("bfloat16", "int8")}
-    quantize_(
-        models["int8"].model.vision_model.encoder, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
-    )
-    for model in models.values():
-        vitops.compile(model)
-    for page in pages():
-        inputs = prepare(subject, page, "Convert this page to docling.")
-        exact_features, exact_tokens = reading(subject.model, inputs)
-        exact_text = subject.processor.decode(exact_tokens, skip_special_tokens=True)
-        print(f"{page.name}, float32: {exact_text!r}")
-        for name, model in models.items():
-            features, tokens = reading(model, inputs)
-            text = subject.processor.decode(tokens, skip_special_tokens=True)
-            same = difflib.SequenceMatcher(None, text, exact_text, autojunk=False).ratio()
-            error = relative_error(features, exact_features)
-            print(f"  {name}: features off by {error:.1%}; text {same:.1%} the same: {text!r}")
+    for name, picture in ENCODERS.items():
+        model = AutoModel.from_pretrained(name, dtype=torch.float32)
+        stock, pixels = getattr(model, "vision_model", model), as_pixels(OTHERS, *picture)
+        samples = [{"pixel_values": each} for each in as_pixels(SAMPLES, *picture).split(1)]
+        exact = features(stock, pixels)
+        for way, dtype, options in (
+            ("bfloat16", torch.bfloat16, None),
+            ("int8", torch.float32, {}),
+            ("int8 in bfloat16", torch.bfloat16, {}),
+            (f"int8, max_error={BUDGET}", torch.float32, {"samples": samples, "max_error": BUDGET}),
+        ):
+            encoder = vitops.patch(copy.deepcopy(stock).to(dtype))
+            encoder = encoder if options is None else vitops.quantize(encoder, **options)
+            errors = list(map(relative_error, features(encoder, pixels), exact))
+            count = "".join(line for line in vitops.describe(encoder).splitlines() if "linear layers" in line)
+            each = ", ".join(f"{picture} {error:.1%}" for picture, error in zip(OTHERS, errors, strict=True))
+            print(f"{name}, {way}: mean {fmean(errors):.1%}; {each}{count}", flush=True)
 
 
 if __name__ == "__main__":

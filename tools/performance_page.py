@@ -7,7 +7,7 @@ from vitops.cli.bench import report, results
 from vitops.cli.bench.jobs import WORKS
 from vitops.cli.bench.peers import LOOP
 from vitops.cli.bench.results import OURS, Entry, Result, Run
-from vitops.cli.bench.tower import INT8, STOCK
+from vitops.cli.bench.tower import STOCK, is_int8
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE, CHART = DOCS / "performance.md", DOCS / "performance.svg"
@@ -26,8 +26,10 @@ def page(runs: dict[str, Run]) -> str:
 
 def _section(name: str, run: Run) -> Iterator[str]:
     yield from (f"### [{name}](results/{name})", "")
-    speeds = [row for result in run.results if result.work != "memory" for row in _speed_rows(result)]
+    speeds = [_speed_row(result) for result in run.results if result.work != "memory"]
     yield from _table(["work", "inputs", "ms", "of peak", "baseline", "best peer"], speeds)
+    in_int8 = [row for result in run.results for row in _int8_rows(result)]
+    yield from _table(["in int8", "whose", "ms", "over vitops in floats", "error"], in_int8)
     memories = [_memory_row(result) for result in run.results if result.work == "memory"]
     yield from _table(["inputs", "working memory, MB"], memories)
 
@@ -45,25 +47,27 @@ def _ours(result: Result) -> Entry:
 
 
 def _peers(result: Result) -> list[Entry]:
-    return [entry for entry in result.entries if entry.status == "timed" and not entry.name.startswith(OURS)]
+    timed = [entry for entry in result.entries if entry.status == "timed"]
+    return [entry for entry in timed if not entry.name.startswith(OURS) and not is_int8(entry.name)]
 
 
 def _title(result: Result) -> str:
     return f"{WORKS[result.work]}, {result.workload}"
 
 
-def _speed_rows(result: Result) -> Iterator[list[str]]:
+def _speed_row(result: Result) -> list[str]:
     ours, baseline = _ours(result), result.timed(LOOP) or result.timed(STOCK)
     best = min((each for each in _peers(result) if each is not baseline), key=lambda each: each.seconds, default=None)
+    over_baseline = f"{baseline.seconds / ours.seconds:.2f}x" if baseline else ""
+    over_best = f"{best.seconds / ours.seconds:.2f}x {best.name}" if best else ""
+    times = report.milliseconds(ours), report.share_of_peak(result, ours), over_baseline, over_best
+    return [_title(result), _inputs(result), *times]
 
-    def times(entry: Entry, share: str) -> list[str]:
-        over_baseline = f"{baseline.seconds / entry.seconds:.2f}x" if baseline else ""
-        over_best = f"{best.seconds / entry.seconds:.2f}x {best.name}" if best and entry is ours else ""
-        return [report.milliseconds(entry), share, over_baseline, over_best]
 
-    yield [_title(result), _inputs(result), *times(ours, report.share_of_peak(result, ours))]
-    if int8 := result.timed(INT8):
-        yield ["the same", "int8", *times(int8, "")]
+def _int8_rows(result: Result) -> Iterator[list[str]]:
+    for index, entry in enumerate(each for each in result.entries if each.status == "timed" and is_int8(each.name)):
+        title, ratio = "" if index else f"{result.workload}, {result.dtype}", _ours(result).seconds / entry.seconds
+        yield [title, entry.name.split()[0], report.milliseconds(entry), f"{ratio:.2f}x", f"{entry.error:.1%}"]
 
 
 def _inputs(result: Result) -> str:

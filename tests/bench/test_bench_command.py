@@ -189,8 +189,12 @@ def test_tower_is_checked_against_the_stock_one(bench, monkeypatch):
     monkeypatch.setattr("vitops.cli.towers.random_tower", lambda depth, dtype, device: tiny_tower(device).to(dtype))
     monkeypatch.setattr(vitops, "compile", vitops.patch)  # Inductor is slow
     status, run, output = bench("--work tower --work tower-training --dtype float32 --depth 2 --peer sdpa-loop")
-    assert statuses(run.results[0]) == statuses(run.results[1])
-    assert (status, statuses(run.results[0])) == (0, {"vitops": "timed", "stock sdpa": "timed"})
+    assert (status, statuses(run.results[1])) == (0, {"vitops": "timed", "stock sdpa": "timed"})
+    assert statuses(run.results[1]).items() <= statuses(run.results[0]).items()
+    if run.machine.architecture == "cpu":
+        error = run.results[0].timed("vitops int8").error
+        assert 1e-3 < error < 0.1
+        assert f"{error:.1%}" in output
     assert "2 layers, random weights" in output
     vitops.register_backend("faulty", attention=lambda call: [x * 1.1 for x in reference.attention(call)])
     status, run, _ = bench("--work tower --dtype float32 --depth 2 --peer sdpa-loop")

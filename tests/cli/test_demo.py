@@ -46,6 +46,14 @@ def test_a_checkpoint_in_a_folder(checkpoint, tmp_path, capsys, monkeypatch):
     assert "vitops compiled: " in progress
 
 
+def test_int8(checkpoint, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    assert main(["demo", save_photo(tmp_path / "photo.png"), "--model", str(checkpoint), "--int8"]) == 0
+    table = capsys.readouterr().out
+    assert "vitops int8" in table
+    assert 1e-3 < float(row(table, "relative error")[2]) < 0.1
+
+
 def test_the_default_says_that_its_weights_are_random():
     assert "RANDOM weights" in random_subject(torch.float32, torch.device("cpu")).description
     assert len({photo.size for photo in read_photos([])}) == 3

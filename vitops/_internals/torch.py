@@ -84,6 +84,9 @@ inductor = Private("torch._inductor.compile_fx:compile_fx", _NO_BACKEND)
 inductor_config = Private("torch._inductor.config", _NO_BACKEND)
 mode_options = Private("torch._inductor:list_mode_options", _NO_BACKEND)
 graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", "graphs go without our Inductor pass")
+without_dispatch_modes = Private(
+    "torch.utils._python_dispatch:_disable_current_modes", "activations are not fused with linear layers"
+)
 list_options = Private("torch._inductor:list_options", "training on a GPU may compile again for a large image")
 _size_oblivious = Private(
     "torch.fx.experimental._config:backed_size_oblivious", "a program cannot be exported for every size"

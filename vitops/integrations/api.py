@@ -55,7 +55,7 @@ def quantize(
     """Make the linear layers in each encoder's blocks int8, in place and for good. Returns `model`.
 
     It needs no data, and leaves decoders alone. `samples` are dicts of keywords for `model`: on them each encoder's
-    relative error against float32 is measured, for `describe`. With `max_error`, a fraction, the layers that cost most
+    relative error is measured in float32, for `describe`. With `max_error`, a fraction, the layers that cost most
     stay in float until that error is within it. If this raises, the model is as it was.
     """
     _check_module(model)

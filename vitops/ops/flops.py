@@ -1,4 +1,4 @@
-"""What `FlopCounterMode` counts for the attention ops. As for PyTorch's own: the matrix products, masked or not."""
+"""What `FlopCounterMode` counts for our ops. As for PyTorch's own attention: the matrix products, masked or not."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -35,7 +35,12 @@ def _scores(rotates: bool, q: Tensor, k: Tensor, after_v: Sequence[Any]) -> int:
     return int(sum(queries * keys for queries, keys in lengths)) * q.shape[1]
 
 
+def _int8_linear(codes: Tensor, scales: Tensor, zero_points: Tensor, weight: Tensor, *rest: Any, **_: Any) -> int:
+    return 2 * codes.numel() * weight.shape[0]
+
+
 def _register(counter: ModuleType) -> None:
+    counter.register_flop_formula(torch.ops.vitops.int8_linear, get_raw=True)(_int8_linear)
     for name, rotates in (("varlen_attention", False), ("rotary_attention", True)):
         for op, formula in ((name, _forward), (f"{name}_backward", _backward)):
             counter.register_flop_formula(getattr(torch.ops.vitops, op), get_raw=True)(partial(formula, rotates))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vitops._internals import torch as internals
+from vitops.kernels.int8 import round_weight
 from vitops.testing._case import Case, Device
 from vitops.testing._cases import CASES
 
@@ -71,12 +72,26 @@ def _grid(options: list[Sample], dtype: torch.dtype, device: Device) -> Iterator
     yield mixed[:0], 0, 2, *options[0]
 
 
+def _int8_round(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    x = torch.arange(2 * 5 * 80, device=device).sin().view(2, 5, 80).to(dtype)
+    yield from ((each,) for each in (x, x[0, :, 1::2].T, x[:, :0]))
+
+
+def _int8_linear(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    for index, (x,) in enumerate(_int8_round(dtype, device)):
+        weight = torch.arange(7 * x.shape[-1], device=device).cos().view(7, -1)
+        bias = None if index == 1 else weight[:, 0].to(dtype)
+        yield *torch.ops.vitops.int8_round(x), *round_weight(weight), bias, dtype
+
+
 _SAMPLERS: dict[str, Callable[[torch.dtype, Device], Iterator[Sample]]] = {
     **{name: partial(_forward, name) for name in _CASE_NAMES},
     "varlen_attention_backward": partial(_attention_backward, "varlen_attention"),
     "rotary_attention_backward": partial(_attention_backward, "rotary_attention"),
     "rotary_backward": partial(_rotary_backward, "rotary"),
     "rotary_qk_backward": partial(_rotary_backward, "rotary_qk"),
+    "int8_round": _int8_round,
+    "int8_linear": _int8_linear,
     "grid_checked": partial(_grid, [()]),
     "grid_positions": partial(_grid, [()]),
     "grid_cu_seqlens": partial(_grid, [(), (False,)]),

@@ -12,6 +12,8 @@
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/loadu.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/permutexvar.h>
@@ -57,6 +59,23 @@ inline __m256i emulated_cvtepi32_epi16(__m512i x) {
   return bits_as<__m256i>(narrow);
 }
 
+inline __m128i emulated_cvtepi32_epi8(__m512i x) {
+  Parts<uint8_t, 16> narrow;
+  for (int i = 0; i < 16; ++i) narrow.at[i] = bits_as<Parts<uint32_t, 16>>(x).at[i];
+  return bits_as<__m128i>(narrow);
+}
+
+inline uint32_t emulated_movepi32_mask(__m512i x) {
+  const auto halves = bits_as<Parts<__m256, 2>>(x);
+  return _mm256_movemask_ps(halves.at[0]) | _mm256_movemask_ps(halves.at[1]) << 8;
+}
+
+template <class Words>
+Words emulated_dpbusd(Words sum, Words a, Words b) {
+  for (int i = 0; i < int(sizeof sum); ++i) sum[i / 4] += uint8_t(a[i / 4] >> i % 4 * 8) * int8_t(b[i / 4] >> i % 4 * 8);
+  return sum;
+}
+
 // Ties to even. A subnormal input gives zero, and a NaN is made quiet.
 inline __m256i emulated_cvtneps_pbh(__m512 x) {
   Parts<uint16_t, 16> narrow;
@@ -92,12 +111,19 @@ __m512 emulated_dpbf16_ps(__m512 sum, Pairs a, Pairs b) {
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #define _mm512_cvtepi32_epi16 emulated_cvtepi32_epi16
+#define _mm512_cvtepi32_epi8 emulated_cvtepi32_epi8
+#define _mm512_movepi32_mask emulated_movepi32_mask
+// The only assembly that follows this header is that of `dot_bytes`.
+#define asm(...) sum = emulated_dpbusd(sum, a, b)
 #define _mm512_cvtneps_pbh emulated_cvtneps_pbh
 #define _mm512_cvtne2ps_pbh emulated_cvtne2ps_pbh
 #define _mm512_maskz_loadu_epi16 emulated_maskz_loadu_epi16
 #define _mm512_dpbf16_ps emulated_dpbf16_ps
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_loadu_si512 simde_mm512_loadu_si512
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
+#define _mm512_set1_epi16 simde_mm512_set1_epi16
 #define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_min_ps simde_mm512_min_ps
 #define _mm512_permutexvar_epi16 simde_mm512_permutexvar_epi16

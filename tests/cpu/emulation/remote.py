@@ -13,11 +13,11 @@ _THREADS_FIELD = 2
 
 class RemoteLibrary:
     widest_isa = isa = parallel = 0
-    amx_dtypes = frozenset()
+    amx_dtypes = vnni_isas = frozenset()
 
     def __init__(self, command, monkeypatch):
         self.server = subprocess.Popen(shlex.split(command), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.forward, self.backward, self.rotary = (partial(self._call, entry) for entry in range(3))
+        self.forward, self.backward, self.rotary, self.round = (partial(self._call, entry) for entry in range(4))
         self._storages = {}  # by each address that was asked for since the last call
         data_ptr = torch.Tensor.data_ptr
 

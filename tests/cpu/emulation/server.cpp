@@ -18,7 +18,8 @@ static int64_t run(int64_t entry, const void* call) {
   using namespace vitops;
   if (entry == 0) return vitops_forward(static_cast<const Forward*>(call));
   if (entry == 1) return vitops_backward(static_cast<const Backward*>(call));
-  return vitops_rotary(static_cast<const Rotary*>(call));
+  if (entry == 2) return vitops_rotary(static_cast<const Rotary*>(call));
+  return vitops_round(static_cast<const Rounding*>(call));
 }
 
 int main() {

@@ -9,6 +9,8 @@ from rich.table import Column, Table
 from vitops.cli.bench import rankings
 from vitops.cli.bench.jobs import WORKS
 from vitops.cli.bench.results import OURS, Entry, Machine, Result, Run
+from vitops.cli.bench.tower import is_int8
+from vitops.cli.bench.workloads import TRAINED
 
 
 def describe_machine(machine: Machine) -> str:
@@ -19,7 +21,8 @@ def describe_machine(machine: Machine) -> str:
 
 def describe_inputs(result: Result) -> str:
     if result.depth:
-        return f"{result.dtype}, {result.tokens:,} patches, {result.depth} layers, random weights"
+        weights = "trained" if result.workload == TRAINED else "random"
+        return f"{result.dtype}, {result.tokens:,} patches, {result.depth} layers, {weights} weights"
     shape = f"{result.heads} head{'s' * (result.heads > 1)} of {result.head_size}"
     return (
         f"{result.dtype}, {shape}, {result.tokens:,} tokens in {result.segments} segment{'s' * (result.segments > 1)}"
@@ -31,7 +34,9 @@ def milliseconds(entry: Entry) -> str:
 
 
 def share_of_peak(result: Result, entry: Entry) -> str:
-    return f"{result.flops / entry.seconds / result.peak_flops:.0%}" if result.flops and result.peak_flops else ""
+    if not result.flops or not result.peak_flops or is_int8(entry.name):
+        return ""
+    return f"{result.flops / entry.seconds / result.peak_flops:.0%}"
 
 
 def megabytes(count: float | None) -> str:
@@ -52,21 +57,21 @@ def show_machine(console: Console, machine: Machine, absent: Mapping[str, str]) 
 
 def show_result(console: Console, machine: Machine, result: Result) -> None:
     unit, scale = ("GFLOP/s", 1e9) if machine.architecture == "cpu" else ("TFLOP/s", 1e12)
-    headers = "ms", "spread", unit, "of peak", "GB/s", "of copy", "MB", "ratio"
+    headers = "ms", "spread", unit, "of peak", *(["error"] if result.depth else ["GB/s", "of copy"]), "MB", "ratio"
     columns = [Column(header, justify="right", no_wrap=True) for header in headers]
     table = Table(Column("", overflow="fold"), *columns, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     ours = result.timed(OURS)
     for entry in result.entries:
         if entry.status == "timed":
-            traffic = result.bytes and result.bytes / entry.seconds
+            traffic = (result.bytes or 0) / entry.seconds
+            rates = f"{traffic / 1e9:,.1f}", f"{traffic / machine.copy_bytes_per_second:.0%}"
             table.add_row(
                 entry.name,
                 milliseconds(entry),
                 f"{entry.spread:.0%}" if entry.runs > 1 else "1 run",
                 f"{result.flops / entry.seconds / scale:,.1f}" if result.flops else "",
                 share_of_peak(result, entry),
-                f"{traffic / 1e9:,.1f}" if traffic else "",
-                f"{traffic / machine.copy_bytes_per_second:.0%}" if traffic else "",
+                *([f"{entry.error:.1%}"] if result.depth else rates if traffic else ["", ""]),
                 megabytes(entry.memory_bytes),
                 f"{entry.seconds / ours.seconds:.2f}" if ours else "",
             )

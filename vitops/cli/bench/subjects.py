@@ -25,11 +25,16 @@ class Subject:
     lengths: Sequence[Sequence[int]]  # of each block's segments
     flops: float
     fixed: Callable[[], nn.Module]  # in float32, from the pixels alone to the stock tower's outputs
+    calibration: Sequence[Tensor]  # other pixels of the same shape, for a peer's int8
 
 
 def of(workload: str, dtype: torch.dtype, device: torch.device, depth: int, patches: int | None) -> Subject:
     if workload == workloads.TILES:
-        return _docling(towers.random_tower_of_tiles(dtype, device), patches)
+        stock = towers.random_tower_of_tiles(dtype, device)
+        side, channels = stock.config.image_size, stock.config.num_channels
+        tiles = 2 if patches is None else max(round(patches / (side // stock.config.patch_size) ** 2), 1)
+        pixels = noise_for(stock, (tiles, channels, side, side))
+        return of_tiles(stock, pixels, [pixels.flip(-1)])
     return _qwen(towers.random_tower(depth, dtype, device), workloads.scaled(workloads.GPU_GRIDS[workload], patches))
 
 
@@ -48,7 +53,14 @@ def _qwen(stock: Any, grids: list[workloads.Grid]) -> Subject:
     rows = {stock.patch_embed: tokens, stock.blocks: tokens, stock.merger: tokens // config.spatial_merge_size**2}
     fixed = partial(_FixedQwen, stock, inputs[1], lengths)
     return Subject(
-        stock, stock.blocks, inputs, config.num_heads, lengths, _flops(config.hidden_size, lengths, rows), fixed
+        stock,
+        stock.blocks,
+        inputs,
+        config.num_heads,
+        lengths,
+        _flops(config.hidden_size, lengths, rows),
+        fixed,
+        [inputs[0].flip(-1)],
     )
 
 
@@ -92,15 +104,21 @@ class _FixedQwen(nn.Module):
         return x[self.to_stock], self.tower.merger(x)[self.to_merged]
 
 
-def _docling(stock: Any, patches: int | None) -> Subject:
+def of_tiles(stock: Any, pixels: Tensor, calibration: Sequence[Tensor]) -> Subject:
     config, blocks = stock.config, stock.encoder.layers
     each = (config.image_size // config.patch_size) ** 2
-    tiles = 2 if patches is None else max(round(patches / each), 1)
-    pixels = noise_for(stock, (tiles, config.num_channels, config.image_size, config.image_size))
+    tiles = len(pixels)
     lengths = [[each] * tiles] * len(blocks)
     flops = _flops(config.hidden_size, lengths, dict.fromkeys((stock.embeddings.patch_embedding, blocks), tiles * each))
     return Subject(
-        stock, blocks, [pixels], config.num_attention_heads, lengths, flops, partial(_FixedTiles, stock, pixels)
+        stock,
+        blocks,
+        [pixels],
+        config.num_attention_heads,
+        lengths,
+        flops,
+        partial(_FixedTiles, stock, pixels),
+        calibration,
     )
 
 

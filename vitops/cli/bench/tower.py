@@ -1,6 +1,7 @@
-"""Time a whole tower, with random weights: compiled by vitops, against its stock settings and other runtimes."""
+"""Time a whole tower: compiled by vitops, in floats and in int8, against its stock settings and other runtimes."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -13,6 +14,7 @@ import vitops
 from vitops.cli.bench import machine
 from vitops.cli.bench.jobs import Job
 from vitops.cli.bench.peers import Peer
+from vitops.cli.bench.peers.peer import Runner
 from vitops.cli.bench.race import Race, Settings, Work, relative_error
 from vitops.cli.bench.results import OURS, Result
 from vitops.cli.errors import UsageError
@@ -31,6 +33,10 @@ _INT8_TOLERANCE = 0.15
 _SECONDS_EACH = 20
 
 
+def is_int8(name: str) -> bool:
+    return name.endswith(" int8")
+
+
 def require_transformers() -> None:
     if find_spec("transformers") is None:
         raise UsageError(
@@ -43,15 +49,21 @@ def measure(
 ) -> Result:
     from vitops.cli.bench import subjects  # imports Dynamo
 
-    dtype, trains = DTYPES[job.dtype], job.work == "tower-training"
-    subject = subjects.of(job.workload, dtype, device, depth, patches)
+    return race(job, subjects.of(job.workload, DTYPES[job.dtype], device, depth, patches), peers, runs)
+
+
+def race(job: Job, subject: "Subject", peers: Mapping[str, Peer], runs: int) -> Result:
+    dtype, device, trains = DTYPES[job.dtype], subject.inputs[0].device, job.work == "tower-training"
     contenders: dict[str, Settings] = {
-        name: {"": partial(_prepare, subject, change, trains)}
-        for name, change in _changes(device, dtype, trains).items()
+        name: {"": partial(_prepare, subject, change, trains)} for name, change in _changes(device, trains).items()
     }
     for name, peer in peers.items():
         if peer.whole_model and not trains:
-            contenders[name] = {"": partial(_prepare_peer, subject, peer)}
+            contenders[name] = {"": partial(_prepare_peer, subject, peer.whole_model)}
+        if peer.int8_model and not trains:
+            contenders[f"{name} int8"] = {"": partial(_prepare_peer, subject, peer.int8_model, subject.calibration)}
+    # A peer's int8 is timed whatever its error, which is shown beside it.
+    tolerances = {name: math.inf for name in contenders if is_int8(name)} | {INT8: _INT8_TOLERANCE}
 
     reference: list[Tensor] = []
 
@@ -61,7 +73,7 @@ def measure(
 
     torch.compiler.reset()
     peak = machine.peak_flops(dtype, device)
-    entries = Race(device, error_of, _TOLERANCES[dtype], runs, _SECONDS_EACH, {INT8: _INT8_TOLERANCE}).run(contenders)
+    entries = Race(device, error_of, _TOLERANCES[dtype], runs, _SECONDS_EACH, tolerances).run(contenders)
     if entries[0].status != "timed":
         raise UsageError(f"the stock tower does not run here, so nothing can be checked against it: {entries[0].note}")
     entries.sort(key=lambda entry: entry.name != OURS)
@@ -71,7 +83,7 @@ def measure(
     return Result(job.work, job.workload, job.dtype, *sizes, None if trains else subject.flops, None, peak, entries)
 
 
-def _changes(device: torch.device, dtype: torch.dtype, trains: bool) -> dict[str, Callable[[Any], Any]]:
+def _changes(device: torch.device, trains: bool) -> dict[str, Callable[[Any], Any]]:
     changes: dict[str, Callable[[Any], Any]] = {STOCK: lambda tower: tower, OURS: vitops.compile}
     if device.type == "cuda":
         for version in versions.ALL:
@@ -79,8 +91,10 @@ def _changes(device: torch.device, dtype: torch.dtype, trains: bool) -> dict[str
                 changes[f"stock flash-attn {version.number}"] = partial(_using, f"flash_attention_{version.number}")
         changes[f"{STOCK}, compiled"] = torch.compile
         changes[f"{OURS} reduce-overhead"] = partial(vitops.compile, mode="reduce-overhead")
-    elif dtype == torch.bfloat16 and not trains and find_spec("torchao"):
-        changes[INT8] = _in_int8
+    elif not trains:
+        changes[INT8] = lambda tower: vitops.compile(vitops.quantize(tower))
+        if find_spec("torchao"):
+            changes["torchao int8"] = _with_torchao
     return changes
 
 
@@ -89,7 +103,7 @@ def _using(implementation: str, tower: Any) -> Any:
     return tower
 
 
-def _in_int8(tower: Any) -> Any:
+def _with_torchao(tower: Any) -> Any:
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
     blocks = tower.blocks if hasattr(tower, "blocks") else tower.encoder.layers
@@ -113,9 +127,10 @@ def _prepare(subject: "Subject", change: Callable[[Any], Any], trains: bool) -> 
     return work
 
 
-def _prepare_peer(subject: "Subject", peer: Peer) -> Work:
-    assert peer.whole_model is not None
+def _prepare_peer(subject: "Subject", build: Callable[..., Runner], *samples: Sequence[Tensor]) -> Work:
     pixels = subject.inputs[0]
     with torch.no_grad():
-        run = peer.whole_model(subject.fixed().eval(), pixels.float(), pixels.dtype)
+        run = build(
+            subject.fixed().eval(), pixels.float(), pixels.dtype, *([x.float() for x in each] for each in samples)
+        )
     return partial(run, pixels.float())

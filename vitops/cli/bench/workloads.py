@@ -9,6 +9,7 @@ from torch import Tensor
 import vitops
 
 NAMES = ("windows", "page", "mixed", "video")
+TRAINED = "trained tiles"  # granite-docling's own weights, which only `make bench-int8` loads
 TILES = "tiles"  # granite-docling's tower, in place of Qwen's
 
 Grid = tuple[int, int, int]  # frames, rows and columns of patches

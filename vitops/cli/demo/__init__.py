@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="a checkpoint; default: random weights")
     parser.add_argument("--device", type=usable_device, default="cpu", help="default: cpu")
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
+    parser.add_argument("--int8", action="store_true", help="also apply vitops.quantize")
     reading = parser.add_argument_group("for a model that reads pages, such as ibm-granite/granite-docling-258M")
     reading.add_argument("--prompt", default="Convert this page to docling.", help="default: %(default)s")
     reading.add_argument("--max-tokens", type=count_up_to(1_000_000), default=2048, help="default: %(default)s")
@@ -45,18 +46,21 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         shared_weights = {id(each): each for each in subject.model.parameters()}
         patched = vitops.patch(copy.deepcopy(subject.model, shared_weights))
+        if arguments.int8:
+            vitops.quantize(patched)
     except ValueError as error:
         raise UsageError(f"cannot patch the model {arguments.model}: {first_line(error)}") from error
     start_compiler(arguments.device)
 
     console = plain_console()
     console.print(f"{subject.description}\n{arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads.")
+    ours = "vitops int8" if arguments.int8 else "vitops"
     if subject.reads:
         pages = images if arguments.images else [image for image in images if image.name == "page"]
-        show_readings(subject, patched, pages, arguments.prompt, arguments.max_tokens)
+        show_readings(subject, patched, pages, arguments.prompt, arguments.max_tokens, ours)
         return 0
     backend = vitops.explain(patched, photos[0].pixels, **photos[0].keywords).backend
-    runs = _run_each_way(subject.model, patched, photos)
+    runs = _run_each_way(subject.model, patched, photos, ours)
     stock_attention = str(attention_implementation(subject.model.config))
     console.print(_table(runs, photos, [stock_attention, stock_attention, str(backend)]))
     return 0
@@ -71,11 +75,11 @@ def _quieten() -> None:
     set_logs.or_else(dict)(all=logging.ERROR)
 
 
-def _run_each_way(stock: Any, patched: Any, photos: list[Patches]) -> dict[str, Run]:
+def _run_each_way(stock: Any, patched: Any, photos: list[Patches], ours: str) -> dict[str, Run]:
     ways = {
         "stock eager": stock,
         "stock compiled": torch.compile(stock, dynamic=True),
-        "vitops compiled": vitops.compile(patched, fullgraph=True),
+        f"{ours} compiled": vitops.compile(patched, fullgraph=True),
     }
     with Progress(BarColumn(), TimeElapsedColumn(), console=plain_console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=len(ways) * len(photos))

@@ -51,19 +51,19 @@ def read(model: Any, inputs: Any, max_tokens: int) -> Reading:
     return Reading(ids[0, inputs["input_ids"].shape[1] :].tolist(), stopwatch.times[1])
 
 
-def show_readings(subject: Subject, ours: Any, pages: list[Photo], prompt: str, max_tokens: int) -> None:
-    """`ours` is a patched copy of the subject's model."""
+def show_readings(subject: Subject, ours: Any, pages: list[Photo], prompt: str, max_tokens: int, label: str) -> None:
+    """`ours` is a patched copy of the subject's model, and `label` names it."""
     prompts = [prepare(subject, page, prompt) for page in pages]
     console, progress = plain_console(), plain_console(stderr=True)
     progress.print("compiling", style="dim")
     with_compiling = read(vitops.compile(ours), prompts[0], 1).seconds_to_first_token
     read(subject.model, prompts[0], 1)  # so that neither side is timed cold
     table = Table("time to the first token")
-    for heading in ("stock", "vitops", "same tokens"):
+    for heading in ("stock", label, "same tokens"):
         table.add_column(heading, justify="right")
     for page, inputs in zip(pages, prompts, strict=True):
         readings = []
-        for way, model in (("stock", subject.model), ("vitops", ours)):
+        for way, model in (("stock", subject.model), (label, ours)):
             progress.print(f"{way}: {page.name}", style="dim")
             readings.append(read(model, inputs, max_tokens))
             _show_text(console, f"{page.label}, {way}", readings[-1], subject.processor, max_tokens)

@@ -11,8 +11,10 @@ from torch.fx import Graph, GraphModule
 
 from vitops._internals import torch as internals
 from vitops.integrations.attention.graph import swap_attention
-from vitops.integrations.inductor import arithmetic, int8, linear
+from vitops.integrations.inductor import activations, arithmetic, int8, linear
 from vitops.kernels.cpu import products
+from vitops.kernels.cpu.int8 import runs_our_kernel
+from vitops.kernels.cpu.linear import has_kernel
 
 _ANY_ROW_COUNT = "triton.mix_order_reduction_non_strict_mode"
 _PASS = "post_grad_custom_post_pass"
@@ -67,11 +69,13 @@ def _after_the_swap(inner: Callable[..., Any], graph: GraphModule, inputs: list[
 class _Pass:
     def __init__(self) -> None:
         self._widened, self._rerouted = products.dtypes_slower_than_float32(), products.dtypes_to_reroute()
+        self._fuses_floats, self._fuses_int8 = list(filter(has_kernel, self._rerouted)), runs_our_kernel()
         self._has_int8 = all(name.or_else(None) for name in (internals.int8_product, internals.materialise))
 
     def __call__(self, graph: Graph) -> None:
         arithmetic.widen_sums(graph)
         linear.to_our_op(graph, self._widened, self._rerouted)
+        activations.fuse(graph, self._fuses_floats, self._fuses_int8)
         arithmetic.gelu_by_sigmoid(graph)
         int8.round_once(graph)
         if self._has_int8:

@@ -1,9 +1,8 @@
 """The error that int8 layers cause on samples, and the layers that must stay in float to bound it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -11,6 +10,9 @@ from torch import nn
 from vitops.integrations.int8.candidates import Encoder, Layer
 from vitops.integrations.int8.layer import Rounded
 from vitops.integrations.int8.trials import Call, Trial, calls_of_encoders
+
+# Some inputs do worse than every sample, so the samples are held to this share of the budget.
+_AIM = 0.85
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def measure(
     from rich.console import Console
     from rich.progress import Progress
 
-    verdicts = {}
+    verdicts: dict[nn.Module, Verdict] = {}
     with Progress(console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False) as progress:
 
         def track(steps: Sequence[Any], what: str) -> Iterable[Any]:
@@ -55,32 +57,21 @@ def _verdict(
     max_error: float | None,
     track: Callable[[Sequence[Any], str], Iterable[Any]],
 ) -> Verdict:
-    trial = partial(Trial, whole, calls, {layer.module: each for layer, each in rounded.items()})
-    in_float32 = trial(in_float32=True)
-    exact = [each for layers in track([()], "running in float32") for each in in_float32.outputs(layers)]
-    # The budget holds for the model as it will run. Half precision adds noise that would hide a few layers' cost.
-    as_it_runs = in_float32 if in_float32.is_same_as_the_model else trial(in_float32=False)
+    trial = Trial(whole, calls, {layer.module: each for layer, each in rounded.items()})
+    (exact,) = (list(trial.outputs(layers)) for layers in track([()], "running in float32"))
 
     def error_with(layers: Iterable[Layer]) -> float:
-        return max(as_it_runs.errors([each.module for each in layers], exact))
+        return max(trial.errors([each.module for each in layers], exact))
 
     (error,) = map(error_with, track([rounded], "running in int8"))
-    if max_error is None or error <= max_error:
+    if max_error is None or error <= _AIM * max_error:
         return Verdict((), error, len(calls))
-    error = 0 if as_it_runs is in_float32 else error_with(())
-    if error > max_error:
-        raise ValueError(
-            f"with no int8 at all, {type(whole).__name__} is {error:.2%} from its float32 self, which is over "
-            f"max_error={max_error}: allow more, or call .float() on the model"
-        )
-    order = _cheapest_first(
-        list(rounded), lambda layers: sum(each**2 for each in in_float32.errors(layers, exact)), track
-    )
-    fits, too_many = 0, len(order)
+    order = _cheapest_first(list(rounded), lambda layers: sum(each**2 for each in trial.errors(layers, exact)), track)
+    fits, too_many, error = 0, len(order), 0
     for _ in track(range(len(order).bit_length()), "fitting the budget"):
         if (count := (fits + too_many) // 2) > fits:
             found = error_with(order[:count])
-            fits, too_many, error = (count, too_many, found) if found <= max_error else (fits, count, error)
+            fits, too_many, error = (count, too_many, found) if found <= _AIM * max_error else (fits, count, error)
     return Verdict({each.module for each in order[fits:]}, error, len(calls))
 
 
@@ -94,7 +85,7 @@ def _cheapest_first(
     A layer's cost is taken to be its block's times that of its name in all the blocks. So there is one pass for each
     block and each name, and not one for each layer.
     """
-    groups: dict[Hashable, list[nn.Linear]] = defaultdict(list)
+    groups: dict[object, list[nn.Linear]] = defaultdict(list)
     for layer in layers:
         groups[layer.block].append(layer.module)
         groups[type(layer.block), layer.name].append(layer.module)

@@ -1,5 +1,7 @@
 """The int8 linear layer. Pickled models name its class and its attributes, so those stay as they are."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +14,19 @@ from vitops.integrations.tracing import is_traced
 from vitops.kernels import int8 as kernels
 
 
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
 class Rounded(NamedTuple):
     codes: Tensor
     scales: Tensor
 
     @staticmethod
     def of(weight: Tensor) -> "Rounded":
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False), torch.inference_mode(False):
+        with without_autocast(), torch.inference_mode(False):
             return Rounded(*kernels.round_weight(weight.detach()))
 
 
@@ -93,7 +101,7 @@ class Int8Linear(nn.Linear):
         super().__setattr__(name, value)
 
     def _rebuilt(self) -> Tensor:
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        with without_autocast():
             weight = kernels.rebuild_weight(self.codes, self.scale_bits.view(torch.float32), self.in_features)
         return weight.to(self.like_weight.dtype).contiguous()
 

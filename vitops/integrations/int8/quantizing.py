@@ -45,7 +45,8 @@ def quantize(model: nn.Module, samples: Iterable[Mapping[str, Any]] | None, max_
         Int8Linear.take_over(layer, each, notices)
     for encoder in fresh:
         vars(encoder.module).pop(_MEASURED, None)
-        if verdict := verdicts.get(encoder.module):
+        if encoder.module in verdicts:
+            verdict = verdicts[encoder.module]
             vars(encoder.module)[_MEASURED] = {
                 "error": verdict.error,
                 "samples": verdict.samples,
@@ -83,6 +84,6 @@ def account_of(encoder: Encoder) -> Iterator[str]:
         names = ", ".join(paths[each.module] for each in in_float if each.why_float == cause)
         yield f"in float, because {cause or by_budget}: {names}"
     if measured and measured["samples"]:
-        yield f"int8 error: {measured['error']:.2%} from float32, on the worst of {measured['samples']} sample calls"
+        yield f"int8 error: {measured['error']:.2%} on the worst of {measured['samples']} sample calls, measured in float32"
     else:
         yield "int8 error: not measured"

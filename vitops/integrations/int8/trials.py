@@ -16,7 +16,7 @@ from vitops._internals.torch import pytree
 from vitops.integrations import serving
 from vitops.integrations.blocks.stacks import find_stacks
 from vitops.integrations.int8.candidates import Encoder
-from vitops.integrations.int8.layer import Rounded, product
+from vitops.integrations.int8.layer import Rounded, product, without_autocast
 from vitops.kernels.cpu import linear, products
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -40,7 +40,9 @@ def calls_of_encoders(
     """
     decoders = {each.container for each in find_stacks(model) if each.is_decoder}
     others = decoders | {each.module for each in encoders if each.is_tower}
-    paths = {module: path.split(".") if path else [] for path, module in model.named_modules()}
+    paths: dict[nn.Module, list[str]] = {
+        module: path.split(".") if path else [] for path, module in model.named_modules()
+    }
 
     def around(encoder: Encoder) -> list[nn.Module]:
         path = paths[encoder.module]
@@ -69,17 +71,15 @@ def calls_of_encoders(
 
 
 class Trial:
-    def __init__(
-        self, whole: nn.Module, calls: list[Call], rounded: Mapping[nn.Linear, Rounded], in_float32: bool
-    ) -> None:
-        self.is_same_as_the_model = not in_float32 or all(each.weight.dtype == torch.float32 for each in rounded)
-        # The copy shares the weights of these layers until they are cast.
+    """It runs in float32. In half precision any change at all moves the output by a few percent, which would hide ours."""
+
+    def __init__(self, whole: nn.Module, calls: list[Call], rounded: Mapping[nn.Linear, Rounded]) -> None:
+        # The copy shares the weights of these layers, unless they are cast.
         shared = {id(each.weight): nn.Parameter(each.weight.data, requires_grad=False) for each in rounded}
         self._whole, layers = copy.deepcopy((whole, list(rounded)), shared)
-        serving.restore(self._whole.eval())
-        self._calls, self._is_widened = calls, not self.is_same_as_the_model
-        if self._is_widened:
-            self._whole.float()
+        serving.restore(self._whole)
+        self._whole.eval().float()
+        self._calls = calls
         self._in_int8: set[nn.Linear] = set()
         for (original, each), layer in zip(rounded.items(), layers, strict=True):
             layer.forward = partial(_multiply, self._in_int8, original, layer.weight, each, layer.bias)  # type: ignore[method-assign]
@@ -89,14 +89,14 @@ class Trial:
         self._in_int8.clear()
         self._in_int8.update(in_int8)
         for call in self._calls:
-            args, kwargs = pytree.get().tree_map_only(Tensor, self._fresh, call)
-            with _repeatably():
+            args, kwargs = pytree.get().tree_map_only(Tensor, _fresh, call)
+            with _repeatably(), without_autocast():
                 output = self._whole(*args, **kwargs)
             floats = [x for x in pytree.get().tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point()]
-            if not floats:
+            if not any(x.isfinite().any() for x in floats) and not in_int8:
                 name = type(self._whole).__name__
                 raise ValueError(
-                    f"{name} returns no floats in a tensor, tuple, list or dict, so no error can be measured"
+                    f"{name} returns no finite floats in a tensor, tuple, list or dict, so no error can be measured"
                 )
             yield floats
 
@@ -104,8 +104,9 @@ class Trial:
         """For each call, the relative error of its worst output."""
         return [max(map(_error, found, right)) for found, right in zip(self.outputs(in_int8), exact, strict=True)]
 
-    def _fresh(self, x: Tensor) -> Tensor:
-        return x.to(torch.float32 if self._is_widened and x.is_floating_point() else x.dtype, copy=True)
+
+def _fresh(x: Tensor) -> Tensor:
+    return x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)
 
 
 def _multiply(
@@ -113,14 +114,9 @@ def _multiply(
 ) -> Tensor:
     if original in in_int8:
         return product(input, *rounded, bias, input.dtype)
-    in_float32 = input.dtype in products.dtypes_slower_than_float32()
-    if (
-        not input.is_cpu
-        or input.dtype != weight.dtype
-        or not (in_float32 or input.dtype in products.dtypes_to_reroute())
-    ):
+    if not input.is_cpu or input.dtype != weight.dtype or input.dtype not in products.dtypes_to_reroute():
         return F.linear(input, weight, bias)
-    out = linear.linear(input.reshape(-1, input.shape[-1]), weight, bias, in_float32)
+    out = linear.linear(input.reshape(-1, input.shape[-1]), weight, bias, in_float32=False)
     return out.view(*input.shape[:-1], len(weight))
 
 

@@ -91,9 +91,9 @@ def is_in_words(matrix: Tensor) -> bool:
     return step == 1 and ((stride | matrix.shape[1]) * size | matrix.data_ptr()) % 4 == 0
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:
     """`x` and the weight are matrices that are in words, and the bias is contiguous."""
-    return _multiply(x.new_empty(x.shape[0], weight.shape[0]), x, weight, bias, (0, 0, 0))
+    return _multiply(x.new_empty(x.shape[0], weight.shape[0]), x, weight, bias, activation, (0, 0, 0))
 
 
 def int8_linear(
@@ -104,23 +104,27 @@ def int8_linear(
     weight_scales: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    activation: int,
 ) -> Tensor:
     """Rows have a multiple of four bytes."""
     x, weight = _in_words(codes.reshape(-1, codes.shape[-1])), _in_words(weight)
     zero_points, scales, weight_scales = zero_points.contiguous(), scales.contiguous(), weight_scales.contiguous()
     terms = zero_points.data_ptr(), scales.data_ptr(), weight_scales.data_ptr()
-    return _multiply(linear_output(codes, weight, dtype), x, weight, None if bias is None else bias.contiguous(), terms)
+    bias = None if bias is None else bias.contiguous()
+    return _multiply(linear_output(codes, weight, dtype), x, weight, bias, activation, terms)
 
 
 def _in_words(matrix: Tensor) -> Tensor:
     return matrix if is_in_words(matrix) else matrix.new_empty(matrix.shape).copy_(matrix)
 
 
-def _multiply(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, int8_terms: tuple[int, ...]) -> Tensor:
+def _multiply(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: int, int8_terms: tuple[int, ...]
+) -> Tensor:
     loaded = library.load()
     fields = structs.LINEAR.pack(
         loaded.isa, DTYPES[out.dtype], torch.get_num_threads(), loaded.parallel,
-        *x.shape, weight.shape[0], x.stride(0), weight.stride(0), loaded.isa in loaded.vnni_isas,
+        *x.shape, weight.shape[0], x.stride(0), weight.stride(0), loaded.isa in loaded.vnni_isas, activation,
         x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), *int8_terms, out.data_ptr(),
     )  # fmt: skip
     if status := loaded.linear(fields):

@@ -10,6 +10,7 @@ from vitops._internals import torch as internals
 from vitops.kernels import int8 as reference
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import abi, library, products
+from vitops.kernels.cpu.activations import ACTIVATIONS
 from vitops.meta.int8 import linear_output
 
 _ROWS_IN_THE_CACHE = 256
@@ -28,12 +29,19 @@ def linear(
     weight_scales: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    activation: int = 0,
 ) -> Tensor:
     arguments = codes, scales, zero_points, weight, weight_scales, bias, dtype
     is_usual = dtype in library.DTYPES and codes.shape[-1] % 4 == 0 and codes.numel() and weight.numel()
     if not is_usual or why_slow(codes.device) or _is_reference_forced():
-        return reference.linear(*arguments)
-    return _by_onednn(*arguments) if _is_onednn_faster() else abi.int8_linear(*arguments)
+        return ACTIVATIONS[activation](reference.linear(*arguments))
+    if _is_onednn_faster():
+        return ACTIVATIONS[activation](_by_onednn(*arguments))
+    return abi.int8_linear(*arguments, activation)
+
+
+def runs_our_kernel() -> bool:
+    return not why_slow(torch.device("cpu")) and not _is_onednn_faster()
 
 
 def whole_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

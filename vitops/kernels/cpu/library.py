@@ -39,15 +39,15 @@ class Library:
         self.round = self._function("round", ctypes.c_char_p)
         self.linear = self._function("linear", ctypes.c_char_p)
         self.spin = self._function("spin", ctypes.c_char_p, ctypes.c_int64)
+        self.has_vnni = self._function("has_vnni", ctypes.c_int64)
         self.widest_isa: int = self._function("widest_isa")()
         self.fastest_isa: int = self._function("fastest_isa")()
         has_amx = self._function("has_amx", ctypes.c_int64)
         self.amx_dtypes = {dtype for dtype, number in DTYPES.items() if has_amx(number)}
         self.isa = min(self.widest_isa, _isa_cap(default=ISAS[self.fastest_isa]))
         # Only the processor's own width counts, so that a cap of `avx2` runs what a processor with AVX2 alone does.
-        has_vnni = self._function("has_vnni", ctypes.c_int64)
         own_width = range(min(self.widest_isa, ISAS.index("avx512")), self.widest_isa + 1)
-        self.vnni_isas = {isa for isa in own_width if has_vnni(isa)}
+        self.vnni_isas = {isa for isa in own_width if self.has_vnni(isa)}
         self.parallel = _openmp_entry()
 
     def _function(self, name: str, *argument_types: type) -> "ctypes._NamedFuncPointer":

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vitops._internals import torch as internals
 from vitops.kernels.cpu import abi, library, products
+from vitops.kernels.cpu.activations import ACTIVATIONS
 
 # A product takes some 20 microseconds to start, which a thinner layer, or a smaller product, would not win back.
 MIN_WEIGHTS = 256 * 256
@@ -15,22 +16,22 @@ MIN_MULTIPLIES = 1 << 20
 ROWS_TO_WIDEN = 12
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool, activation: int = 0) -> Tensor:
     """`F.linear` of a matrix, with a contiguous result. PyTorch sums half precision in float32 anyway."""
-    if in_float32 and x.shape[0] >= ROWS_TO_WIDEN:
-        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype).contiguous()
-    if in_float32 or x.shape[0] * weight.numel() < MIN_MULTIPLIES or not torch.backends.mkldnn.enabled:
-        return F.linear(x, weight, bias).contiguous()
     bias = None if bias is None else bias.contiguous()
-    if _suits_our_kernel(x, weight):
-        return abi.linear(x, weight, bias)
-    out: Tensor = internals.onednn_linear(x, weight, bias, "none", [], "")
-    return out
+    is_small = x.shape[0] * weight.numel() < MIN_MULTIPLIES
+    if in_float32 and x.shape[0] >= ROWS_TO_WIDEN:
+        out = F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    elif in_float32 or is_small or not torch.backends.mkldnn.enabled:
+        out = F.linear(x, weight, bias)
+    elif has_kernel(x.dtype) and abi.is_in_words(x) and abi.is_in_words(weight) and x.shape[1] <= abi.LARGEST_HEAD:
+        return abi.linear(x, weight, bias, activation)
+    else:
+        out = internals.onednn_linear(x, weight, bias, "none", [], "")
+    return ACTIVATIONS[activation](out).contiguous()
 
 
-def _suits_our_kernel(x: Tensor, weight: Tensor) -> bool:
-    """It reads the weights where they lie, and oneDNN packs them again in every call."""
-    loaded, needed = products.loaded(), "avx512_bf16" if x.dtype == torch.bfloat16 else "avx512"
-    if not loaded or loaded.isa < library.ISAS.index(needed):
-        return False
-    return abi.is_in_words(x) and abi.is_in_words(weight) and x.shape[1] <= abi.LARGEST_HEAD
+def has_kernel(dtype: torch.dtype) -> bool:
+    """Ours reads the weights where they lie, and oneDNN packs them again in every call."""
+    loaded, needed = products.loaded(), {torch.float32: "avx512", torch.bfloat16: "avx512_bf16"}.get(dtype)
+    return loaded is not None and needed is not None and loaded.isa >= library.ISAS.index(needed)

@@ -54,7 +54,7 @@ ROUNDING = Struct(
 LINEAR = Struct(
     _fields(
         {"launch": _LAUNCH},
-        _ints("tokens", "inputs", "outputs", "x_stride", "weight_stride", "uses_vnni"),
+        _ints("tokens", "inputs", "outputs", "x_stride", "weight_stride", "uses_vnni", "activation"),
         dict.fromkeys(("x", "weight", "bias", "zero_points", "scales", "weight_scales", "out"), _POINTER),
     )
 )

@@ -2,14 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vitops.cli.bench.peers.peer import Attend, Peer, batches, runs_of
+from vitops.cli.bench.peers.peer import Attend, Peer, Runner, batches, runs_of
 from vitops.cli.bench.race import UnsuitedError
 from vitops.cli.bench.workloads import Pack
 
@@ -64,15 +63,24 @@ def _prepare(op: str, pack: Pack) -> Attend:
     return attend
 
 
-def _whole_model(module: nn.Module, example: Tensor, dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
+def _whole_model(module: nn.Module, example: Tensor, dtype: torch.dtype, in_int8: bool = False) -> Runner:
     if dtype != torch.float32:
         raise UnsuitedError("has no half-precision products on a CPU")
     with tempfile.TemporaryDirectory() as folder:
-        torch.onnx.export(
-            module, (example,), f"{folder}/model.onnx", input_names=["x"], opset_version=23, verbose=False
-        )
-        session = start(f"{folder}/model.onnx")
+        path = f"{folder}/model.onnx"
+        torch.onnx.export(module, (example,), path, input_names=["x"], opset_version=23, verbose=False)
+        session = start(_quantised(path) if in_int8 else path)
     return lambda x: list(map(torch.from_numpy, session.run(None, {"x": x.numpy()})))
+
+
+def _quantised(path: str) -> str:
+    from onnxruntime.quantization import quantize_dynamic
+
+    onnx, _ = _load()
+    model, target = onnx.load(path), f"{path}.int8"
+    del model.graph.value_info[:]  # the quantiser transposes weights, and then trips over their old shapes
+    quantize_dynamic(model, target, op_types_to_quantize=["MatMul"], per_channel=True, use_external_data_format=True)
+    return target
 
 
 PEER = Peer(
@@ -81,4 +89,5 @@ PEER = Peer(
     load=_load,
     has_backward=False,
     whole_model=_whole_model,
+    int8_model=lambda module, example, dtype, _: _whole_model(module, example, dtype, in_int8=True),
 )

@@ -1,15 +1,19 @@
 """OpenVINO, with a model compiled for each shape. It computes in bfloat16 where the CPU can, else in float32."""
 
+import logging
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vitops.cli.bench.peers.peer import Attend, Peer, batches, runs_of
+from vitops.cli.bench.peers.peer import Attend, Peer, Runner, batches, runs_of
+from vitops.cli.bench.race import UnsuitedError
 from vitops.cli.bench.workloads import Pack
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
@@ -81,10 +85,32 @@ def _prepare(layout: str, pack: Pack) -> Attend:
     return attend
 
 
-def _whole_model(module: nn.Module, example: Tensor, dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
+def _whole_model(module: nn.Module, example: Tensor, dtype: torch.dtype) -> Runner:
+    return _runner(_converted(module, example), dtype)
+
+
+def _int8_model(module: nn.Module, example: Tensor, dtype: torch.dtype, samples: Sequence[Tensor]) -> Runner:
+    """NNCF's post-training recipe for transformers."""
+    if find_spec("nncf") is None:
+        raise UnsuitedError("needs nncf")
+    model = _converted(module, example)
+    import nncf
+
+    nncf.set_log_level(logging.ERROR)
+    dataset = nncf.Dataset([x.numpy() for x in samples])
+    with redirect_stdout(None):  # its progress bars
+        model = nncf.quantize(model, dataset, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(samples))
+    return _runner(model, dtype)
+
+
+def _converted(module: nn.Module, example: Tensor) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that its trace holds for this shape alone
-        request = start(_load().convert_model(module, example_input=example, input=list(example.shape)), dtype)
+        return _load().convert_model(module, example_input=example, input=list(example.shape))
+
+
+def _runner(model: Any, dtype: torch.dtype) -> Runner:
+    request = start(model, dtype)
     return lambda x: list(map(torch.from_numpy, request.infer([x.numpy()], share_inputs=True).values()))
 
 
@@ -94,4 +120,5 @@ PEER = Peer(
     load=_load,
     has_backward=False,
     whole_model=_whole_model,
+    int8_model=_int8_model,
 )

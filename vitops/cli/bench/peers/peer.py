@@ -11,6 +11,8 @@ from vitops.cli.bench.workloads import Pack
 
 # q, k and v, each [T, H, D], to the output.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# A tower's pixels to its outputs.
+Runner = Callable[[Tensor], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,9 @@ class Peer:
     load: Callable[[], object] = lambda: None  # raises if the peer is not there
     has_backward: bool = True
     # From a float32 module, its one input and the dtype to compute in, to what runs it.
-    whole_model: Callable[[nn.Module, Tensor, torch.dtype], Callable[[Tensor], Sequence[Tensor]]] | None = None
+    whole_model: Callable[[nn.Module, Tensor, torch.dtype], Runner] | None = None
+    # The same in its own int8, which may be calibrated on the other inputs that it is given.
+    int8_model: Callable[[nn.Module, Tensor, torch.dtype, Sequence[Tensor]], Runner] | None = None
 
 
 def runs_of(lengths: Sequence[int]) -> list[tuple[int, int]]:

@@ -10,6 +10,7 @@ constexpr int64_t kAbiVersion = 5;
 
 enum Isa : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kIsaCount };
 enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kDtypeCount };
+enum Activation : int64_t { kNone, kGelu, kTanhGelu, kQuickGelu, kSilu };
 enum Status : int64_t { kOk, kOutOfMemory, kBadOffsets, kBadArgument };
 
 // `GOMP_parallel` of the OpenMP runtime that PyTorch has loaded. Linking one of our own could start a second pool.
@@ -88,7 +89,7 @@ struct Rounding {
 // With `scales`, they are uint8 and int8. Otherwise they have the launch's dtype, as do the bias and the result.
 struct Linear {
   Launch launch;
-  int64_t tokens, inputs, outputs, x_stride, weight_stride, uses_vnni;
+  int64_t tokens, inputs, outputs, x_stride, weight_stride, uses_vnni, activation;
   const void *x, *weight, *bias;  // bias may be null
   const uint8_t* zero_points;
   const float *scales, *weight_scales;

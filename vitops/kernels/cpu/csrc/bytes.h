@@ -11,6 +11,8 @@ template <bool kHasVnni>
 struct ByteWords {
   static constexpr int kPerWord = 4;
 
+  static VITOPS_INLINE uint32_t lanes_of(Ints condition) { return sign_bits(condition); }
+
   static VITOPS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
     if constexpr (kHasVnni) {
       return (Vec)dot_bytes((Bits)a, (Bits)b, (Bits)sum);
@@ -57,7 +59,7 @@ class Excesses {
         const Ints is_large = (Ints)((sums > 128) | (sums < -128)) != 0;
         const Vec excess = (Vec)(whole & (Bits)is_large & 0xff00ff00);
         store(rest + row * stride + word, (Vec)(whole ^ (Bits)excess));
-        for (uint32_t lanes = sign_bits(is_large); lanes; lanes &= lanes - 1) {
+        for (uint32_t lanes = Format::lanes_of(is_large); lanes; lanes &= lanes - 1) {
           const int lane = __builtin_ctz(lanes);
           *next++ = {int32_t(row * tile), int32_t((word + lane) * tile), excess[lane]};
         }
@@ -73,8 +75,7 @@ class Excesses {
       const Excess excess = *each;
       VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) {
         float* at = sums + excess.sums + i * kLanes;
-        store(at,
-              Format::multiply_add(load(tokens + excess.tokens + i * kLanes), splat(excess.word), load(at)));
+        store(at, Format::multiply_add(load(tokens + excess.tokens + i * kLanes), splat(excess.word), load(at)));
       }
     }
   }

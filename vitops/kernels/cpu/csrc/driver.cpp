@@ -96,6 +96,7 @@ int64_t longest_piece(const Attention& call, const Segments& segments, int64_t s
 }
 
 Status forward(const Forward& call, Segments& segments) {
+  ask_for_huge_pages(call.out, call.tokens * call.heads * call.value_size * item_bytes(call.launch));
   segments.each_unused_queries(call.tokens, [&](Range rows) {
     zero_rows(call.out, rows, call.heads * call.value_size, call.launch);
     for (int64_t head = 0; head < call.heads; ++head) {
@@ -197,6 +198,7 @@ Status rotary(const Rotary& call) {
 
 Status round_rows(const Rounding& call) {
   constexpr double kChannelCost = 32;
+  ask_for_huge_pages(call.codes, call.tokens * call.width);
   const RoundingKernel& kernel = kernels_of(call.launch).rounding;
   Schedule schedule(call.launch, 1, [&](int64_t) { return Group{call.tokens, kChannelCost * call.width}; });
   return schedule.run(kernel.scratch_bytes(call), [&](auto each_group, char* scratch) {
@@ -206,6 +208,7 @@ Status round_rows(const Rounding& call) {
 }
 
 Status linear(const Linear& call, const LinearKernel& kernel) {
+  ask_for_huge_pages(call.out, call.tokens * call.outputs * item_bytes(call.launch));
   // Stretches of tokens are even in length. Each is packed by every thread that meets it, so threads get their own.
   const int64_t tiles = divide_up(call.tokens, kernel.tile), blocks = divide_up(call.outputs, kernel.block);
   const int64_t wanted = most(divide_up(call.tokens, kernel.most_tokens(call)), least(tiles, call.launch.threads));
@@ -213,6 +216,7 @@ Status linear(const Linear& call, const LinearKernel& kernel) {
   const Group pieces = {divide_up(call.tokens, length) * blocks, double(length) * kernel.block * call.inputs};
   Schedule schedule(call.launch, 1, [&](int64_t) { return pieces; });
   return schedule.run(kernel.scratch_bytes(call, length), [&](auto each_group, char* scratch) {
+    const FlushSubnormals flush;
     each_group([&](int64_t, Range items) {
       each_part(items, blocks, [&](Range part) {
         const int64_t first = part.begin / blocks * length, block = part.begin % blocks;

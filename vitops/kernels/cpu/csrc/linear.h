@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "activation.h"
 #include "bytes.h"
 
 namespace vitops {
@@ -38,9 +39,7 @@ __attribute__((noinline)) void multiply_rows(float* to, Scalars weights, const f
     };
     while (end - scalars >= kLineWords) {
       // The next rows come from far away, and are too short for a hardware prefetcher.
-      VITOPS_UNROLL for (int row = kCount; row < 2 * kCount; ++row) {
-        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(scalars) + row * stride * sizeof(float)), 0, 2);
-      }
+      VITOPS_UNROLL for (int row = kCount; row < 2 * kCount; ++row) { prefetch(scalars, row * stride); }
 #pragma GCC unroll 4
       for (int word = 0; word < kLineWords; ++word) step();
     }
@@ -99,7 +98,11 @@ class LinearPass {
       float* tile = tiles_ + lane / kTokens * tile_words_ + lane % kTokens;
       each_vector(words, [&](int64_t word, auto lanes) VITOPS_LAMBDA {
         Vec square[kLanes];
-        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(rows + least(i, last) * stride + word, lanes);
+        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
+          const float* from = rows + least(i, last) * stride + word;
+          square[i] = load(from, lanes);
+          prefetch(from, kLanes * stride);
+        }
         transpose(square);
         VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) store(tile + (word + i) * kTokens, square[i]);
       });
@@ -131,12 +134,13 @@ class LinearPass {
         });
         if (run.end != words_) continue;
         if (index == 0) read_terms(given, outputs);
-        finish(out, lanes, sums);
+        to_results(sums, lanes, size(outputs));
+        write(out, lanes, sums);
       }
     });
   }
 
-  // What `finish` needs for each output. The weights are in the cache by now.
+  // What `to_results` needs for each output. The weights are in the cache by now.
   void read_terms(Scalars weights, Range outputs) {
     each_vector(size(outputs), [&](int64_t at, auto lanes) VITOPS_LAMBDA {
       store(bias_ + at, call_.bias ? load(static_cast<const T*>(call_.bias) + outputs.begin + at, lanes) : Vec{});
@@ -160,28 +164,42 @@ class LinearPass {
     }
   }
 
-  __attribute__((noinline)) void finish(Target<T> out, Range tokens, const float* sums) const {
+  // In place, from sums to the layer's results.
+  __attribute__((noinline)) void to_results(float* sums, Range tokens, int64_t outputs) const {
+    const int64_t activation = call_.activation;
     for (int64_t first = tokens.begin; first < tokens.end; first += kLanes, sums += kLanes) {
-      const int64_t count = least(kLanes, tokens.end - first);
-      T* rows = out.data + first * out.token_stride;
       Vec scales = {};
       Bits zero_points = {};
-      for (int i = 0; kIsInt8<Format> && i < count; ++i) {
+      for (int i = 0; kIsInt8<Format> && i < least(kLanes, tokens.end - first); ++i) {
         scales[i] = call_.scales[first + i];
         zero_points[i] = call_.zero_points[first + i];
       }
+      for (int64_t output = 0; output < outputs; output += 4) {
+        Vec x[4];
+        VITOPS_UNROLL for (int i = 0; i < 4; ++i) {
+          x[i] = load(sums + (output + i) * kTokens);
+          if constexpr (kIsInt8<Format>) {
+            const Bits exact = (Bits)x[i] - zero_points * (Bits)splat(totals_[output + i]);
+            x[i] = __builtin_convertvector((Ints)exact, Vec) * scales * scales_[output + i];
+          }
+          x[i] += bias_[output + i];
+        }
+        activate(x, activation);
+        VITOPS_UNROLL for (int i = 0; i < 4; ++i) store(sums + (output + i) * kTokens, x[i]);
+      }
+    }
+  }
+
+  __attribute__((noinline)) static void write(Target<T> out, Range tokens, const float* results) {
+    for (int64_t first = tokens.begin; first < tokens.end; first += kLanes, results += kLanes) {
+      const int64_t count = tokens.end - first;
+      T* rows = out.data + first * out.token_stride;
       each_vector(out.channels, [&](int64_t output, auto lanes) VITOPS_LAMBDA {
         Vec square[kLanes];
-        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
-          square[i] = load(sums + (output + i) * kTokens);
-          if (!kIsInt8<Format>) continue;
-          const Bits exact = (Bits)square[i] - zero_points * (Bits)splat(totals_[output + i]);
-          square[i] = __builtin_convertvector((Ints)exact, Vec) * scales;
-        }
+        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(results + (output + i) * kTokens);
         transpose(square);
-        const Vec bias = load(bias_ + output), factor = kIsInt8<Format> ? load(scales_ + output) : splat(1);
         VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
-          if (i < count) store(rows + i * out.token_stride + output, fma(square[i], factor, bias), lanes);
+          if (i < count) store(rows + i * out.token_stride + output, square[i], lanes);
         }
       });
     }
@@ -193,7 +211,8 @@ class LinearPass {
   int64_t words_, tile_words_;
   Excesses<Format> excesses_;
   float *tiles_, *sums_;
-  float bias_[kBlock], scales_[kBlock], totals_[kBlock] = {};  // `totals_` holds int32: the sum of each row of weights
+  float bias_[kBlock] = {}, scales_[kBlock] = {},
+        totals_[kBlock] = {};  // `totals_` holds int32: the sum of each row of weights
 };
 
 template <class T, class Format, int kRows, int kVectors>

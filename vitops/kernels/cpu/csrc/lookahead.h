@@ -9,6 +9,15 @@
 namespace vitops {
 namespace {
 
+// Into the second-level cache: the first holds the running product's operands.
+VITOPS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
+
+// The element may lie outside any array.
+template <class T>
+VITOPS_INLINE void prefetch(const T* from, int64_t offset) {
+  prefetch(reinterpret_cast<uintptr_t>(from) + offset * sizeof(T));
+}
+
 class Lookahead {
  public:
   // Forgets what was not fetched in time.
@@ -48,9 +57,6 @@ class Lookahead {
 
  private:
   static constexpr int64_t kStreams = 8, kTouched = 8;
-
-  // Into the second-level cache: the first holds the running product's operands.
-  static VITOPS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
 
   struct Stream {
     uintptr_t row;

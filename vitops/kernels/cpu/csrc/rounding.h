@@ -14,30 +14,36 @@ struct Swap {
   static constexpr int source(int lane) { return lane ^ kDistance; }
 };
 
-// The Hadamard transform of one vector's lanes.
-template <int kDistance = 1>
-VITOPS_INLINE Vec mix_lanes(Vec x) {
+// The Hadamard transform of each vector's lanes. Several go in step, since one is a long chain of dependent steps.
+template <int kDistance = 1, int kCount>
+VITOPS_INLINE void mix_lanes(Vec (&x)[kCount]) {
   const Vec signs = (lane_numbers() & kDistance) != 0 ? splat(-1) : splat(1);
-  x = fma(x, signs, shuffle<Swap<kDistance>>(x, x));
-  if constexpr (2 * kDistance < kLanes) x = mix_lanes<2 * kDistance>(x);
-  return x;
+  VITOPS_UNROLL for (int i = 0; i < kCount; ++i) x[i] = fma(x[i], signs, shuffle<Swap<kDistance>>(x[i], x[i]));
+  if constexpr (2 * kDistance < kLanes) mix_lanes<2 * kDistance>(x);
 }
 
-// The Hadamard transform of each kCount vectors that lie `distance` apart.
+// The Hadamard transform across the vectors.
+template <int kStep = 1, int kCount>
+VITOPS_INLINE void mix_vectors(Vec (&x)[kCount]) {
+  if constexpr (kStep < kCount) {
+    VITOPS_UNROLL for (int i = 0; i < kCount; ++i) {
+      if (i & kStep) continue;
+      const Vec a = x[i], b = x[i | kStep];
+      x[i] = a + b;
+      x[i | kStep] = a - b;
+    }
+    mix_vectors<2 * kStep>(x);
+  }
+}
+
+// That, in place, for each kCount vectors that lie `distance` apart.
 template <int kCount>
-VITOPS_INLINE void mix_vectors(float* row, int64_t width, int64_t distance) {
+VITOPS_INLINE void mix_at_distance(float* row, int64_t width, int64_t distance) {
   for (float* group = row; group < row + width; group += kCount * distance) {
     for (float* first = group; first < group + distance; first += kLanes) {
       Vec x[kCount];
       VITOPS_UNROLL for (int i = 0; i < kCount; ++i) x[i] = load(first + i * distance);
-      VITOPS_UNROLL for (int step = 1; step < kCount; step *= 2) {
-        VITOPS_UNROLL for (int i = 0; i < kCount; ++i) {
-          if (i & step) continue;
-          const Vec a = x[i], b = x[i | step];
-          x[i] = a + b;
-          x[i | step] = a - b;
-        }
-      }
+      mix_vectors(x);
       VITOPS_UNROLL for (int i = 0; i < kCount; ++i) store(first + i * distance, x[i]);
     }
   }
@@ -59,8 +65,7 @@ class RoundingPass {
     RoundingPass pass(call, scratch);
     pass.fill_tables();
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      pass.mix_within_blocks(static_cast<const T*>(call.x) + token * call.stride);
-      pass.round(token, pass.mix_blocks());
+      pass.round(token, pass.block_ >= 8 * kLanes ? pass.rotate<8>(token) : pass.rotate<1>(token));
     }
   }
 
@@ -83,38 +88,52 @@ class RoundingPass {
       hash = (hash ^ hash >> 15) * 0x2c1b3c6d;
       store(signs_ + at, (Vec)((hash & 0x80000000) | (Bits)splat(1)));
     }
-    for (int64_t turn = 0; turn < blocks_; ++turn) {
+    float by_turn[16];
+    for (int turn = 0; turn < blocks_; ++turn) {
       const double angle = 2 * M_PI * turn / blocks_;
-      const float entry = (cos(angle) + sin(angle)) / sqrt(double(call_.width));
-      for (int64_t i = 0; i < blocks_ * blocks_; ++i) {
-        if (i / blocks_ * (i % blocks_) % blocks_ == turn) hartley_[i] = entry;
-      }
+      by_turn[turn] = (cos(angle) + sin(angle)) / sqrt(double(call_.width));
+    }
+    for (int to = 0; to < blocks_; ++to) {
+      for (int from = 0; from < blocks_; ++from) hartley_[to * blocks_ + from] = by_turn[to * from % blocks_];
     }
   }
 
-  void mix_within_blocks(const T* x) const {
-    const int64_t channels = call_.channels, width = call_.width, block = block_;
-    float *const row = row_, *const signs = signs_;
-    int64_t at = 0;
-    for (; at + kLanes <= channels; at += kLanes) {
-      // The next row's start is no continuation of this one's for a hardware prefetcher, since the other passes come
-      // between.
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(x + at) + call_.stride * sizeof(T)));
-      store(row + at, mix_lanes(load(x + at) * load(signs + at)));
-    }
-    for (; at < width; at += kLanes) {
-      store(row + at, at < channels ? mix_lanes(load(x + at, FirstLanes{channels - at}) * load(signs + at)) : Vec{});
-    }
-    int64_t distance = kLanes;
-    for (; 8 * distance <= block; distance *= 8) mix_vectors<8>(row, width, distance);
-    if (4 * distance == block) mix_vectors<4>(row, width, distance);
-    if (2 * distance == block) mix_vectors<2>(row, width, distance);
+  // kCount vectors at a time, which divide a block.
+  template <int kCount>
+  Extremes rotate(int64_t token) const {
+    mix_within_blocks<kCount>(static_cast<const T*>(call_.x) + token * call_.stride);
+    return mix_blocks<(kCount + 1) / 2>();
   }
-
-  Extremes mix_blocks() const { return block_ >= 4 * kLanes ? mix_blocks_by<4>() : mix_blocks_by<1>(); }
 
   template <int kCount>
-  Extremes mix_blocks_by() const {
+  void mix_within_blocks(const T* x) const {
+    const int64_t channels = call_.channels, width = call_.width, stride = call_.stride, block = block_;
+    const int64_t whole = round_down(channels, kCount * kLanes);
+    float *const row = row_, *const signs = signs_;
+    auto mix_first = [&](const T* from, int64_t at) VITOPS_LAMBDA {
+      Vec group[kCount];
+      VITOPS_UNROLL for (int i = 0; i < kCount; ++i) {
+        prefetch(x + at + i * kLanes, 2 * stride);  // it arrives during the other passes
+        group[i] = load(from + i * kLanes) * load(signs + at + i * kLanes);
+      }
+      mix_lanes(group);
+      mix_vectors(group);
+      VITOPS_UNROLL for (int i = 0; i < kCount; ++i) store(row + at + i * kLanes, group[i]);
+    };
+    for (int64_t at = 0; at < whole; at += kCount * kLanes) mix_first(x + at, at);
+    for (int64_t at = whole; at < width; at += kCount * kLanes) {
+      T padded[kCount * kLanes] = {};
+      if (at < channels) memcpy(padded, x + at, (channels - at) * sizeof(T));
+      mix_first(padded, at);
+    }
+    int64_t distance = kCount * kLanes;
+    for (; 8 * distance <= block; distance *= 8) mix_at_distance<8>(row, width, distance);
+    if (4 * distance == block) mix_at_distance<4>(row, width, distance);
+    if (2 * distance == block) mix_at_distance<2>(row, width, distance);
+  }
+
+  template <int kCount>
+  Extremes mix_blocks() const {
     const int64_t block = block_, blocks = blocks_;
     const float *const row = row_, *const hartley = hartley_;
     float* const rotated = rotated_;
@@ -158,6 +177,7 @@ class RoundingPass {
     call_.zero_points[token] = uint8_t(shifted_zero - kShift);
     const Vec factor = splat(1 / scale), zero = splat(shifted_zero);
     const float* const rotated = rotated_;
+#pragma GCC unroll 4
     for (int64_t at = 0; at < width; at += kLanes) {
       const Vec code = max(splat(kShift), min(splat(kShift + 255), fma(load(rotated + at), factor, zero)));
       store_low_bytes(codes + at, (Bits)code);
