@@ -23,7 +23,7 @@ from vitops.kernels.choice import plugins
 OPS_PAGES = ["docs/ops.md", "docs/backends.md", "docs/plugins.md"]
 PAGES_WITH_A_TEST_OF_THEIR_OWN = [
     "README.md",  # tests/trained
-    *(f"docs/{name}.md" for name in ("compile", "export", "models", "opcheck")),
+    *(f"docs/{name}.md" for name in ("compile", "export", "int8", "models", "opcheck")),
     "docs/migrating.md",  # tests/flash/test_migrating.py
     "docs/distributed.md",  # tests/distributed
     "docs/vllm.md",  # tests/vllm_plugin
@@ -77,7 +77,7 @@ def features_of(given):
 
 @torch.no_grad()
 def test_compile_page(given):
-    assert len(samples("docs/compile.md")) == 5  # The other two are below.
+    assert len(samples("docs/compile.md")) == 4  # The other one is below.
     tokens = given["model"].generate(**given["prompt"], max_new_tokens=4)
     assert torch.equal(run_sample("generate", given)["tokens"], tokens)
     states = given["model"].model.language_model(given["prompt"]["input_ids"]).last_hidden_state
@@ -98,10 +98,12 @@ def test_lora_recipe(given):
 
 
 @torch.no_grad()
-def test_int8_recipe(given):
-    error = features_of(run_sample("quantize_", given)) - given["expected"]
-    assert 1e-4 < error.norm() / given["expected"].norm() < 0.05
-    assert vitops.describe(given["model"]).endswith("; compiled")
+def test_int8_page(given):
+    for sample, line in zip(samples("docs/int8.md"), ("; compiled", "on the worst of 1 sample"), strict=True):
+        variables = given | {"model": copy.deepcopy(given["model"])}
+        exec(sample, variables)
+        assert 1e-4 < (features_of(variables) - given["expected"]).norm() / given["expected"].norm() < 0.04
+        assert line in vitops.describe(variables["model"])
 
 
 @torch.no_grad()
@@ -151,7 +153,7 @@ def test_opcheck_page():
 
 def test_schemas():
     shown = re.split(r"\n(?! )", "".join(samples("docs/ops.md", "text")).strip())
-    assert len(shown) == 4
+    assert len(shown) == 6
     for schema in shown:
         op = getattr(torch.ops.vitops, schema.partition("(")[0]).default
         assert "vitops::" + " ".join(schema.split()) == str(op._schema)

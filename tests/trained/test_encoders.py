@@ -83,3 +83,12 @@ def test_a_padded_batch_through_minilm(change, our_calls):
     )
     assert_near(change(copy.deepcopy(stock))(**inputs), stock(**inputs), 1e-4)
     assert [call.lengths_k for call in our_calls] == [inputs["attention_mask"].sum(1).tolist()] * 6
+
+
+@pytest.mark.parametrize("load", [vit_base, timm_vit])
+def test_a_classifier_keeps_its_labels_in_int8(load):
+    stock, pixels = load(), photos(224)
+    model = vitops.compile(vitops.quantize(copy.deepcopy(stock)), fullgraph=True)
+    ours, expected = (getattr(out := each(pixels), "logits", out) for each in (model, stock))
+    assert 1e-3 < (ours - expected).norm() / expected.norm() < 0.05
+    assert ours.argmax(1).tolist() == expected.argmax(1).tolist()

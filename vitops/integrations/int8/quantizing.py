@@ -84,6 +84,6 @@ def account_of(encoder: Encoder) -> Iterator[str]:
         names = ", ".join(paths[each.module] for each in in_float if each.why_float == cause)
         yield f"in float, because {cause or by_budget}: {names}"
     if measured and measured["samples"]:
-        yield f"int8 error: {measured['error']:.2%} on the worst of {measured['samples']} sample calls, measured in float32"
+        yield "int8 error: {error:.2%} on the worst of {samples} sample calls, measured in float32".format(**measured)
     else:
         yield "int8 error: not measured"

@@ -71,7 +71,7 @@ def calls_of_encoders(
 
 
 class Trial:
-    """It runs in float32. In half precision any change at all moves the output by a few percent, which would hide ours."""
+    """It runs in float32. In half precision any change moves the output by a few percent, which would hide ours."""
 
     def __init__(self, whole: nn.Module, calls: list[Call], rounded: Mapping[nn.Linear, Rounded]) -> None:
         # The copy shares the weights of these layers, unless they are cast.
