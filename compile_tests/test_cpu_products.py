@@ -100,23 +100,26 @@ FORMULAS = {
     "quick gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "swiglu": lambda x: F.silu(x) * torch.arange(256),
     "not quite silu": lambda x: x * torch.sigmoid(1.001 * x),
+    "a residual": lambda x: torch.ones_like(x).cumsum(1) + x,
+    "a broadcast": lambda x: x + torch.arange(256.0).view(1, 1, -1),
     "not alone": lambda x: F.gelu(x) + x,
 }
 
 
 @torch.no_grad()
-def test_an_activation_is_known_by_its_values(rerouted, monkeypatch):
+def test_an_activation_or_a_residual_is_fused_only_where_it_is_one(rerouted, monkeypatch):
     if not linear.has_kernel(torch.float32):
         pytest.skip("needs AVX-512")
     numbers, kernel = [], abi.linear
-    monkeypatch.setattr(abi, "linear", lambda *args: numbers.append(args[-1]) or kernel(*args))
+    monkeypatch.setattr(abi, "linear", lambda *args: numbers.append((args[-2], args[-1] is not None)) or kernel(*args))
     x, *weights = torch.randn(len(FORMULAS) + 1, 256, 256, generator=torch.Generator().manual_seed(0)) / 3
 
     def layers(x, weights):
         return [formula(F.linear(x, each)) for formula, each in zip(FORMULAS.values(), weights, strict=True)]
 
     outs = compiled_by_our_pass(layers)(x.view(2, 128, 256), weights)
-    assert sorted(numbers) == [0, 0, 1, 2, 2, 3, 4]
+    assert sorted(number for number, _ in numbers) == [0, 0, 0, 0, 1, 2, 2, 3, 4]
+    assert sum(has_residual for _, has_residual in numbers) == 1
     assert_near(
         [out.double() for out in outs], layers(x.view(2, 128, 256).double(), [each.double() for each in weights])
     )

@@ -23,8 +23,9 @@ def test_a_tower_compiles_once_and_sees_new_weights(graphs):
     eager = vitops.quantize(copy.deepcopy(stock))
     vitops.quantize(vitops.compile(tower, fullgraph=True))
     _, (code,) = run_and_get_code(run, tower, make_inputs(stock))
-    assert code.count("torch.ops.vitops.int8_round.default(") == 4  # q, k and v share one
-    assert code.count("_vitops.int8_linear.default(") == (DEVICE == "cpu" and int8.runs_our_kernel())
+    assert code.count("vitops.int8_round.default(") == 4  # q, k and v share one
+    if DEVICE == "cpu" and int8.runs_our_kernel():  # Two norms, an activation and two residuals are fused.
+        assert (code.count("_vitops.int8_round.default("), code.count("_vitops.int8_linear.default(")) == (2, 3)
     for grid in (GRIDS[0], GRIDS[7]):
         ours, uncompiled, exact = (run(each, make_inputs(stock, grid))[0] for each in (tower, eager, stock))
         assert relative_error(ours, uncompiled) < 0.3 * relative_error(uncompiled, exact)

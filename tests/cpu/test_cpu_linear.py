@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.support import int8
 from vitops.kernels.cpu import abi, linear
-from vitops.kernels.cpu.activations import ACTIVATIONS
+from vitops.kernels.cpu.endings import ACTIVATIONS
 
 # Rows, inputs and outputs: the least, every kind of remainder, several runs of words, and several stretches of rows.
 SHAPES = [(1, 4, 1), (3, 44, 5), (17, 64, 97), (70, 1604, 203), (600, 768, 40)]
@@ -31,6 +31,14 @@ def test_rounding(dtype, channels, generator):
     int8.assert_rounded(x, *abi.round_rows(x))
 
 
+@pytest.mark.parametrize("channels", [3, 100, 768])
+def test_rounding_after_a_layer_norm(dtype, channels, generator):
+    weight, bias, *rows = torch.randn(6, channels, generator=generator).to(dtype)
+    x = torch.stack(rows) * torch.tensor([[1], [0], [0.01], [300]], dtype=dtype) + 0.5
+    exact = F.layer_norm(x.double(), [channels], weight.double(), bias.double(), 1e-3)
+    int8.assert_rounded(exact, *abi.round_rows(x, (weight, bias), 1e-3))
+
+
 @pytest.mark.parametrize("channels", [20, 768])
 def test_a_row_that_is_not_finite_spoils_itself_alone(dtype, channels, generator):
     x = torch.randn(9, channels, generator=generator).to(dtype)
@@ -44,9 +52,10 @@ def test_a_row_that_is_not_finite_spoils_itself_alone(dtype, channels, generator
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_int8_product(dtype, multiplier, shape, generator):
     operands = int8.random_operands(*shape, generator)
-    for bias in (None, torch.randn(shape[2], generator=generator).to(dtype)):
-        exact = int8.product(*operands, bias)
-        out = abi.int8_linear(*operands, bias, dtype, 0)
+    noise = torch.randn(shape[0], shape[2], generator=generator).to(dtype)
+    for bias, residual in ((None, None), (noise[0], None), (None, noise)):
+        exact = int8.product(*operands, bias) + (0 if residual is None else residual)
+        out = abi.int8_linear(*operands, bias, dtype, 0, residual)
         torch.testing.assert_close(out.double(), exact, rtol=2 * torch.finfo(dtype).eps, atol=1e-6)
 
 

@@ -85,7 +85,7 @@ inductor_config = Private("torch._inductor.config", _NO_BACKEND)
 mode_options = Private("torch._inductor:list_mode_options", _NO_BACKEND)
 graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", "graphs go without our Inductor pass")
 without_dispatch_modes = Private(
-    "torch.utils._python_dispatch:_disable_current_modes", "activations are not fused with linear layers"
+    "torch.utils._python_dispatch:_disable_current_modes", "nothing is fused with linear layers"
 )
 list_options = Private("torch._inductor:list_options", "training on a GPU may compile again for a large image")
 _size_oblivious = Private(

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from vitops._internals import torch as internals
 from vitops.integrations.attention.graph import swap_attention
-from vitops.integrations.inductor import activations, arithmetic, int8, linear
+from vitops.integrations.inductor import arithmetic, endings, int8, linear
 from vitops.kernels.cpu import products
 from vitops.kernels.cpu.int8 import runs_our_kernel
 from vitops.kernels.cpu.linear import has_kernel
@@ -25,6 +25,7 @@ def backend(
 ) -> Callable[..., Any]:
     """Inductor, with SDPA swapped for our attention and with our pass after the user's own."""
     swap_attention(graph)
+    int8.round_with_norms(graph)
     settings = internals.mode_options(mode or "default") | {
         name.replace("-", "_"): value for name, value in (options or {}).items()
     }
@@ -75,7 +76,7 @@ class _Pass:
     def __call__(self, graph: Graph) -> None:
         arithmetic.widen_sums(graph)
         linear.to_our_op(graph, self._widened, self._rerouted)
-        activations.fuse(graph, self._fuses_floats, self._fuses_int8)
+        endings.fuse(graph, self._fuses_floats, self._fuses_int8)
         arithmetic.gelu_by_sigmoid(graph)
         int8.round_once(graph)
         if self._has_int8:

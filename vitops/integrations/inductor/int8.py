@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from vitops._internals import torch as internals
 from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, replace, value
 from vitops.kernels.cpu import int8
+from vitops.meta.int8 import round_outputs
 
 _library = torch.library.Library("_vitops", "FRAGMENT")
 _library.define("int8_product(Tensor x, Tensor weight, ScalarType dtype) -> Tensor")
@@ -20,10 +22,36 @@ def _fake_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[1], dtype=dtype)
 
 
+_library.define("int8_round(Tensor x, Tensor weight, Tensor bias, float epsilon) -> (Tensor, Tensor, Tensor)")
+_library.impl("int8_round", int8.round_normalised, "CPU")
+torch.library.register_fake("_vitops::int8_round", lambda x, *_: round_outputs(x), lib=_library)
+_ROUND, _ROUND_NORMALISED = torch.ops.vitops.int8_round.default, torch.ops._vitops.int8_round.default
+
+
+def round_with_norms(module: GraphModule) -> None:
+    """A layer norm that only int8 layers use is done while its row is rounded. This takes Dynamo's graph."""
+    for norm in module.graph.find_nodes(op="call_function", target=F.layer_norm):
+        if len(norm.args) != 5 or any(user.target is not _ROUND for user in norm.users):
+            continue
+        (x, _, weight, bias, epsilon), out = norm.args, norm.meta.get("example_value")
+        given = [each.meta.get("example_value") if isinstance(each, Node) else None for each in (x, weight, bias)]
+        if out is None or not out.is_cpu or out.requires_grad or not isinstance(epsilon, float):
+            continue
+        if all(isinstance(each, Tensor) and each.dtype == out.dtype for each in given) and given[1].dim() == 1:  # type: ignore[union-attr]
+            # The op stands where the norm stood, since x may be written to after that.
+            with module.graph.inserting_before(norm):
+                fused = module.graph.call_function(_ROUND_NORMALISED, (x, weight, bias, epsilon))
+            for user in list(norm.users):
+                fused.meta = user.meta
+                replace(user, fused)
+            module.graph.erase_node(norm)
+    module.recompile()
+
+
 def round_once(graph: Graph) -> None:
     """Layers that take the same input, such as those for q, k and v, share its codes."""
     first: dict[Any, Node] = {}
-    for node in graph.find_nodes(op="call_function", target=torch.ops.vitops.int8_round.default):
+    for node in graph.find_nodes(op="call_function", target=_ROUND):
         if (earlier := first.setdefault(node.args, node)) is not node:
             replace(node, earlier)
 

@@ -14,14 +14,16 @@ from vitops.kernels.cpu.linear import MIN_MULTIPLIES, MIN_WEIGHTS, ROWS_TO_WIDEN
 _ROWS_FOR_BFLOAT16 = 32
 
 _library = torch.library.Library("_vitops", "FRAGMENT")
-_library.define("linear(Tensor x, Tensor weight, Tensor? bias, bool in_float32, int activation=0) -> Tensor")
+_library.define(
+    "linear(Tensor x, Tensor weight, Tensor? bias, bool in_float32, int activation=0, Tensor? residual=None) -> Tensor"
+)
 # The op has no autograd kernel, which would cost each call of it in Inductor's code some microseconds.
 _library.impl("linear", linear, "CPU")
 linear_op = torch.ops._vitops.linear.default
 
 
 @torch.library.register_fake("_vitops::linear", lib=_library)
-def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool, activation: int = 0) -> Tensor:
+def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 

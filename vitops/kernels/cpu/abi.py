@@ -3,6 +3,8 @@
 The fields are written out, because each Python call here shows in a call on a few tokens.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -72,13 +74,16 @@ def rotary(call: RotaryCall) -> tuple[Tensor, ...]:
     return outs
 
 
-def round_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def round_rows(x: Tensor, norm: Sequence[Tensor] = (), epsilon: float = 0) -> tuple[Tensor, Tensor, Tensor]:
+    """`norm` is the weight and the bias, in x's dtype, of a layer norm that comes first."""
+    norm = [each.contiguous() for each in norm]
     loaded, rows, (codes, scales, zero_points) = library.load(), x.reshape(-1, x.shape[-1]), round_outputs(x)
     rows = rows if rows.stride(1) == 1 else rows.contiguous()
     fields = structs.ROUNDING.pack(
         loaded.isa, DTYPES[x.dtype], torch.get_num_threads(), loaded.parallel,
-        *rows.shape, codes.shape[-1], rows.stride(0),
-        rows.data_ptr(), codes.data_ptr(), zero_points.data_ptr(), scales.data_ptr(),
+        *rows.shape, codes.shape[-1], rows.stride(0), epsilon,
+        rows.data_ptr(), *([each.data_ptr() for each in norm] or (0, 0)),
+        codes.data_ptr(), zero_points.data_ptr(), scales.data_ptr(),
     )  # fmt: skip
     if status := loaded.round(fields):
         raise _error(status)
@@ -91,9 +96,11 @@ def is_in_words(matrix: Tensor) -> bool:
     return step == 1 and ((stride | matrix.shape[1]) * size | matrix.data_ptr()) % 4 == 0
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:
-    """`x` and the weight are matrices that are in words, and the bias is contiguous."""
-    return _multiply(x.new_empty(x.shape[0], weight.shape[0]), x, weight, bias, activation, (0, 0, 0))
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: int = 0, residual: Tensor | None = None
+) -> Tensor:
+    """`x` and the weight are matrices that are in words."""
+    return _multiply(x.new_empty(x.shape[0], weight.shape[0]), x, weight, bias, activation, residual, (0, 0, 0))
 
 
 def int8_linear(
@@ -104,14 +111,14 @@ def int8_linear(
     weight_scales: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    activation: int,
+    activation: int = 0,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """Rows have a multiple of four bytes."""
     x, weight = _in_words(codes.reshape(-1, codes.shape[-1])), _in_words(weight)
     zero_points, scales, weight_scales = zero_points.contiguous(), scales.contiguous(), weight_scales.contiguous()
     terms = zero_points.data_ptr(), scales.data_ptr(), weight_scales.data_ptr()
-    bias = None if bias is None else bias.contiguous()
-    return _multiply(linear_output(codes, weight, dtype), x, weight, bias, activation, terms)
+    return _multiply(linear_output(codes, weight, dtype), x, weight, bias, activation, residual, terms)
 
 
 def _in_words(matrix: Tensor) -> Tensor:
@@ -119,13 +126,20 @@ def _in_words(matrix: Tensor) -> Tensor:
 
 
 def _multiply(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: int, int8_terms: tuple[int, ...]
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: int,
+    residual: Tensor | None,
+    int8_terms: tuple[int, ...],
 ) -> Tensor:
-    loaded = library.load()
+    loaded, added = library.load(), [None if each is None else each.contiguous() for each in (bias, residual)]
     fields = structs.LINEAR.pack(
         loaded.isa, DTYPES[out.dtype], torch.get_num_threads(), loaded.parallel,
         *x.shape, weight.shape[0], x.stride(0), weight.stride(0), loaded.isa in loaded.vnni_isas, activation,
-        x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), *int8_terms, out.data_ptr(),
+        x.data_ptr(), weight.data_ptr(), *[0 if each is None else each.data_ptr() for each in added],
+        *int8_terms, out.data_ptr(),
     )  # fmt: skip
     if status := loaded.linear(fields):
         raise _error(status)

@@ -4,21 +4,32 @@ import warnings
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vitops._internals import torch as internals
 from vitops.kernels import int8 as reference
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import abi, library, products
-from vitops.kernels.cpu.activations import ACTIVATIONS
+from vitops.kernels.cpu.endings import ended
 from vitops.meta.int8 import linear_output
 
 _ROWS_IN_THE_CACHE = 256
 
 
 def round_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    is_ours = x.is_cpu and x.dtype in library.DTYPES and products.loaded() and not _is_reference_forced()
-    return abi.round_rows(x) if is_ours else reference.round_rows(x)
+    return abi.round_rows(x) if _is_ours_to_round(x) else reference.round_rows(x)
+
+
+def round_normalised(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`round_rows` of a layer norm, whose parameters have x's dtype."""
+    if _is_ours_to_round(x):
+        return abi.round_rows(x, (weight, bias), epsilon)
+    return reference.round_rows(F.layer_norm(x, x.shape[-1:], weight, bias, epsilon))
+
+
+def _is_ours_to_round(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype in library.DTYPES and products.loaded() is not None and not _is_reference_forced()
 
 
 def linear(
@@ -30,14 +41,15 @@ def linear(
     bias: Tensor | None,
     dtype: torch.dtype,
     activation: int = 0,
+    residual: Tensor | None = None,
 ) -> Tensor:
     arguments = codes, scales, zero_points, weight, weight_scales, bias, dtype
     is_usual = dtype in library.DTYPES and codes.shape[-1] % 4 == 0 and codes.numel() and weight.numel()
     if not is_usual or why_slow(codes.device) or _is_reference_forced():
-        return ACTIVATIONS[activation](reference.linear(*arguments))
+        return ended(reference.linear(*arguments), activation, residual)
     if _is_onednn_faster():
-        return ACTIVATIONS[activation](_by_onednn(*arguments))
-    return abi.int8_linear(*arguments, activation)
+        return ended(_by_onednn(*arguments), activation, residual)
+    return abi.int8_linear(*arguments, activation, residual)
 
 
 def runs_our_kernel() -> bool:

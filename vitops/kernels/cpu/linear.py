@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vitops._internals import torch as internals
 from vitops.kernels.cpu import abi, library, products
-from vitops.kernels.cpu.activations import ACTIVATIONS
+from vitops.kernels.cpu.endings import ended
 
 # A product takes some 20 microseconds to start, which a thinner layer, or a smaller product, would not win back.
 MIN_WEIGHTS = 256 * 256
@@ -16,7 +16,14 @@ MIN_MULTIPLIES = 1 << 20
 ROWS_TO_WIDEN = 12
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool, activation: int = 0) -> Tensor:
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    in_float32: bool,
+    activation: int = 0,
+    residual: Tensor | None = None,
+) -> Tensor:
     """`F.linear` of a matrix, with a contiguous result. PyTorch sums half precision in float32 anyway."""
     bias = None if bias is None else bias.contiguous()
     is_small = x.shape[0] * weight.numel() < MIN_MULTIPLIES
@@ -25,10 +32,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, in_float32: bool, act
     elif in_float32 or is_small or not torch.backends.mkldnn.enabled:
         out = F.linear(x, weight, bias)
     elif has_kernel(x.dtype) and abi.is_in_words(x) and abi.is_in_words(weight) and x.shape[1] <= abi.LARGEST_HEAD:
-        return abi.linear(x, weight, bias, activation)
+        return abi.linear(x, weight, bias, activation, residual)
     else:
         out = internals.onednn_linear(x, weight, bias, "none", [], "")
-    return ACTIVATIONS[activation](out).contiguous()
+    return ended(out, activation, residual)
 
 
 def has_kernel(dtype: torch.dtype) -> bool:

@@ -48,14 +48,15 @@ ROUNDING = Struct(
     _fields(
         {"launch": _LAUNCH},
         _ints("tokens", "channels", "width", "stride"),
-        dict.fromkeys(("x", "codes", "zero_points", "scales"), _POINTER),
+        {"epsilon": _DOUBLE},
+        dict.fromkeys(("x", "norm_weight", "norm_bias", "codes", "zero_points", "scales"), _POINTER),
     )
 )
 LINEAR = Struct(
     _fields(
         {"launch": _LAUNCH},
         _ints("tokens", "inputs", "outputs", "x_stride", "weight_stride", "uses_vnni", "activation"),
-        dict.fromkeys(("x", "weight", "bias", "zero_points", "scales", "weight_scales", "out"), _POINTER),
+        dict.fromkeys(("x", "weight", "bias", "residual", "zero_points", "scales", "weight_scales", "out"), _POINTER),
     )
 )
 # In the order of `vitops_struct_bytes`, against which their sizes are checked when the library loads.

@@ -80,7 +80,8 @@ struct Rotary {
 struct Rounding {
   Launch launch;
   int64_t tokens, channels, width, stride;
-  const void* x;
+  double epsilon;
+  const void *x, *norm_weight, *norm_bias;  // with the last two, a layer norm comes first
   uint8_t *codes, *zero_points;
   float* scales;
 };
@@ -90,7 +91,7 @@ struct Rounding {
 struct Linear {
   Launch launch;
   int64_t tokens, inputs, outputs, x_stride, weight_stride, uses_vnni, activation;
-  const void *x, *weight, *bias;  // bias may be null
+  const void *x, *weight, *bias, *residual;  // the last two may be null; `residual` is like `out`, and is added last
   const uint8_t* zero_points;
   const float *scales, *weight_scales;
   void* out;

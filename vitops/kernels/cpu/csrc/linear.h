@@ -116,6 +116,8 @@ class LinearPass {
     if constexpr (kSaturates) weights = excesses_.take_from(given, size(outputs));
     Target<T> out = {static_cast<T*>(call_.out) + outputs.begin, 0, 0, 1, call_.outputs};
     out.channels = size(outputs);
+    Target<T> residual = out;
+    residual.data = call_.residual ? static_cast<T*>(const_cast<void*>(call_.residual)) + outputs.begin : nullptr;
     // Runs of even length keep a tile's words in the cache, and bound the rounding error of a long sum.
     each_part({0, words_}, round_up(divide_up(words_, divide_up(words_, kRun)), kLineWords), [&](Range run) {
       for (int64_t index = 0; index * kTokens < size(tokens); ++index) {
@@ -125,6 +127,7 @@ class LinearPass {
         float* sums = sums_ + (words_ > kRun ? index : 0) * kBlock * kTokens;
         ahead_.clear();
         if (run.end == words_) ahead_.add(out, lanes);
+        if (run.end == words_ && residual.data) ahead_.add(residual, lanes);
         ahead_.pace(size(outputs) / kRows);
         with_width<kVectors>(divide_up(size(lanes), kLanes), [&](auto kWidth) {
           const int64_t whole = round_down(size(outputs), kRows);
@@ -135,7 +138,7 @@ class LinearPass {
         if (run.end != words_) continue;
         if (index == 0) read_terms(given, outputs);
         to_results(sums, lanes, size(outputs));
-        write(out, lanes, sums);
+        write(out, residual.data, lanes, sums);
       }
     });
   }
@@ -190,16 +193,16 @@ class LinearPass {
     }
   }
 
-  __attribute__((noinline)) static void write(Target<T> out, Range tokens, const float* results) {
+  __attribute__((noinline)) static void write(Target<T> out, const T* residual, Range tokens, const float* results) {
     for (int64_t first = tokens.begin; first < tokens.end; first += kLanes, results += kLanes) {
       const int64_t count = tokens.end - first;
-      T* rows = out.data + first * out.token_stride;
       each_vector(out.channels, [&](int64_t output, auto lanes) VITOPS_LAMBDA {
         Vec square[kLanes];
         VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(results + (output + i) * kTokens);
         transpose(square);
         VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
-          if (i < count) store(rows + i * out.token_stride + output, square[i], lanes);
+          const int64_t at = (first + i) * out.token_stride + output;
+          if (i < count) store(out.data + at, residual ? square[i] + load(residual + at, lanes) : square[i], lanes);
         }
       });
     }

@@ -49,10 +49,9 @@ VITOPS_INLINE void mix_at_distance(float* row, int64_t width, int64_t distance) 
   }
 }
 
-// The highest lane, or NaN or infinity if every lane is one of those.
-template <int kDistance = 1>
-VITOPS_INLINE float highest_lane(Vec x) {
-  if constexpr (kDistance < kLanes) return highest_lane<2 * kDistance>(max(x, shuffle<Swap<kDistance>>(x, x)));
+template <int kDistance = 1, class Join>
+VITOPS_INLINE float fold_lanes(Vec x, Join join) {
+  if constexpr (kDistance < kLanes) return fold_lanes<2 * kDistance>(join(x, shuffle<Swap<kDistance>>(x, x)), join);
   return x[0];
 }
 
@@ -101,19 +100,50 @@ class RoundingPass {
   // kCount vectors at a time, which divide a block.
   template <int kCount>
   Extremes rotate(int64_t token) const {
-    mix_within_blocks<kCount>(static_cast<const T*>(call_.x) + token * call_.stride);
+    const T* x = static_cast<const T*>(call_.x) + token * call_.stride;
+    call_.norm_weight ? mix_within_blocks<kCount>(normalised(x), x) : mix_within_blocks<kCount>(x, x);
     return mix_blocks<(kCount + 1) / 2>();
   }
 
-  template <int kCount>
-  void mix_within_blocks(const T* x) const {
+  // The layer norm of a row.
+  const float* normalised(const T* x) const {
+    const int64_t channels = call_.channels, whole = round_down(channels, kLanes);
+    auto mean_of = [&](auto term) VITOPS_LAMBDA {
+      Vec sums[2] = {};
+      if (whole < channels) {
+        sums[0] =
+            lane_numbers() < int32_t(channels - whole) ? term(load(x + whole, FirstLanes{channels - whole})) : Vec{};
+      }
+      for (int64_t at = 0; at < whole; at += kLanes) {
+        const Vec next = sums[0] + term(load(x + at));  // two sums take turns, so that neither waits
+        sums[0] = sums[1];
+        sums[1] = next;
+      }
+      return fold_lanes(sums[0] + sums[1], [](Vec a, Vec b) VITOPS_LAMBDA { return a + b; }) / channels;
+    };
+    const float mean = mean_of([](Vec value) VITOPS_LAMBDA { return value; });
+    const float variance = mean_of([=](Vec value) VITOPS_LAMBDA { return (value - mean) * (value - mean); });
+    const float factor = 1 / sqrtf(variance + float(call_.epsilon));
+    const T *const weight = static_cast<const T*>(call_.norm_weight), *const bias =
+                                                                          static_cast<const T*>(call_.norm_bias);
+    float* const to = rotated_;
+    each_vector(channels, [&](int64_t at, auto lanes) VITOPS_LAMBDA {
+      store(to + at, fma((load(x + at, lanes) - mean) * factor, load(weight + at, lanes), load(bias + at, lanes)),
+            lanes);
+    });
+    return to;
+  }
+
+  // `given` is the caller's row, from which `x` comes.
+  template <int kCount, class Value>
+  void mix_within_blocks(const Value* x, const T* given) const {
     const int64_t channels = call_.channels, width = call_.width, stride = call_.stride, block = block_;
     const int64_t whole = round_down(channels, kCount * kLanes);
     float *const row = row_, *const signs = signs_;
-    auto mix_first = [&](const T* from, int64_t at) VITOPS_LAMBDA {
+    auto mix_first = [&](const Value* from, int64_t at) VITOPS_LAMBDA {
       Vec group[kCount];
       VITOPS_UNROLL for (int i = 0; i < kCount; ++i) {
-        prefetch(x + at + i * kLanes, 2 * stride);  // it arrives during the other passes
+        prefetch(given, 2 * stride + at + i * kLanes);  // it arrives during the other passes
         group[i] = load(from + i * kLanes) * load(signs + at + i * kLanes);
       }
       mix_lanes(group);
@@ -122,8 +152,8 @@ class RoundingPass {
     };
     for (int64_t at = 0; at < whole; at += kCount * kLanes) mix_first(x + at, at);
     for (int64_t at = whole; at < width; at += kCount * kLanes) {
-      T padded[kCount * kLanes] = {};
-      if (at < channels) memcpy(padded, x + at, (channels - at) * sizeof(T));
+      Value padded[kCount * kLanes] = {};
+      if (at < channels) memcpy(padded, x + at, (channels - at) * sizeof(Value));
       mix_first(padded, at);
     }
     int64_t distance = kCount * kLanes;
@@ -158,7 +188,9 @@ class RoundingPass {
       low[0] = min(low[0], low[i]);
       high[0] = max(high[0], high[i]);
     }
-    return {highest_lane(-low[0]), highest_lane(high[0])};
+    // After mixing, one value that is not finite has spread to every lane.
+    auto higher = [](Vec a, Vec b) VITOPS_LAMBDA { return max(a, b); };
+    return {fold_lanes(-low[0], higher), fold_lanes(high[0], higher)};
   }
 
   void round(int64_t token, Extremes extremes) const {

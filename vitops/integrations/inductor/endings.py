@@ -1,4 +1,4 @@
-"""An activation that follows one of our linear layers is applied by that layer's kernel.
+"""An activation or a residual that follows one of our linear layers is applied by that layer's kernel.
 
 Models and releases of torch spell one activation in many ways, so it is known by its values and not by its nodes.
 """
@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
 from vitops._internals.torch import without_dispatch_modes
 from vitops.integrations.inductor.linear import linear_op
-from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, replace, value
+from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, value
 from vitops.kernels.cpu import int8
-from vitops.kernels.cpu.activations import ACTIVATIONS
+from vitops.kernels.cpu.endings import ACTIVATIONS
 
 # These are all smooth, so two formulas that agree on a wide range agree everywhere.
 _SMOOTH = {
@@ -21,17 +22,21 @@ _SMOOTH = {
     *(aten.exp.default, aten.erf.default, aten.tanh.default, aten.sigmoid.default),
 }
 
+# These are the arguments that the fused op gains, and the nodes that it stands in for.
+_Ending = tuple[tuple[int, Node | None], list[Node]]
+
 _library = torch.library.Library("_vitops", "FRAGMENT")
 _library.define(
     "int8_linear(Tensor codes, Tensor scales, Tensor zero_points, Tensor weight, Tensor weight_scales, Tensor? bias, "
-    "ScalarType dtype, int activation) -> Tensor"
+    "ScalarType dtype, int activation, Tensor? residual) -> Tensor"
 )
 _library.impl("int8_linear", int8.linear, "CPU")
+_int8_op = torch.ops._vitops.int8_linear.default
 
 
 @torch.library.register_fake("_vitops::int8_linear", lib=_library)
 def _fake_int8_linear(*arguments: Any) -> Any:
-    return torch.ops.vitops.int8_linear.default(*arguments[:-1])
+    return torch.ops.vitops.int8_linear.default(*arguments[:-2])
 
 
 def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
@@ -41,23 +46,44 @@ def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
     for layer in on_cpu(graph, linear_op, torch.ops.vitops.int8_linear.default):
         is_float = layer.target is linear_op
         is_ours = value(layer).dtype in dtypes and value(layer.args[1]).stride(1) == 1 if is_float else with_int8
-        start = layer
-        while len(start.users) == 1 and (user := next(iter(start.users))).target in (
-            aten.reshape.default,
-            aten.view.default,
-        ):
-            start = user
-        if is_ours and not layer.kwargs and (found := _activation_of(start)):
-            activation, formula = found
-            formula[-1].replace_all_uses_with(start)
-            for node in reversed(formula):
+        views = [layer]
+        while (user := _only_user(views[-1])) and user.target in (aten.reshape.default, aten.view.default):
+            views.append(user)
+        ending = is_ours and not layer.kwargs and (_residual_of(views[-1]) or _activation_of(views[-1]))
+        if ending:
+            arguments, steps = ending
+            # The residual may be worked out after the layer, so the layer moves to where its ending was.
+            with graph.inserting_before(steps[-1]):
+                fused = call(graph, linear_op if is_float else _int8_op, *layer.args, *arguments)
+                for view in views[1:]:
+                    fused = call(graph, view.target, fused, *view.args[1:])
+            steps[-1].replace_all_uses_with(fused)
+            for node in reversed(views + steps):
                 graph.erase_node(node)
-            fused = linear_op if is_float else torch.ops._vitops.int8_linear.default
-            replace(layer, call(graph, fused, *layer.args, activation))
 
 
-def _activation_of(start: Node) -> tuple[int, list[Node]] | None:
-    """Its number and its nodes, if nothing else uses `start` or the steps on the way."""
+def _only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _residual_of(start: Node) -> _Ending | None:
+    total = _only_user(start)
+    if total is None or total.target is not aten.add.Tensor or total.kwargs or len(total.all_input_nodes) != 2:
+        return None
+    (residual,) = (each for each in total.all_input_nodes if each is not start)
+    ours, theirs = value(start), value(residual)
+    if not isinstance(theirs, Tensor) or (theirs.dtype, theirs.device, theirs.dim()) != (
+        ours.dtype,
+        ours.device,
+        ours.dim(),
+    ):
+        return None
+    sizes = zip((*ours.shape, *ours.stride()), (*theirs.shape, *theirs.stride()), strict=True)
+    return ((0, residual), [total]) if all(is_known(a == b) for a, b in sizes) else None
+
+
+def _activation_of(start: Node) -> _Ending | None:
+    """Nothing else may use `start`, or the steps on the way."""
     with torch.autocast("cpu", enabled=False), without_dispatch_modes():
         probe = torch.linspace(-20, 20, 801, dtype=torch.float64, device="cpu")
         values: dict[Node, Tensor] = {start: probe}
@@ -73,5 +99,5 @@ def _activation_of(start: Node) -> tuple[int, list[Node]] | None:
                 continue
             for number, activation in list(enumerate(ACTIVATIONS))[1:]:
                 if torch.allclose(values[node], activation(probe), rtol=1e-8, atol=1e-8):
-                    return number, list(values)[1:]
+                    return (number, None), list(values)[1:]
     return None
