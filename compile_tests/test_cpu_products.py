@@ -85,6 +85,13 @@ def test_our_op_takes_any_strides(dtype):
             assert (out - exact).norm() <= 2 * (F.linear(left, right, bias[::2, 0]) - exact).norm()
 
 
+def test_our_op_broadcasts_a_bias_and_refuses_a_misfit_as_pytorch_does():
+    x, weight = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(linear.linear(x, weight, torch.ones(1), False), F.linear(x, weight, torch.ones(1)))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        linear.linear(x, weight[:, :128], None, False)
+
+
 def test_gelu_is_as_exact_as_pytorchs():
     x = torch.cat([torch.linspace(-12, 12, 9999), torch.tensor([-1e30, -1e4, 0, 1e4, 1e30])])
     out, (code,) = run_and_get_code(compiled_by_our_pass(lambda x: F.gelu(x, approximate="tanh")), x)
@@ -100,7 +107,7 @@ FORMULAS = {
     "quick gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "swiglu": lambda x: F.silu(x) * torch.arange(256),
     "not quite silu": lambda x: x * torch.sigmoid(1.001 * x),
-    "a residual": lambda x: torch.ones_like(x).cumsum(1) + x,
+    "a residual": lambda x: torch.arange(65536.0).view(2, 128, 256).cos() + x,
     "a broadcast": lambda x: x + torch.arange(256.0).view(1, 1, -1),
     "not alone": lambda x: F.gelu(x) + x,
 }

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -81,10 +82,8 @@ def test_without_vnni_torchaos_tower_never_meets_pytorchs_slow_product(graphs, m
         ours, theirs, right = (run(each, make_inputs(exact, grid)).pooler_output for each in (tower, stock, exact))
         assert (ours - right).norm() <= 1.2 * (theirs - right).norm()
     assert graphs() == 1
-    with profile() as calls:
+    with profile() as calls, mock.patch.object(int8, "whole_product", wraps=int8.whole_product) as uncompiled:
         run(tower, make_inputs(exact))
-    # A dispatch mode takes the merger's calls, so they are recorded too, and each holds our own work.
-    products = [each for each in calls.events() if each.name == "aten::_int_mm"]
-    assert len(products) == 2
-    assert all(any(child.name == "PythonDispatchMode" for child in each.cpu_children) for each in products)
-    assert sum(each.name == "_vitops::int8_product" for each in calls.events()) == 5 * len(blocks_of(tower))
+    names = [each.name for each in calls.events()]
+    assert names.count("_vitops::int8_product") == 5 * len(blocks_of(tower))
+    assert names.count("aten::_int_mm") == uncompiled.call_count == 2  # The merger's calls are taken over as they come.

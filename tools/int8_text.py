@@ -15,7 +15,7 @@ from vitops.cli.demo.photos import Photo
 from vitops.cli.demo.reading import prepare, read
 from vitops.cli.demo.subject import load_subject
 
-MAX_TOKENS = 1024
+MAX_TOKENS = 600
 # Each page's font, its size in pixels, what is done to the picture, and its paragraphs. The first is the heading.
 PAGES = (
     ("DejaVu Sans", 24, "clean", "Invoice 20418|Twelve steel brackets at 4.75 each come to 57.00, and 40 anchor bolts at 0.62 come to 24.80.|Payment of 81.80 is due on 3 March. Deliver to Quay 9 before noon, and quote order KX-7731."),
@@ -32,7 +32,7 @@ PAGES = (
 
 
 def drawn(family, size, wear, text):
-    page, top, path = Image.new("L", (1024, 512), 255), 40, font_manager.findfont(family)
+    page, top, path = Image.new("L", (1024, 768), 255), 40, font_manager.findfont(family)
     for index, paragraph in enumerate(text.split("|")):
         font = ImageFont.truetype(path, size if index else size * 3 // 2)
         for line in textwrap.wrap(paragraph, int(860 * len(paragraph) / font.getlength(paragraph))):
@@ -67,7 +67,6 @@ def edits(found, right):
 
 def main():
     subject = load_subject(DOCLING, torch.bfloat16, torch.device("cpu"))
-    subject.processor.image_processor.size.longest_edge = 1024  # The pages are no larger.
     models = {"bfloat16": subject.model, "int8": vitops.quantize(copy.deepcopy(subject.model))}
     wrong, characters = dict.fromkeys(models, 0), sum(len(plain(page[-1])) for page in PAGES)
     for model in models.values():
@@ -76,10 +75,13 @@ def main():
         inputs = prepare(subject, drawn(*page), "Convert this page to docling.")
         for name, model in models.items():
             tokens = read(model, inputs, MAX_TOKENS).tokens
-            count = edits(plain(subject.processor.decode(tokens)), plain(page[-1]))
+            text = plain(subject.processor.decode(tokens))
+            count = edits(text, plain(page[-1]))
             wrong[name] += count
             ending = ", and it never ended" if len(tokens) == MAX_TOKENS else ""
             print(f"{page[-1].partition('|')[0]}, {name}: {count} characters wrong{ending}", flush=True)
+            if count:
+                print(f"    {text[:400]!r}")
     for name, count in wrong.items():
         print(f"{name}: {count} of {characters:,} characters wrong, {count / characters:.2%}")
 

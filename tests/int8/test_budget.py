@@ -2,6 +2,7 @@
 
 import copy
 import re
+import threading
 
 import pytest
 import torch
@@ -100,6 +101,16 @@ def test_a_whole_model_is_judged_by_its_tower():
     assert reported_error(model) == pytest.approx(max(map(relative_error, ours.values(), theirs.values())), abs=1e-4)
     with pytest.raises(ValueError, match="no sample reaches an encoder"):
         vitops.quantize(stock, samples=[{"input_ids": prompt["input_ids"][:, :1] * 0}])
+
+
+def test_a_copy_that_cannot_be_made_or_calls_the_original_is_refused():
+    model = Encoder()
+    model.forward = torch.no_grad()(model.forward)
+    with pytest.raises(ValueError, match="make no difference to a copy"):
+        vitops.quantize(model, samples=samples(), max_error=0.02)
+    model.lock = threading.Lock()
+    with pytest.raises(ValueError, match="measured on a copy of Encoder, which failed"):
+        vitops.quantize(model, samples=samples())
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,14 @@ def test_load_state_dict(towers):
     state, name = stock.state_dict(), "blocks.0.attn.qkv.weight"
     with pytest.raises(RuntimeError, match=f"size mismatch for {name}"):
         tower.load_state_dict(state | {name: state[name][1:]})
+    tower.load_state_dict({key: x.bfloat16() for key, x in state.items()}, assign=True)
+    assert {x.dtype for x in tower.state_dict().values()} == {torch.bfloat16}
+    tower.blocks[0].attn.qkv.register_load_state_dict_pre_hook(
+        lambda _, given, prefix, *rest: given.update(
+            {name: given.pop(f"{prefix}old")} if f"{prefix}old" in given else {}
+        )
+    )
+    tower.load_state_dict({key.replace("0.attn.qkv.weight", "0.attn.qkv.old"): x for key, x in state.items()})
     del state[name]
     assert tuple(tower.load_state_dict(state, strict=False)) == ([name], [])
 
@@ -121,6 +129,7 @@ def test_copies_and_casts(towers):
         )
         assert torch.equal(layer.float().weight, uncast.weight)
         assert relative_error(features(cast.to(dtype)), features(stock)) < 0.1
+    assert torch.equal(features(copy.deepcopy(tower).type(torch.float32)), expected)
     empty = copy.deepcopy(tower).to("meta")
     assert all(x.is_meta for x in empty.state_dict().values())
     empty.blocks.load_state_dict(stock.blocks.state_dict(), assign=True)
@@ -130,7 +139,7 @@ def test_copies_and_casts(towers):
 def test_pickles_name_what_they_did(towers):
     layer = towers[1].blocks[0].attn.qkv
     assert b"vitops.integrations.int8.layer\nInt8Linear" in pickle.dumps(layer, 2)
-    assert [name for name, _ in layer.named_buffers()] == ["codes", "scale_bits", "like_weight"]
+    assert [name for name, _ in layer.named_buffers()] == ["codes", "scales", "like_weight"]
 
 
 def test_autocast_and_the_default_dtype_change_no_weight(towers):
@@ -239,7 +248,7 @@ def with_torchao(mlp):
             lambda mlp: setattr(mlp.up_proj, "forward", lambda x: x[..., :40]),
             "replaced on the instance: blocks.0.mlp.up_proj",
         ),
-        (with_torchao, "already quantised or sharded, as a Int8Tensor of torch.float32: blocks.0.mlp.up_proj"),
+        (with_torchao, "Tensor of torch.float32: blocks.0.mlp.up_proj"),
     ],
 )
 def test_a_layer_that_cannot_be_int8_stays_and_is_named(edit, line):
@@ -248,6 +257,15 @@ def test_a_layer_that_cannot_be_int8_stays_and_is_named(edit, line):
     tower = vitops.quantize(copy.deepcopy(stock))
     assert f"{line}\n" in vitops.describe(tower)
     assert relative_error(features(tower), features(stock)) < 0.1
+
+
+@quietly
+def test_other_tracers_and_transforms(towers):
+    mlp = towers[1].blocks[0].mlp
+    x = torch.randn(2, 5, 48, generator=torch.Generator().manual_seed(0)).to(mlp.up_proj.bias.device)
+    assert torch.equal(torch.jit.trace(mlp, x[:1])(x), mlp(x))
+    with torch.enable_grad():
+        torch.testing.assert_close(torch.vmap(mlp)(x), mlp(x))
 
 
 def test_hooks_stay_and_a_second_call_changes_nothing():

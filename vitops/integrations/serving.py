@@ -30,7 +30,7 @@ def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
     for module in [each for stack in encoders for each in stack.sdpa_callers]:
         if overrides.state_of(module) is None and not overrides.has_foreign_forward(module):
             overrides.override(module, mode.forward, mode.SWAPPED)
-    torchao_layers.speed_up([*packed, *(each.container for each in encoders)])
+    torchao_layers.speed_up(model, decoders=[each.container for each in stacks if each.is_decoder])
     if options is not None:
         # A program that compiles a tower with `fullgraph=True` must not start to fail for a stack beside it.
         _compile(encoders, options | {"fullgraph": False} if has_towers else options)

@@ -12,9 +12,10 @@ from vitops.integrations.tracing import is_traced
 from vitops.kernels.cpu import int8, products
 
 
-def speed_up(encoders: Iterable[nn.Module]) -> None:
-    for layer in (each for encoder in encoders for each in encoder.modules() if type(each) is nn.Linear):
-        is_torchao = type(layer.weight).__module__.startswith("torchao.")
+def speed_up(model: nn.Module, decoders: Iterable[nn.Module]) -> None:
+    left_alone = {each for decoder in decoders for each in decoder.modules()}
+    for layer in (each for each in model.modules() if type(each) is nn.Linear and each not in left_alone):
+        is_torchao = type(getattr(layer, "weight", None)).__module__.startswith("torchao.")
         if is_torchao and not products.has_fast_int_mm() and not overrides.has_foreign_forward(layer):
             overrides.override(layer, _forward, "torchao")
 

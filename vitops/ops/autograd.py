@@ -53,7 +53,7 @@ class _Rule:
     def backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if self.derivative is None:
             raise NotImplementedError(
-                f"{self.name} has no derivative: vitops supports no second derivatives, nor any of its int8 ops"
+                f"{self.name} has no derivative: second derivatives and the raw int8 ops' gradients are not supported"
             )
         gradients: Sequence[Tensor | None] = ()
         if any(grad is not None for grad in grads):

@@ -72,11 +72,7 @@ def _residual_of(start: Node) -> _Ending | None:
         return None
     (residual,) = (each for each in total.all_input_nodes if each is not start)
     ours, theirs = value(start), value(residual)
-    if not isinstance(theirs, Tensor) or (theirs.dtype, theirs.device, theirs.dim()) != (
-        ours.dtype,
-        ours.device,
-        ours.dim(),
-    ):
+    if not isinstance(theirs, Tensor) or not theirs.is_cpu or (theirs.dtype, theirs.dim()) != (ours.dtype, ours.dim()):
         return None
     sizes = zip((*ours.shape, *ours.stride()), (*theirs.shape, *theirs.stride()), strict=True)
     return ((0, residual), [total]) if all(is_known(a == b) for a, b in sizes) else None

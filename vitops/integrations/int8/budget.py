@@ -64,6 +64,11 @@ def _verdict(
         return max(trial.errors([each.module for each in layers], exact))
 
     (error,) = map(error_with, track([rounded], "running in int8"))
+    if rounded and error == 0:
+        raise ValueError(
+            f"int8 layers make no difference to a copy of {type(whole).__name__}, so no error can be measured: "
+            "if a function in place of its forward, or a hook, refers to the original, add that after vitops.quantize"
+        )
     if max_error is None or error <= _AIM * max_error:
         return Verdict((), error, len(calls))
     order = _cheapest_first(list(rounded), lambda layers: sum(each**2 for each in trial.errors(layers, exact)), track)

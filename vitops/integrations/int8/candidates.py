@@ -77,7 +77,7 @@ def _why_float(layer: nn.Linear, tied: set[int]) -> str | None:
     if weight is None:
         return "its weight is computed in each call"
     if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.element_size() == 1:
-        return f"its weight is already quantised or sharded, as a {type(weight).__name__} of {weight.dtype}"
+        return f"its weight is already quantised or sharded, as {type(weight).__name__} of {weight.dtype}"
     if weight.is_meta:
         return "its weight is offloaded, or not loaded"
     if "forward" in vars(layer):
@@ -86,6 +86,7 @@ def _why_float(layer: nn.Linear, tied: set[int]) -> str | None:
         return "its weight is tied to another module's"
     if min(weight.shape) < _LEAST_WIDTH or weight.shape[1] > MAX_CHANNELS:
         return f"it is under {_LEAST_WIDTH} or over {MAX_CHANNELS:,} channels wide"
-    if weight.shape != (layer.out_features, layer.in_features):
-        return "its weight is not of its in_features and out_features"
+    bias: nn.Parameter | None = layer.bias
+    if weight.shape != (layer.out_features, layer.in_features) or (bias is not None and bias.shape != weight.shape[:1]):
+        return "its parameters do not have the shapes that in_features and out_features give"
     return None

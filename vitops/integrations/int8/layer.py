@@ -41,6 +41,8 @@ def product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype
 class _ThroughRounding(torch.autograd.Function):
     """The gradients of a float layer that has the rounded weights. The weights themselves get none."""
 
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         return product(x, codes, scales, bias, dtype)
@@ -59,7 +61,7 @@ class _ThroughRounding(torch.autograd.Function):
 
 class Int8Linear(nn.Linear):
     codes: Tensor
-    scale_bits: Tensor  # These are float32, held as integers so that a cast of the model does not round them.
+    scales: Tensor
     like_weight: Tensor  # This is empty, and has the dtype that the weight would have.
     notices: Notices
 
@@ -68,7 +70,7 @@ class Int8Linear(nn.Linear):
         """Change the layer's class, so that its hooks and every reference to it stay."""
         like_weight = layer.weight.detach().new_empty(0)
         del layer.weight
-        buffers = {"codes": rounded.codes, "scale_bits": rounded.scales.view(torch.int32), "like_weight": like_weight}
+        buffers = {"codes": rounded.codes, "scales": rounded.scales, "like_weight": like_weight}
         for name, buffer in buffers.items():
             layer.register_buffer(name, buffer, persistent=False)
         layer.__class__, vars(layer)["notices"] = cls, notices
@@ -79,9 +81,9 @@ class Int8Linear(nn.Linear):
         if input.shape[-1] != self.in_features:
             raise ValueError(f"this layer takes {self.in_features} channels, got an input of {list(input.shape)}")
         device, dtype, bias = input.device.type, input.dtype, self.bias
-        if dtype != torch.float64 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
-        arguments = input, self.codes, self.scale_bits.view(torch.float32), bias, dtype
+        arguments = input, self.codes, self.scales, bias, dtype
         if not torch.is_grad_enabled() or not (input.requires_grad or (bias is not None and bias.requires_grad)):
             return product(*arguments)
         if self.training:
@@ -102,26 +104,42 @@ class Int8Linear(nn.Linear):
 
     def _rebuilt(self) -> Tensor:
         with without_autocast():
-            weight = kernels.rebuild_weight(self.codes, self.scale_bits.view(torch.float32), self.in_features)
+            weight = kernels.rebuild_weight(self.codes, self.scales, self.in_features)
         return weight.to(self.like_weight.dtype).contiguous()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """`to` and its kin come here. They may move the codes and the scales, but a cast would spoil them."""
+        before = {"codes": self.codes, "scales": self.scales}
+        super()._apply(fn, recurse)
+        for name, exact in before.items():
+            if (after := getattr(self, name)).dtype != exact.dtype:
+                setattr(self, name, exact.to(after.device))
+        return self
 
     # torch documents these two as the methods for a subclass to override.
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self.notices.give("state_dict holds rounded weights", "they are rebuilt from the int8 ones")
+        self.notices.give(
+            "state_dict holds rounded weights",
+            "they are copies, rebuilt from the int8 ones: to change those, use load_state_dict",
+        )
         destination[f"{prefix}weight"] = self._rebuilt()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        (_, _, missing, _, errors), key, shape = rest, f"{prefix}weight", (self.out_features, self.in_features)
-        weight = state_dict.get(key)
+        super()._load_from_state_dict(state_dict, prefix, *rest)  # This also runs the hooks, which may rename keys.
+        (metadata, _, missing, unexpected, errors), key = rest, f"{prefix}weight"
+        unexpected[:] = [each for each in unexpected if each != key]
+        weight, shape = state_dict.get(key), (self.out_features, self.in_features)
         if weight is None:
             missing.append(key)
         elif not isinstance(weight, Tensor) or weight.shape != shape:
             errors.append(f"size mismatch for {key}: it must be {list(shape)}, got {getattr(weight, 'shape', weight)}")
         else:
-            weight = weight if self.codes.is_meta else weight.to(self.codes.device)
-            # Weights that are loaded back are not rounded a second time.
-            if self.codes.is_meta or not torch.equal(weight, self._rebuilt()):
-                codes, scales = Rounded.of(weight)
-                self.codes, self.scale_bits = codes, scales.view(torch.int32)
-        super()._load_from_state_dict({name: x for name, x in state_dict.items() if name != key}, prefix, *rest)
+            if metadata.get("assign_to_params_buffers"):
+                self.like_weight = weight.detach().new_empty(0)
+            self._round(weight.to(self.like_weight.device))
+
+    def _round(self, weight: Tensor) -> None:
+        """Weights that are loaded back are not rounded a second time."""
+        if weight.is_meta or weight.device != self.codes.device or not torch.equal(weight, self._rebuilt()):
+            self.codes, self.scales = Rounded.of(weight)

@@ -17,6 +17,7 @@ from vitops.integrations import serving
 from vitops.integrations.blocks.stacks import find_stacks
 from vitops.integrations.int8.candidates import Encoder
 from vitops.integrations.int8.layer import Rounded, product, without_autocast
+from vitops.integrations.notices import first_line
 from vitops.kernels.cpu import linear, products
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -76,7 +77,13 @@ class Trial:
     def __init__(self, whole: nn.Module, calls: list[Call], rounded: Mapping[nn.Linear, Rounded]) -> None:
         # The copy shares the weights of these layers, unless they are cast.
         shared = {id(each.weight): nn.Parameter(each.weight.data, requires_grad=False) for each in rounded}
-        self._whole, layers = copy.deepcopy((whole, list(rounded)), shared)
+        try:
+            self._whole, layers = copy.deepcopy((whole, list(rounded)), shared)
+        except (TypeError, RuntimeError) as error:
+            name = type(whole).__name__
+            raise ValueError(
+                f"the error is measured on a copy of {name}, which failed ({first_line(error)})"
+            ) from error
         serving.restore(self._whole)
         self._whole.eval().float()
         self._calls = calls

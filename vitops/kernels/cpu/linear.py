@@ -27,9 +27,10 @@ def linear(
     """`F.linear` of a matrix, with a contiguous result. PyTorch sums half precision in float32 anyway."""
     bias = None if bias is None else bias.contiguous()
     is_small = x.shape[0] * weight.numel() < MIN_MULTIPLIES
+    is_usual = x.shape[1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
     if in_float32 and x.shape[0] >= ROWS_TO_WIDEN:
         out = F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
-    elif in_float32 or is_small or not torch.backends.mkldnn.enabled:
+    elif in_float32 or is_small or not is_usual or not torch.backends.mkldnn.enabled:
         out = F.linear(x, weight, bias)
     elif has_kernel(x.dtype) and abi.is_in_words(x) and abi.is_in_words(weight) and x.shape[1] <= abi.LARGEST_HEAD:
         return abi.linear(x, weight, bias, activation, residual)

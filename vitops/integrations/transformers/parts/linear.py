@@ -75,6 +75,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        ctx.bias_shape = None if bias is None else bias.shape
         return linear_op(x, weight, bias, False)
 
     @staticmethod
@@ -84,5 +85,5 @@ class _Linear(torch.autograd.Function):
         return (
             grad_x,
             None if x is None else _linear(grad.T, x.T, None),
-            grad.sum(0) if ctx.needs_input_grad[2] else None,
+            grad.sum_to_size(ctx.bias_shape) if ctx.needs_input_grad[2] else None,
         )

@@ -24,12 +24,12 @@ constexpr Kernels kernels_for() {
                      {RoundingPass<T>::bytes, RoundingPass<T>::run}};
   // Register tiles are rows by vectors. 32 registers hold 24 sums. 16 hold 12, or 8 where products need some too.
   constexpr bool kIsWide = kLanes == 16;
+  constexpr int kVectors = kIsWide ? 4 : 2, kRowsWithoutVnni = kIsWide ? 6 : 4;
   if constexpr (kIsWide && sizeof(T) * Format::kPerWord == sizeof(float)) {
-    kernels.linear = linear_kernel<T, Format, 6, 4>();
+    kernels.linear = linear_kernel<T, Format, 6, kVectors>();
   }
-  if constexpr (kLanes > 4)
-    kernels.int8_linear = linear_kernel < T, ByteWords<false>, kIsWide ? 6 : 4, kIsWide ? 4 : 2 > ();
-  if constexpr (kBuildsVnni) kernels.vnni_linear = linear_kernel < T, ByteWords<true>, 6, kIsWide ? 4 : 2 > ();
+  if constexpr (kLanes > 4) kernels.int8_linear = linear_kernel<T, ByteWords<false>, kRowsWithoutVnni, kVectors>();
+  if constexpr (kBuildsVnni) kernels.vnni_linear = linear_kernel<T, ByteWords<true>, 6, kVectors>();
   return kernels;
 }
 
