@@ -7,9 +7,14 @@ import torch.nn.functional as F
 from tests.support import int8
 from vitops.kernels.cpu import abi, linear
 from vitops.kernels.cpu.endings import ACTIVATIONS
+from vitops.meta.int8 import Operands
 
 # Rows, inputs and outputs: the least, every kind of remainder, several runs of words, and several stretches of rows.
 SHAPES = [(1, 4, 1), (3, 44, 5), (17, 64, 97), (70, 1604, 203), (600, 768, 40)]
+
+
+def int8_linear(*arguments):
+    return abi.int8_linear(Operands(*arguments[:7]), *arguments[7:])
 
 
 @pytest.fixture
@@ -55,7 +60,7 @@ def test_int8_product(dtype, multiplier, shape, generator):
     noise = torch.randn(shape[0], shape[2], generator=generator).to(dtype)
     for bias, residual in ((None, None), (noise[0], None), (None, noise)):
         exact = int8.product(*operands, bias) + (0 if residual is None else residual)
-        out = abi.int8_linear(*operands, bias, dtype, 0, residual)
+        out = int8_linear(*operands, bias, dtype, 0, residual)
         torch.testing.assert_close(out.double(), exact, rtol=2 * torch.finfo(dtype).eps, atol=1e-6)
 
 
@@ -65,13 +70,13 @@ def test_int8_product(dtype, multiplier, shape, generator):
 def test_no_sum_saturates(multiplier, pair):
     """Without VNNI, two neighbouring products are summed in 16 bits."""
     codes, weight = torch.full((3, 72), 255).byte(), torch.tensor([[*pair, 0, 0] * 18, [0, 0, *pair] * 18]).char()
-    out = abi.int8_linear(codes, torch.ones(3), torch.zeros(3).byte(), weight, torch.ones(2), None, torch.float32, 0)
+    out = int8_linear(codes, torch.ones(3), torch.zeros(3).byte(), weight, torch.ones(2), None, torch.float32, 0)
     assert out.eq(255 * sum(pair) * 18).all()
 
 
 def test_the_widest_row_fits_in_int32(multiplier):
     codes, weight = torch.tensor([[255], [0]]).byte().repeat(1, 65536), torch.full((1, 65536), -128).char()
-    out = abi.int8_linear(codes, torch.ones(2), 255 - codes[:, 0], weight, torch.ones(1), None, torch.float32, 0)
+    out = int8_linear(codes, torch.ones(2), 255 - codes[:, 0], weight, torch.ones(1), None, torch.float32, 0)
     assert out.flatten().tolist() == [-255 * 128 * 65536, 255 * 128 * 65536]
 
 
@@ -83,7 +88,7 @@ def test_a_token_has_the_same_bits_alone_and_on_any_threads(dtype, multiplier, s
 
     def run(rows, threads):
         set_threads(threads)
-        return abi.int8_linear(*abi.round_rows(rows), weight, scales, None, dtype, 2)
+        return int8_linear(*abi.round_rows(rows), weight, scales, None, dtype, 2)
 
     together = run(x, 1)
     assert torch.equal(run(x, 3), together)
@@ -94,7 +99,7 @@ def test_a_token_has_the_same_bits_alone_and_on_any_threads(dtype, multiplier, s
 def test_activations(multiplier, number):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, -1e4, 1e4, 1e30, torch.inf, torch.nan])])
     zeros = torch.zeros(1, 4).byte(), torch.ones(1), torch.zeros(1).byte(), torch.zeros(len(x), 4).char()
-    (out,) = abi.int8_linear(*zeros, torch.ones(len(x)), x, torch.float32, number)
+    (out,) = int8_linear(*zeros, torch.ones(len(x)), x, torch.float32, number)
     torch.testing.assert_close(out[:-2].double(), ACTIVATIONS[number](x[:-2].double()), rtol=2**-22, atol=4e-7)
     assert out[-2] == torch.inf
     assert out[-1].isnan()

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitops.meta.int8 import rotated_width
+from vitops.meta.int8 import Operands, rotated_width
 
 _LEAST_SPAN = 1e-30  # This keeps the inverse of a scale finite.
 
@@ -62,16 +62,9 @@ def round_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return codes.nan_to_num(0).clamp(0, 255).to(torch.uint8), scales, zero_points.nan_to_num(0).to(torch.uint8)
 
 
-def linear(
-    codes: Tensor,
-    scales: Tensor,
-    zero_points: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
+def linear(operands: Operands) -> Tensor:
     """float32 holds these whole numbers exactly, and their sums too, up to 2^24."""
+    codes, scales, zero_points, weight, weight_scales, bias, dtype = operands
     sums = F.linear(codes.float() - zero_points[..., None], weight.float())
     return scaled(sums, scales, weight_scales, bias).to(dtype).contiguous()
 

@@ -1,5 +1,7 @@
 """Arguments and outputs of the int8 ops. `K` counts a row's channels, `P` those of its codes, and `N` the outputs."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -30,15 +32,20 @@ def round_outputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return codes, x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.uint8)
 
 
-def check_linear(
-    codes: Tensor,
-    scales: Tensor,
-    zero_points: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> None:
+class Operands(NamedTuple):
+    """The arguments of `int8_linear`."""
+
+    codes: Tensor
+    scales: Tensor
+    zero_points: Tensor
+    weight: Tensor
+    weight_scales: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+
+
+def check_linear(operands: Operands) -> None:
+    codes, scales, zero_points, weight, weight_scales, bias, dtype = operands
     if codes.dim() == 0 or weight.dim() != 2:
         raise ValueError(f"codes must be [..., P] and weight [N, P], got {list(codes.shape)} and {list(weight.shape)}")
     check_positive("codes' last size", codes.shape[-1], MAX_CHANNELS)
@@ -59,5 +66,5 @@ def check_linear(
         check_device(name, tensor, "codes", codes)
 
 
-def linear_output(codes: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return codes.new_empty((*codes.shape[:-1], weight.shape[0]), dtype=dtype)
+def linear_output(operands: Operands) -> Tensor:
+    return operands.codes.new_empty((*operands.codes.shape[:-1], operands.weight.shape[0]), dtype=operands.dtype)

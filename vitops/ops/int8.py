@@ -1,6 +1,7 @@
 """The int8 ops: one rotates and rounds rows, and one multiplies them by weights that were rotated alike."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
 from vitops.kernels.cpu import int8 as kernels
@@ -21,31 +22,15 @@ def _fake_round(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 define("int8_round(Tensor x) -> (Tensor codes, Tensor scales, Tensor zero_points)", run=_round, fake=_fake_round)
 
 
-def _linear(
-    codes: Tensor,
-    scales: Tensor,
-    zero_points: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    meta.check_linear(codes, scales, zero_points, weight, weight_scales, bias, dtype)
-    kernels.warn_if_slow(codes.device)
-    return kernels.linear(codes, scales, zero_points, weight, weight_scales, bias, dtype)
+def _linear(*arguments: Any) -> Tensor:
+    meta.check_linear(operands := meta.Operands(*arguments))
+    kernels.warn_if_slow(operands.codes.device)
+    return kernels.linear(operands)
 
 
-def _fake_linear(
-    codes: Tensor,
-    scales: Tensor,
-    zero_points: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    meta.check_linear(codes, scales, zero_points, weight, weight_scales, bias, dtype)
-    return meta.linear_output(codes, weight, dtype)
+def _fake_linear(*arguments: Any) -> Tensor:
+    meta.check_linear(operands := meta.Operands(*arguments))
+    return meta.linear_output(operands)
 
 
 define(

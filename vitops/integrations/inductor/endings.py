@@ -15,6 +15,7 @@ from vitops.integrations.inductor.linear import linear_op
 from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, value
 from vitops.kernels.cpu import int8
 from vitops.kernels.cpu.endings import ACTIVATIONS
+from vitops.meta.int8 import Operands, linear_output
 
 # These are all smooth, so two formulas that agree on a wide range agree everywhere.
 _SMOOTH = {
@@ -30,13 +31,13 @@ _library.define(
     "int8_linear(Tensor codes, Tensor scales, Tensor zero_points, Tensor weight, Tensor weight_scales, Tensor? bias, "
     "ScalarType dtype, int activation, Tensor? residual) -> Tensor"
 )
-_library.impl("int8_linear", int8.linear, "CPU")
+_library.impl("int8_linear", lambda *given: int8.linear(Operands(*given[:-2]), *given[-2:]), "CPU")
 _int8_op = torch.ops._vitops.int8_linear.default
 
 
 @torch.library.register_fake("_vitops::int8_linear", lib=_library)
 def _fake_int8_linear(*arguments: Any) -> Any:
-    return torch.ops.vitops.int8_linear.default(*arguments[:-2])
+    return linear_output(Operands(*arguments[:-2]))
 
 
 def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:

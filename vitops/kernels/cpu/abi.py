@@ -12,7 +12,7 @@ from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAtt
 from vitops.kernels.cpu import library, structs
 from vitops.kernels.cpu.library import DTYPES, Library
 from vitops.meta.attention import attention_gradients, attention_outputs
-from vitops.meta.int8 import linear_output, round_outputs
+from vitops.meta.int8 import Operands, linear_output, round_outputs
 from vitops.meta.rotary import rotary_outputs
 
 LARGEST_HEAD = 1 << 24
@@ -103,22 +103,13 @@ def linear(
     return _multiply(x.new_empty(x.shape[0], weight.shape[0]), x, weight, bias, activation, residual, (0, 0, 0))
 
 
-def int8_linear(
-    codes: Tensor,
-    scales: Tensor,
-    zero_points: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    activation: int = 0,
-    residual: Tensor | None = None,
-) -> Tensor:
+def int8_linear(operands: Operands, activation: int = 0, residual: Tensor | None = None) -> Tensor:
     """Rows have a multiple of four bytes."""
+    codes, scales, zero_points, weight, weight_scales, bias, _ = operands
     x, weight = _in_words(codes.reshape(-1, codes.shape[-1])), _in_words(weight)
     zero_points, scales, weight_scales = zero_points.contiguous(), scales.contiguous(), weight_scales.contiguous()
     terms = zero_points.data_ptr(), scales.data_ptr(), weight_scales.data_ptr()
-    return _multiply(linear_output(codes, weight, dtype), x, weight, bias, activation, residual, terms)
+    return _multiply(linear_output(operands), x, weight, bias, activation, residual, terms)
 
 
 def _in_words(matrix: Tensor) -> Tensor:

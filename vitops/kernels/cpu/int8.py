@@ -12,7 +12,7 @@ from vitops.kernels import int8 as reference
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import abi, library, products
 from vitops.kernels.cpu.endings import ended
-from vitops.meta.int8 import linear_output
+from vitops.meta.int8 import Operands, linear_output
 
 _ROWS_IN_THE_CACHE = 256
 
@@ -32,24 +32,14 @@ def _is_ours_to_round(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in library.DTYPES and products.loaded() is not None and not _is_reference_forced()
 
 
-def linear(
-    codes: Tensor,
-    scales: Tensor,
-    zero_points: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    activation: int = 0,
-    residual: Tensor | None = None,
-) -> Tensor:
-    arguments = codes, scales, zero_points, weight, weight_scales, bias, dtype
-    is_usual = dtype in library.DTYPES and codes.shape[-1] % 4 == 0 and codes.numel() and weight.numel()
+def linear(operands: Operands, activation: int = 0, residual: Tensor | None = None) -> Tensor:
+    codes, weight = operands.codes, operands.weight
+    is_usual = operands.dtype in library.DTYPES and codes.shape[-1] % 4 == 0 and codes.numel() and weight.numel()
     if not is_usual or why_slow(codes.device) or _is_reference_forced():
-        return ended(reference.linear(*arguments), activation, residual)
+        return ended(reference.linear(operands), activation, residual)
     if _is_onednn_faster():
-        return ended(_by_onednn(*arguments), activation, residual)
-    return abi.int8_linear(*arguments, activation, residual)
+        return ended(_by_onednn(operands), activation, residual)
+    return abi.int8_linear(operands, activation, residual)
 
 
 def runs_our_kernel() -> bool:
@@ -61,7 +51,8 @@ def whole_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     is_signed = x.dtype == torch.int8
     codes = x.view(torch.uint8) ^ 128 if is_signed else x
     ones = [x.new_ones(count, dtype=torch.float32) for count in (x.shape[0], weight.shape[1])]
-    return linear(codes, ones[0], codes.new_full(x.shape[:1], 128 * is_signed), weight.T, ones[1], None, dtype)
+    zero_points = codes.new_full(x.shape[:1], 128 * is_signed)
+    return linear(Operands(codes, ones[0], zero_points, weight.T, ones[1], None, dtype))
 
 
 def why_slow(device: torch.device) -> str | None:
@@ -91,16 +82,9 @@ def _is_onednn_faster() -> bool:
     return products.use_amx(torch.bfloat16) and products.has_fast_int_mm()
 
 
-def _by_onednn(
-    codes: Tensor,
-    scales: Tensor,
-    zero_points: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    out, totals = linear_output(codes, weight, dtype), weight.sum(1, dtype=torch.int32)
+def _by_onednn(operands: Operands) -> Tensor:
+    codes, scales, zero_points, weight, weight_scales, bias, _ = operands
+    out, totals = linear_output(operands), weight.sum(1, dtype=torch.int32)
     by_row = out.view(-1, len(weight)), codes.reshape(-1, weight.shape[1]), scales.flatten(), zero_points.flatten()
     for to, rows, row_scales, row_zeros in zip(*(each.split(_ROWS_IN_THE_CACHE) for each in by_row), strict=True):
         sums = internals.int8_product((rows ^ 128).view(torch.int8).contiguous(), weight.contiguous().T)
