@@ -27,6 +27,8 @@ def features(encoder, pixels):
 def main():
     for name, picture in ENCODERS.items():
         model = AutoModel.from_pretrained(name, dtype=torch.float32)
+        if "vit-base" in name:  # Its checkpoint has no pooler, and a random one would sway the budget.
+            model.pooler = None
         stock, pixels = getattr(model, "vision_model", model), as_pixels(OTHERS, *picture)
         samples = [{"pixel_values": each} for each in as_pixels(SAMPLES, *picture).split(1)]
         exact = features(stock, pixels)

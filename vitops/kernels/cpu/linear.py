@@ -14,6 +14,8 @@ MIN_MULTIPLIES = 1 << 20
 # With fewer rows, to convert the weights takes longer than the faster product saves. On a Zen 5 core capped at AVX2,
 # weights of 2,048 by 2,048 broke even between 8 and 12 rows.
 ROWS_TO_WIDEN = 12
+# Our kernel gives each row a lane. On Zen 5 it was level with oneDNN at four rows, and 1.4 times as slow at one.
+_ROWS_FOR_OUR_KERNEL = 4
 
 
 def linear(
@@ -32,11 +34,16 @@ def linear(
         out = F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
     elif in_float32 or is_small or not is_usual or not torch.backends.mkldnn.enabled:
         out = F.linear(x, weight, bias)
-    elif has_kernel(x.dtype) and abi.is_in_words(x) and abi.is_in_words(weight) and x.shape[1] <= abi.LARGEST_HEAD:
+    elif has_kernel(x.dtype) and _suit_our_kernel(x, weight):
         return abi.linear(x, weight, bias, activation, residual)
     else:
         out = internals.onednn_linear(x, weight, bias, "none", [], "")
     return ended(out, activation, residual)
+
+
+def _suit_our_kernel(x: Tensor, weight: Tensor) -> bool:
+    has_sizes = x.shape[0] >= _ROWS_FOR_OUR_KERNEL and x.shape[1] <= abi.LARGEST_HEAD
+    return has_sizes and abi.is_in_words(x) and abi.is_in_words(weight)
 
 
 def has_kernel(dtype: torch.dtype) -> bool:
