@@ -23,10 +23,11 @@ bench-cpu: $(PEERS)
 	$(BENCH) --device cpu --json docs/results/$(RUN).json
 
 # Time the whole tower beside OpenVINO and ONNX Runtime, on one core and on two, into docs/results.
-TOWER = $(BENCH) --device cpu --work tower --workload page --dtype bfloat16 --dtype float32 $(TOWER_OPTIONS)
+TOWER = $(BENCH) --device cpu --work tower --workload page $(TOWER_OPTIONS)
 bench-tower: $(PEERS)
-	$(TOWER) --json docs/results/$(RUN)-tower.json
-	$(TOWER) --threads 2 --peer openvino --json docs/results/$(RUN)-tower-2-threads.json
+	$(TOWER) --dtype bfloat16 --json docs/results/$(RUN)-tower.json
+	$(TOWER) --dtype float32 --json docs/results/$(RUN)-tower-float32.json
+	$(TOWER) --dtype bfloat16 --threads 2 --peer openvino --json docs/results/$(RUN)-tower-2-threads.json
 	$(BENCH) --device cpu --work tower-training --dtype float32 $(TOWER_OPTIONS) --json docs/results/$(RUN)-training.json
 
 # These three download trained models.

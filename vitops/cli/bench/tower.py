@@ -3,7 +3,8 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +58,7 @@ def race(job: Job, subject: "Subject", peers: Mapping[str, Peer], runs: int) -> 
     contenders: dict[str, Settings] = {
         name: {"": partial(_prepare, subject, change, trains)} for name, change in _changes(device, trains).items()
     }
+    subject = replace(subject, fixed=cache(subject.fixed))  # The peers share one.
     for name, peer in peers.items():
         if peer.whole_model and not trains:
             contenders[name] = {"": partial(_prepare_peer, subject, peer.whole_model)}

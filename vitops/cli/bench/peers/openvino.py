@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from vitops.cli.bench.workloads import Pack
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 _SWAP_TOKENS_AND_HEADS = [0, 2, 1, 3]
+_models: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 def _load() -> Any:
@@ -104,9 +106,12 @@ def _int8_model(module: nn.Module, example: Tensor, dtype: torch.dtype, samples:
 
 
 def _converted(module: nn.Module, example: Tensor) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that its trace holds for this shape alone
-        return _load().convert_model(module, example_input=example, input=list(example.shape))
+    """Once for floats and int8, since to trace a tower takes minutes and leaves the heap gigabytes larger."""
+    if module not in _models:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that its trace holds for this shape alone
+            _models[module] = _load().convert_model(module, example_input=example, input=list(example.shape))
+    return _models[module].clone()
 
 
 def _runner(model: Any, dtype: torch.dtype) -> Runner:
