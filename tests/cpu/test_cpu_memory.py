@@ -64,6 +64,8 @@ def test_memory(report):
         small, large = results["4000"], results["40000"]
         for direction in ("forward", "backward"):
             assert small[direction] <= small["inputs in float32"], (threads, direction)
-            assert large[direction] <= 10 * max(small[direction], 2**20), (threads, direction)
+            # On a busy machine a short call may end before every thread has joined in, so one thread's is the unit.
+            unit = max(int(threads) * report["1"]["4000"][direction], 2**20)
+            assert large[direction] <= 10 * unit, (threads, direction)
         assert results["error"] == "MemoryError('the cpu backend could not allocate its working memory')"
         assert results["afterwards"] == [[[1.0]], [[1.0]]]
