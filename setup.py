@@ -21,7 +21,7 @@ FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -fno-exceptions -fno-strict-aliasi
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 EVERYWHERE = {"isa_portable.cpp": "", "driver.cpp": ""}
-X86_64 = {"isa_avx512.cpp": AVX512, "isa_avx2.cpp": AVX2, "isa_avx512_bf16.cpp": f"{AVX512} -mavx512bf16"}
+X86_64 = {"isa_avx512.cpp": AVX512, "isa_avx512_bf16.cpp": f"{AVX512} -mavx512bf16"}
 
 
 def compiler() -> list[str]:
@@ -54,7 +54,9 @@ class BuildLibrary(build_ext):
         library.unlink(missing_ok=True)  # a failed build must not ship the last one's library
         for folder in (library.parent, Path(self.build_temp)):
             folder.mkdir(parents=True, exist_ok=True)
-        files = X86_64 | EVERYWHERE if run_compiler("-dumpmachine").startswith(("x86_64", "amd64")) else EVERYWHERE
+        files = EVERYWHERE
+        if run_compiler("-dumpmachine").startswith(("x86_64", "amd64")):
+            files = X86_64 | {"isa_avx2.cpp": f"{AVX2} -DVITOPS_AVX_VNNI={assembles_avx_vnni():d}"} | EVERYWHERE
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(self._compile, files, files.values()))
         run_compiler(f"-shared {os.environ.get('LDFLAGS', '')} -o", library, *objects)
@@ -65,7 +67,6 @@ class BuildLibrary(build_ext):
 
     def _compile(self, name: str, isa_flags: str) -> Path:
         target = Path(self.build_temp, name).with_suffix(".o")
-        isa_flags += f" -DVITOPS_AVX_VNNI={assembles_avx_vnni():d}"
         run_compiler(f"-O2 {os.environ.get('CXXFLAGS', '')} {FLAGS} {isa_flags} -c -o", target, SOURCES / name)
         return target
 

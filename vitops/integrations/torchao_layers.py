@@ -1,6 +1,7 @@
 """torchao's int8 layers where they run uncompiled, on a processor on which their own product is very slow."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,6 +24,13 @@ def speed_up(model: nn.Module, decoders: Iterable[nn.Module]) -> None:
 def _forward(layer: Any, _: str, /, input: Tensor) -> Any:
     if is_traced(input) or not input.is_cpu or internals.dispatch_mode.why_missing():
         return type(layer).forward(layer, input)
+    with _our_product()():
+        return type(layer).forward(layer, input)
+
+
+@cache
+def _our_product() -> Any:
+    """The class of a dispatch mode. Its base is a private name, which is looked up only once it is needed."""
 
     class OurProduct(internals.dispatch_mode.get()):  # type: ignore[misc]
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -30,5 +38,4 @@ def _forward(layer: Any, _: str, /, input: Tensor) -> Any:
                 return int8.whole_product(args[0], args[1], torch.float32).int()
             return func(*args, **(kwargs or {}))
 
-    with OurProduct():
-        return type(layer).forward(layer, input)
+    return OurProduct

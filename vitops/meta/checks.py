@@ -10,8 +10,12 @@ _INDEX_DTYPES = frozenset({torch.int32, torch.int64})
 
 
 def check_float(name: str, tensor: Tensor) -> None:
-    if tensor.dtype not in _FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+    check_float_dtype(name, tensor.dtype)
+
+
+def check_float_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in _FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
 
 
 def check_index(name: str, tensor: Tensor) -> None:

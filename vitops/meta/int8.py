@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vitops.meta.checks import check_device, check_float, check_positive, check_shape
+from vitops.meta.checks import check_device, check_float, check_float_dtype, check_positive, check_shape
 
 # A sum of more products could pass the range of int32.
 MAX_CHANNELS = 1 << 16
@@ -49,8 +49,7 @@ def check_linear(operands: Operands) -> None:
     if codes.dim() == 0 or weight.dim() != 2:
         raise ValueError(f"codes must be [..., P] and weight [N, P], got {list(codes.shape)} and {list(weight.shape)}")
     check_positive("codes' last size", codes.shape[-1], MAX_CHANNELS)
-    if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-        raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
+    check_float_dtype("dtype", dtype)
     rows, outputs = codes.shape[:-1], weight.shape[:1]
     for name, tensor, wanted, shape in (
         ("codes", codes, torch.uint8, codes.shape),

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as is_kn
 
 from vitops._internals.torch import without_dispatch_modes
 from vitops.integrations.inductor.linear import linear_op
-from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, value
+from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, only_user, value
 from vitops.kernels.cpu import int8
 from vitops.kernels.cpu.endings import ACTIVATIONS
 from vitops.meta.int8 import Operands, linear_output
@@ -48,7 +48,7 @@ def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
         is_float = layer.target is linear_op
         is_ours = value(layer).dtype in dtypes and value(layer.args[1]).stride(1) == 1 if is_float else with_int8
         views = [layer]
-        while (user := _only_user(views[-1])) and user.target in (aten.reshape.default, aten.view.default):
+        while (user := only_user(views[-1])) and user.target in (aten.reshape.default, aten.view.default):
             views.append(user)
         ending = is_ours and not layer.kwargs and (_residual_of(views[-1]) or _activation_of(views[-1]))
         if ending:
@@ -63,12 +63,8 @@ def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
                 graph.erase_node(node)
 
 
-def _only_user(node: Node) -> Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
 def _residual_of(start: Node) -> _Ending | None:
-    total = _only_user(start)
+    total = only_user(start)
     if total is None or total.target is not aten.add.Tensor or total.kwargs or len(total.all_input_nodes) != 2:
         return None
     (residual,) = (each for each in total.all_input_nodes if each is not start)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from vitops._internals import torch as internals
-from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, replace, value
+from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, only_user, replace, value
 from vitops.kernels.cpu import int8
 from vitops.meta.int8 import round_outputs
 
@@ -90,8 +90,8 @@ def _is(node: Any, target: Any, *constants: Any) -> bool:
 def _without_offset(product: Any) -> tuple[Any, Any]:
     """The x and the result of `(x + 128) @ w - w.sum(0) * 128`. The x is None for anything else."""
     unsigned, weight = product.args
-    result = next(iter(product.users))
-    if len(product.users) == 1 and _is(result, aten.sub.Tensor) and _is(unsigned, convert, torch.uint8):
+    result: Any = only_user(product)
+    if _is(result, aten.sub.Tensor) and _is(unsigned, convert, torch.uint8):
         shifted, offset = unsigned.args[0], result.args[1]
         if _is(shifted, aten.add.Tensor, 128) and _is(offset, aten.mul.Tensor, 128) and not result.kwargs:
             widened, sums = shifted.args[0], offset.args[0]
@@ -103,7 +103,8 @@ def _without_offset(product: Any) -> tuple[Any, Any]:
 
 def _is_soon_bfloat16(node: Node) -> bool:
     """Whether it is only cast and scaled before it is rounded to bfloat16 anyway."""
-    while len(node.users) == 1 and (node := next(iter(node.users))).target in (convert, aten.mul.Tensor):
+    while (user := only_user(node)) and user.target in (convert, aten.mul.Tensor):
+        node = user
         if value(node).dtype == torch.bfloat16:
             return True
     return False

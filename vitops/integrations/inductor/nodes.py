@@ -14,6 +14,10 @@ def value(node: Any) -> Any:
     return node.meta["val"]
 
 
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def on_cpu(graph: Graph, *targets: Any) -> Iterator[Any]:
     """Yield the calls of `targets`. New nodes go before the one that was last yielded."""
     for node in list(graph.nodes):

@@ -58,11 +58,10 @@ def _layers(block: nn.Module, tied: set[int]) -> list[Layer]:
         if base := children.get("base_layer"):
             causes |= {each: "it is an adapter" for each in parent.modules() if each is not base}
         kind: type = type(parent)
-        for name in children_whose_weight_is_read(kind) if children else ():
-            for path, each in parent.named_modules():
-                if path.rpartition(".")[2] == name:
-                    for layer in each.modules():
-                        causes.setdefault(layer, f"{kind.__name__} reads its weight itself")
+        read = children_whose_weight_is_read(kind) if children else frozenset()
+        for path, each in parent.named_modules() if read else ():
+            if not read.isdisjoint(path.split(".")):
+                causes.setdefault(each, f"{kind.__name__} reads its weight itself")
     return [
         Layer(each, block, name, None if isinstance(each, Int8Linear) else _why_float(each, tied) or causes.get(each))
         for name, each in block.named_modules()

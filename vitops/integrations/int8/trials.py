@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitops._internals.torch import pytree
@@ -18,7 +17,7 @@ from vitops.integrations.blocks.stacks import find_stacks
 from vitops.integrations.int8.candidates import Encoder
 from vitops.integrations.int8.layer import Rounded, product, without_autocast
 from vitops.integrations.notices import first_line
-from vitops.kernels.cpu import linear, products
+from vitops.integrations.transformers.parts.linear import fastest_linear
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -119,12 +118,7 @@ def _fresh(x: Tensor) -> Tensor:
 def _multiply(
     in_int8: set[nn.Linear], original: nn.Linear, weight: Tensor, rounded: Rounded, bias: Tensor | None, input: Tensor
 ) -> Tensor:
-    if original in in_int8:
-        return product(input, *rounded, bias, input.dtype)
-    if not input.is_cpu or input.dtype != weight.dtype or input.dtype not in products.dtypes_to_reroute():
-        return F.linear(input, weight, bias)
-    out = linear.linear(input.reshape(-1, input.shape[-1]), weight, bias, in_float32=False)
-    return out.view(*input.shape[:-1], len(weight))
+    return product(input, *rounded, bias, input.dtype) if original in in_int8 else fastest_linear(input, weight, bias)
 
 
 def _error(found: Tensor, exact: Tensor) -> float:

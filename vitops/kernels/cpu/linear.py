@@ -27,7 +27,6 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`F.linear` of a matrix, with a contiguous result. PyTorch sums half precision in float32 anyway."""
-    bias = None if bias is None else bias.contiguous()
     is_small = x.shape[0] * weight.numel() < MIN_MULTIPLIES
     is_usual = x.shape[1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
     if in_float32 and x.shape[0] >= ROWS_TO_WIDEN:
@@ -37,7 +36,8 @@ def linear(
     elif has_kernel(x.dtype) and _suit_our_kernel(x, weight):
         return abi.linear(x, weight, bias, activation, residual)
     else:
-        out = internals.onednn_linear(x, weight, bias, "none", [], "")
+        # It reads a bias as if it were contiguous.
+        out = internals.onednn_linear(x, weight, None if bias is None else bias.contiguous(), "none", [], "")
     return ended(out, activation, residual)
 
 

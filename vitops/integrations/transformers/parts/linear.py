@@ -47,16 +47,16 @@ def speed_up(tower: nn.Module, blocks: nn.Module) -> None:
         if type(module) is nn.Linear and module.in_features * module.out_features >= MIN_WEIGHTS:
             overrides.override(module, _forward, nn.Linear.forward)
         elif isinstance(state := overrides.state_of(module), Convolution):
-            state.linear = _linear
+            state.linear = fastest_linear
 
 
 def _forward(module: Any, stock_forward: Any, /, input: Tensor) -> Any:
     if type(module).forward is not stock_forward:
         return type(module).forward(module, input)
-    return _linear(input, module.weight, module.bias)
+    return fastest_linear(input, module.weight, module.bias)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """This is `F.linear` itself wherever something may be watching for that, or where it would raise."""
     if is_traced(x) or dispatch_modes() or in_func_transform() or in_forward_mode() or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
@@ -81,9 +81,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x = None if weight is None else _linear(grad, weight.T, None)
+        grad_x = None if weight is None else fastest_linear(grad, weight.T, None)
         return (
             grad_x,
-            None if x is None else _linear(grad.T, x.T, None),
+            None if x is None else fastest_linear(grad.T, x.T, None),
             grad.sum_to_size(ctx.bias_shape) if ctx.needs_input_grad[2] else None,
         )

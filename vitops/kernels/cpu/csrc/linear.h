@@ -214,8 +214,8 @@ class LinearPass {
   int64_t words_, tile_words_;
   Excesses<Format> excesses_;
   float *tiles_, *sums_;
-  float bias_[kBlock] = {}, scales_[kBlock] = {},
-        totals_[kBlock] = {};  // `totals_` holds int32: the sum of each row of weights
+  float bias_[kBlock] = {}, scales_[kBlock] = {};
+  float totals_[kBlock] = {};  // int32: the sum of each row of weights
 };
 
 template <class T, class Format, int kRows, int kVectors>

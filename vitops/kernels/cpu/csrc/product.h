@@ -1,4 +1,4 @@
-// The one matrix product that every kernel is made of.
+// The matrix product that attention's kernels are made of.
 //
 // Operands are 32-bit words, typed as float. A Format says what a word holds: one float32, or kPerWord narrower
 // numbers that are neighbours along the dimension that is summed.

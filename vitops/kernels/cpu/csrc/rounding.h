@@ -124,8 +124,8 @@ class RoundingPass {
     const float mean = mean_of([](Vec value) VITOPS_LAMBDA { return value; });
     const float variance = mean_of([=](Vec value) VITOPS_LAMBDA { return (value - mean) * (value - mean); });
     const float factor = 1 / sqrtf(variance + float(call_.epsilon));
-    const T *const weight = static_cast<const T*>(call_.norm_weight), *const bias =
-                                                                          static_cast<const T*>(call_.norm_bias);
+    const T* const weight = static_cast<const T*>(call_.norm_weight);
+    const T* const bias = static_cast<const T*>(call_.norm_bias);
     float* const to = rotated_;
     each_vector(channels, [&](int64_t at, auto lanes) VITOPS_LAMBDA {
       store(to + at, fma((load(x + at, lanes) - mean) * factor, load(weight + at, lanes), load(bias + at, lanes)),
