@@ -67,6 +67,7 @@ def test_torchaos_layer_keeps_its_values(dtype, monkeypatch):
     torch.manual_seed(0)
     layer, x = with_torchao(torch.nn.Sequential(torch.nn.Linear(64, 40).to(dtype))), torch.randn(1700, 64).to(dtype)
     compiled = torch.compile(layer, backend="vitops", fullgraph=True)
+    assert "_vitops.int8_product" in run_and_get_code(compiled, x)[1][0]
     for isa in range(library.load().isa, -1, -1):
         monkeypatch.setattr(library.load(), "isa", isa)
         assert_near(compiled(x), layer(x), 1e-5 if dtype == torch.float32 else 2**-5)

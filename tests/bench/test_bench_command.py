@@ -190,8 +190,10 @@ def test_tower_is_checked_against_the_stock_one(bench, monkeypatch):
     monkeypatch.setattr(vitops, "compile", vitops.patch)  # Inductor is slow
     status, run, output = bench("--work tower --work tower-training --dtype float32 --depth 2 --peer sdpa-loop")
     assert (status, statuses(run.results[1])) == (0, {"vitops": "timed", "stock sdpa": "timed"})
-    assert statuses(run.results[1]).items() <= statuses(run.results[0]).items()
-    if run.machine.architecture == "cpu":
+    is_cpu = run.machine.architecture == "cpu"
+    in_int8 = ["vitops int8", *(["torchao int8"] if find_spec("torchao") else [])] if is_cpu else []
+    assert statuses(run.results[0]) == statuses(run.results[1]) | dict.fromkeys(in_int8, "timed")
+    if is_cpu:
         error = run.results[0].timed("vitops int8").error
         assert 1e-3 < error < 0.1
         assert f"{error:.1%}" in output

@@ -44,7 +44,10 @@ with vitops.use_backend("cpu"):
     for threads in (1, 4):
         torch.set_num_threads(threads)
         passes(600)
-        report[threads] = {tokens: passes(tokens) for tokens in (4_000, 40_000)}
+        # On a busy machine a short call may end before every thread has joined in, so its peak is that of many calls.
+        short = [passes(4_000) for _ in range(20)]
+        peaks = {name: max(each[name] for each in short) for name in short[0]}
+        report[threads] = {4_000: peaks, 40_000: passes(40_000)}
         report[threads]["error"] = error_under_a_limit(torch.ones(1).expand(1, 2, 1 << 22))
         report[threads]["afterwards"] = vitops.varlen_attention(*torch.ones(3, 2, 1, 1), torch.tensor([0, 2])).tolist()
 print(json.dumps(report))
@@ -64,8 +67,6 @@ def test_memory(report):
         small, large = results["4000"], results["40000"]
         for direction in ("forward", "backward"):
             assert small[direction] <= small["inputs in float32"], (threads, direction)
-            # On a busy machine a short call may end before every thread has joined in, so one thread's is the unit.
-            unit = max(int(threads) * report["1"]["4000"][direction], 2**20)
-            assert large[direction] <= 10 * unit, (threads, direction)
+            assert large[direction] <= 10 * max(small[direction], 2**20), (threads, direction)
         assert results["error"] == "MemoryError('the cpu backend could not allocate its working memory')"
         assert results["afterwards"] == [[[1.0]], [[1.0]]]
