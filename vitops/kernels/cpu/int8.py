@@ -1,4 +1,4 @@
-"""The int8 ops on the fastest kernel that a device has. Whole numbers are summed exactly on each."""
+"""The int8 ops on the fastest kernel that a device has."""
 
 import warnings
 from functools import cache
@@ -47,7 +47,7 @@ def runs_our_kernel() -> bool:
 
 
 def whole_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x @ weight`, of bytes, rounded to `dtype`. PyTorch's own is 30 times as slow as float32 without AVX-512 VNNI."""
+    """`x @ weight`, of bytes, rounded to `dtype`. PyTorch's own is a plain loop without AVX-512 VNNI."""
     is_signed = x.dtype == torch.int8
     codes = x.view(torch.uint8) ^ 128 if is_signed else x
     ones = [x.new_ones(count, dtype=torch.float32) for count in (x.shape[0], weight.shape[1])]
