@@ -5,12 +5,10 @@ import pytest
 import torch
 
 import vitops
-from tests.flash.pretend_gpu import PretendGpu
 from tests.support.interpreter import interpreting
 from tests.support.packs import DEVICE
 from vitops.kernels import known_offsets
 from vitops.kernels.choice import registry
-from vitops.kernels.flash import versions
 from vitops.testing._case import Case
 
 HALF = (torch.bfloat16, torch.float16)
@@ -53,16 +51,6 @@ def shared_oracle(oracle_results, monkeypatch):
     share("_expected")
 
 
-@pytest.fixture
-def gpu(monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("the real kernels are tested instead")
-    versions.load.cache_clear()
-    with torch.library._scoped_library("aten", "IMPL") as aten:
-        yield PretendGpu(monkeypatch, aten)
-    versions.load.cache_clear()
-
-
 @dataclass(frozen=True)
 class Subject:
     name: str
@@ -75,6 +63,7 @@ class Subject:
 SUBJECTS = {
     "reference": Subject("reference", dtypes=(*HALF, torch.float32, torch.float64)),
     "sdpa": Subject("sdpa", dtypes=(*HALF, torch.float32, torch.float64)),
+    "sdpa, memory-efficient": Subject("sdpa", library="aten"),
     "cpu": Subject("cpu", "cpu"),
     "triton": Subject("triton"),
     "torch_flash": Subject("torch_flash", dtypes=HALF, library="aten"),

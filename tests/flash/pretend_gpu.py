@@ -1,33 +1,38 @@
 """The CPU in the place of a GPU, with stand-ins for the flash libraries."""
 
 import sys
+from collections import Counter
 from dataclasses import replace
 from math import inf
 
 import torch
 from torch.nn.attention import SDPBackend
 
-from tests.flash import libraries
+from tests.flash import efficient_kernel, libraries
 from tests.flash.strict_kernel import StrictKernel
 from vitops._internals import torch as internals
 from vitops.kernels import devices
-from vitops.kernels.choice import registry
+from vitops.kernels.choice import recurrence, registry
 from vitops.kernels.flash import versions
 
 
 class PretendGpu:
-    """Makes the CPU pass for a GPU on which only the flash backends, `sdpa` and `reference` are registered."""
+    """Makes the CPU pass for a GPU on which only the flash backends, `sdpa` and `reference` can run."""
 
     def __init__(self, monkeypatch, aten):
         self._monkeypatch, self._aten = monkeypatch, aten
         kept = {name: registry.find(name) for name in ("flash_attn", "cudnn", "torch_flash", "sdpa", "reference")}
+        kept["cpu"] = replace(registry.find("cpu"), attention=None, attention_backward=None, rotary=None)
         monkeypatch.setattr(registry, "_backends", kept)
         monkeypatch.setattr(
-            registry, "_unavailable", dict.fromkeys(("torch_flash", "cudnn"), "not installed by this test")
+            registry, "_unavailable", dict.fromkeys(("torch_flash", "cudnn", "cpu"), "not installed by this test")
         )
         for version in versions.ALL:
             for name in version.modules:
                 monkeypatch.setitem(sys.modules, name, None)
+        monkeypatch.setattr(recurrence, "_counts", Counter())
+        self.efficient_calls = []
+        efficient_kernel.register(aten, self.efficient_calls)
         self.become("sm_90")
 
     def become(self, architecture):
@@ -35,10 +40,12 @@ class PretendGpu:
         registry.forget_choices()
 
     def install(self, library):
-        """Install "aten" or a version of flash-attn. Returns its kernel, which records its calls."""
-        newer = library in (3, 4)
-        kernel = StrictKernel(empty_lse=-inf if newer else inf, reads_past_segments=newer)
-        if library == "aten":
+        """Install "aten", "4 behind aten" or a version of flash-attn. Returns its kernel, which records its calls."""
+        newer, is_version_4 = library in (3, 4, "4 behind aten"), library in (4, "4 behind aten")
+        kernel = StrictKernel(-inf if newer else inf, newer, backward_multiple=32 if is_version_4 else 8)
+        if library == "4 behind aten":
+            self._monkeypatch.setattr(torch.nn.attention, "current_flash_attention_impl", lambda: "FA4", raising=False)
+        if library in ("aten", "4 behind aten"):
             libraries.register_in_aten(kernel, self._aten)
             registry._unavailable["torch_flash"] = None
         else:
@@ -71,4 +78,5 @@ class PretendGpu:
 
     def add_triton(self):
         """A backend that takes every call, at the rank of `triton`."""
-        registry.add(replace(registry.find("reference"), name="triton", priority=20))
+        stand_in = replace(registry.find("reference"), name="triton", priority=20, is_fused_on=lambda *kind: True)
+        registry.add(stand_in)

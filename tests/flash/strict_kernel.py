@@ -17,6 +17,7 @@ TILE = 128
 class StrictKernel:
     empty_lse: float  # of a row that sees no key, and of a row of NaN
     reads_past_segments: bool
+    backward_multiple: int = 8  # At other head sizes the backward gives wrong gradients, with no error.
     calls: deque = field(default_factory=lambda: deque(maxlen=10))
 
     def forward(self, q, k, v, offsets, k_offsets, max_q, max_k, scale, causal, left, right):
@@ -57,6 +58,9 @@ class StrictKernel:
             grad_q[rows] = (grad_scores @ ks * scale)[:, :count].transpose(0, 1)
             for total, part in ((grad_k, grad_scores.mT @ qs * scale), (grad_v, weights.to(q.dtype).float().mT @ gs)):
                 total[keys] = part[:, :key_count].unflatten(0, (k.shape[1], -1)).sum(1).transpose(0, 1)
+        if q.shape[2] % self.backward_multiple:  # Tiles are wider than the heads, and spill into their neighbours.
+            for x in grads:
+                x[..., :4] += x[..., -4:].roll(1, 1)
         return grad_q, grad_k, grad_v
 
     def _check(self, tensors, offsets, k_offsets, max_q, max_k):

@@ -1,6 +1,7 @@
 """What a patched tower gets on each GPU, with each set of packages, and what that costs beside the kernel."""
 
 import sys
+from itertools import accumulate
 from types import ModuleType
 
 import pytest
@@ -15,9 +16,11 @@ from tests.support.towers import assert_near, gradients, make_inputs, stock_and_
 from vitops.cli.check import tower_calls
 from vitops.kernels import reference
 from vitops.kernels.calls import AttentionBackwardCall, RotaryAttentionCall
-from vitops.kernels.choice import registry
+from vitops.kernels.choice import recurrence, registry, tuning
+from vitops.kernels.choice.tuning import Shape
 from vitops.kernels.flash import flash_attn
 from vitops.kernels.known_offsets import known, known_offsets
+from vitops.testing._attention_case import AttentionCase
 
 CPU = torch.device("cpu")
 
@@ -28,6 +31,7 @@ def chosen(offsets, backward=False):
         q, table = (torch.empty(offsets[-1], *rest, dtype=torch.bfloat16, device="cuda") for rest in [(16, 80), (40,)])
         given = torch.empty(len(offsets), dtype=torch.int32, device="cuda")
     vars(given).update(vars(known_offsets(offsets, CPU)))
+    known(given).is_replayed = True  # It stands for a shape that has recurred.
     fields = q, q, q, given, given, known(given).longest, 0.1, (-1, -1)
     call = (
         AttentionBackwardCall(*fields, q, q, q, None) if backward else RotaryAttentionCall(*fields, table, table, False)
@@ -74,6 +78,48 @@ def test_cudnn_gets_equal_segments_as_one_batch(gpu):
     shapes = gpu.add_cudnn()
     tower_calls.check("images", "cudnn", torch.bfloat16, CPU)
     assert shapes[:2] == [(2, 2, 136, 80), (1, 2, 20, 80)]
+
+
+def calls_to_cudnn(shapes, lengths, count):
+    """Among `count` calls, which share their offsets by fours, as a tower's layers do."""
+    q, before = torch.zeros(sum(lengths), 1, 8, dtype=torch.bfloat16), len(shapes)
+    for index in range(count):
+        if index % 4 == 0:
+            offsets = known_offsets([0, *accumulate(lengths)], CPU)
+        vitops.varlen_attention(q, q, q, offsets)
+    return len(shapes) - before
+
+
+def test_cudnn_builds_plans_only_for_shapes_that_recur(gpu):
+    shapes = gpu.add_cudnn()
+    gpu.install("aten")
+    assert [calls_to_cudnn(shapes, [length], 32) for length in range(256, 262)] == [0] * 6
+    assert calls_to_cudnn(shapes, [300], recurrence.CALLS + 3) == 3
+    assert calls_to_cudnn(shapes, [300, 280], 4) == 0
+    with vitops.use_backend("cudnn"):
+        assert calls_to_cudnn(shapes, [310], 1) == 1
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert calls_to_cudnn(shapes, [300], 4) == 0
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(("ranking", "calls"), [(("cudnn", "torch_flash"), 2), (("torch_flash", "cudnn"), 0)])
+def test_cudnn_takes_a_new_shape_if_tuning_chose_it(gpu, monkeypatch, ranking, calls):
+    shapes = gpu.add_cudnn()
+    gpu.install("aten")
+    measured = tuning.Tuning({Shape("sm_90", "attention", "bfloat16", 8, "long"): ranking})
+    monkeypatch.setattr(tuning, "current", lambda device: measured)
+    assert calls_to_cudnn(shapes, [300], 2) == calls
+
+
+@pytest.mark.parametrize("library", [4, "4 behind aten"])
+@pytest.mark.parametrize("head_size", [72, 80, 104])
+def test_the_gradients_of_version_4(gpu, library, head_size):
+    kernel = gpu.install(library)
+    AttentionCase("heads", (20, 9), head_size=head_size).check(None, torch.bfloat16, backward=True)
+    assert {call["q"].shape[2] for call in kernel.calls} == {head_size, head_size + -head_size % 32}
 
 
 class Log(TorchDispatchMode):

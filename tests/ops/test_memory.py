@@ -1,5 +1,7 @@
 """Memory is linear in the token count, forward and backward."""
 
+from math import inf
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -29,7 +31,7 @@ def small_blocks(monkeypatch):
 def test_a_block_fits_a_gpus_launch_grid():
     q, k, v, offsets = pack((1,) * 70_000)
     call = AttentionCall(q, k, v, offsets, offsets, None, 1.0, (-1, -1))
-    assert [block.queries.count for block in blocks.blocks(call, split_unmasked=False)] == [65_535, 4_465]
+    assert [block.queries.count for block in blocks.blocks(call, inf)] == [65_535, 4_465]
 
 
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0)])

@@ -1,8 +1,11 @@
-"""Fixtures for the tests of the one-call layer, which stand in several folders."""
+"""Fixtures for tests that stand in several folders."""
 
 import pytest
+import torch
 
+from tests.flash.pretend_gpu import PretendGpu
 from vitops.kernels import dispatch
+from vitops.kernels.flash import versions
 
 
 @pytest.fixture
@@ -17,3 +20,13 @@ def our_calls(monkeypatch):
     calls, attention = [], dispatch.attention
     monkeypatch.setattr(dispatch, "attention", lambda call: calls.append(call) or attention(call))
     return calls
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the real kernels are tested instead")
+    versions.load.cache_clear()
+    with torch.library._scoped_library("aten", "IMPL") as aten:
+        yield PretendGpu(monkeypatch, aten)
+    versions.load.cache_clear()

@@ -40,6 +40,9 @@ def in_forward_mode() -> bool:
 _NO_FUSED_SDPA = "the sdpa backend is slower on a CPU"
 cpu_attention = Private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu", _NO_FUSED_SDPA)
 cpu_attention_backward = Private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward", _NO_FUSED_SDPA)
+_NO_EFFICIENT = "the sdpa backend is slower on an NVIDIA GPU"
+efficient_attention = Private("torch:ops.aten._scaled_dot_product_efficient_attention", _NO_EFFICIENT)
+efficient_attention_backward = Private("torch:ops.aten._scaled_dot_product_efficient_attention_backward", _NO_EFFICIENT)
 flash_attention = Private("torch:ops.aten._flash_attention_forward", "its flash kernel is out of reach")
 flash_attention_backward = Private("torch:ops.aten._flash_attention_backward", "its flash kernel is out of reach")
 cudnn_attention = Private("torch:ops.aten._scaled_dot_product_cudnn_attention", "cuDNN is out of reach")
@@ -63,6 +66,15 @@ def assert_on_device(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
     elif not _assert_async.or_else(bool)(condition):
         raise RuntimeError(message)
+
+
+def clear_cublas_workspaces() -> None:
+    """Only a build for GPUs has this name and the next."""
+    Private("torch._C:_cuda_clearCublasWorkspaces", "a CUDA graph cannot own its cuBLAS workspace")()
+
+
+def stop_allocating_from(pool: Any, device: int) -> None:
+    Private("torch._C:_cuda_endAllocateToPool", "a capture that failed keeps its memory")(device, pool)
 
 
 # Tracing and compiling.

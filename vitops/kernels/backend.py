@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryAttentionCall, RotaryCall
@@ -35,7 +36,9 @@ class Backend:
     # Another backend that should serve a call better, and why. That one gets it if it takes it, unless the two
     # have been measured on this machine.
     yields_to: Callable[[Call], tuple[str, str] | None] | None = None
-    # Whether its checks look at no more than `calls.kind_of` does, so that their answers can be kept.
-    is_steady: bool = True
+    # Whether it has an attention kernel that stores no scores, for such a device and dtype.
+    is_fused_on: Callable[[torch.device, torch.dtype], bool] = lambda device, dtype: False
+    # The checks of a plugin may look at more than `calls.kind_of` does, so their answers cannot be kept.
+    is_external: bool = False
     # One line for `vitops info`, such as a version or an instruction set. Asked only if available.
     describe: Callable[[], str] | None = None

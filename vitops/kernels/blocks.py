@@ -4,7 +4,7 @@ A block holds only queries that see a key, and only keys that one of them sees. 
 offset and rows that see no key are never read, whatever they hold.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
@@ -43,15 +43,15 @@ class Block:
     visible: Tensor | None  # [queries, keys], or None where every query sees every key
 
 
-def blocks(call: AttentionCall, *, split_unmasked: bool = True) -> Iterator[Block]:
-    """The blocks of `call`. A kernel that never stores its scores may take unmasked segments whole."""
+def blocks(call: AttentionCall, unmasked_scores: float | None = None) -> Iterator[Block]:
+    """The blocks of `call`. With no mask to store, a kernel may take `unmasked_scores` in one, which may be `inf`."""
     q_offsets, k_offsets = checked_offsets(call)
-    split = split_unmasked or call.window != (-1, -1)
+    scores = unmasked_scores if unmasked_scores and call.window == (-1, -1) else MAX_SCORES
     q_start = k_start = 0
     for (q_length, k_length), run in groupby(zip(_lengths(q_offsets), _lengths(k_offsets), strict=True)):
         count = len(list(run))
         if q_length and k_length:
-            rows = max(MAX_SCORES // (call.q.shape[1] * k_length), _MIN_ROWS) if split else q_length * count
+            rows = max(int(min(scores / (call.q.shape[1] * k_length), q_length * count)), _MIN_ROWS)
             batch = min(max(rows // q_length, 1), MAX_GRID_SIDE)
             for first in range(0, count, batch):
                 size = min(batch, count - first)
@@ -60,6 +60,19 @@ def blocks(call: AttentionCall, *, split_unmasked: bool = True) -> Iterator[Bloc
                     yield Block(queries, Span(k_start + first * k_length, size, k_length, key_rows), visible)
         q_start += count * q_length
         k_start += count * k_length
+
+
+def are_tiled(call: AttentionCall) -> bool:
+    """Whether the blocks hold every query in turn. If none splits a segment, they so hold every key too."""
+    lengths, key_lengths = call.lengths, call.lengths_k
+    has_no_tail = sum(lengths) == len(call.q) and sum(key_lengths) == len(call.k)
+    return call.window == (-1, -1) and has_no_tail and list(map(bool, lengths)) == list(map(bool, key_lengths))
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """`[T, H, ...]`, from batches of `[segments, H, rows, ...]`. A lone one that is laid out by row is not copied."""
+    rows = [part.transpose(1, 2).flatten(0, 1) for part in parts]
+    return (torch.cat(rows) if len(rows) > 1 else rows[0]).contiguous()
 
 
 def _lengths(offsets: list[int]) -> Iterator[int]:

@@ -7,15 +7,15 @@ Plugins get these objects, so each of their attributes is public.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from vitops.kernels import devices
-from vitops.kernels.known_offsets import known
+from vitops.kernels.known_offsets import bounds, known, known_offsets
 from vitops.meta.attention import attention_gradients, attention_outputs, read_offsets
 
 
@@ -39,11 +39,11 @@ class AttentionCall:
     @property
     def lengths(self) -> list[int]:
         """Of each segment. It waits for the device if the offsets are on one."""
-        return _lengths(self.cu_seqlens)
+        return lengths_of(self.cu_seqlens)
 
     @property
     def lengths_k(self) -> list[int]:
-        return _lengths(self.cu_seqlens_k)
+        return lengths_of(self.cu_seqlens_k)
 
     @property
     def device(self) -> torch.device:
@@ -97,6 +97,7 @@ class RotaryCall:
 
 
 Call = AttentionCall | RotaryCall
+AnyAttention = TypeVar("AnyAttention", bound=AttentionCall)
 
 
 def with_one_batch(call: RotaryCall) -> RotaryCall:
@@ -109,7 +110,7 @@ def with_one_batch(call: RotaryCall) -> RotaryCall:
     )
 
 
-def _lengths(offsets: Tensor) -> list[int]:
+def lengths_of(offsets: Tensor) -> list[int]:
     return list(found.lengths) if (found := known(offsets)) else offsets.diff().tolist()
 
 
@@ -122,7 +123,7 @@ def kind_of(call: Call) -> Hashable:
         x, cos = call.xs[0], call.cos
         return x.device, x.dtype, x.shape, call.xs[-1].shape, cos.shape, cos.dtype, call.interleaved, call.inverse
     q, offsets = call.q, call.cu_seqlens
-    if (offsets.is_cpu and not known(offsets)) or call.cu_seqlens_k is not offsets:
+    if (offsets.is_cpu and not bounds(offsets)) or call.cu_seqlens_k is not offsets:
         return None
     more: Hashable = None
     if isinstance(call, RotaryAttentionCall):
@@ -151,6 +152,16 @@ def checked_offsets(call: AttentionCall) -> tuple[list[int], list[int]]:
     if call.cu_seqlens_k is call.cu_seqlens:
         return offsets, offsets
     return offsets, offsets_within("cu_seqlens_k", call.cu_seqlens_k, len(call.k))
+
+
+def with_known_offsets(call: AnyAttention) -> AnyAttention:
+    """For a backend that reads the offsets several times, and should wait for the device once at most."""
+    if known(call.cu_seqlens) and known(call.cu_seqlens_k):
+        return call
+    values, key_values = checked_offsets(call)
+    offsets = known_offsets(values, torch.device("cpu"))
+    key_offsets = offsets if key_values is values else known_offsets(key_values, offsets.device)
+    return replace(call, cu_seqlens=offsets, cu_seqlens_k=key_offsets)
 
 
 def offsets_within(name: str, offsets: Tensor, tokens: int) -> list[int]:

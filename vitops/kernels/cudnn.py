@@ -1,6 +1,9 @@
-"""The `cudnn` backend: the forward kernel that stock SDPA runs on recent GPUs, for a few long segments."""
+"""The `cudnn` backend: the forward kernel that stock SDPA runs on recent GPUs, for a few long segments.
 
-from itertools import groupby
+Each run of equal segments is a call of its own. A plan for a new shape takes 23 to 440 ms by public reports.
+"""
+
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,17 +13,21 @@ from vitops._internals import torch as internals
 from vitops.kernels import devices, known_offsets
 from vitops.kernels.adapt import adapters
 from vitops.kernels.backend import Backend
+from vitops.kernels.blocks import joined
 from vitops.kernels.calls import AttentionCall, Call
-from vitops.kernels.choice import registry
+from vitops.kernels.choice import measured, recurrence, registry
+from vitops.kernels.known_offsets import Known
 
-# Each run of equal segments is a call of its own, and cuDNN builds a plan for every new shape.
-_MAX_RUNS = 8
 _MIN_LONGEST = 256
 
 
+def _offsets(call: AttentionCall) -> Known | None:
+    found = known_offsets.bounds_or_on_host(call.cu_seqlens, call.device)
+    return found if isinstance(found, Known) else None
+
+
 def _runs(call: AttentionCall) -> list[tuple[int, int]]:
-    """The count and length of each run of equal segments."""
-    return [(len(list(run)), length) for length, run in groupby(filter(None, call.lengths))]
+    return cast(Known, _offsets(call)).runs
 
 
 def _batch(x: Tensor, start: int, count: int, length: int) -> Tensor:
@@ -35,7 +42,7 @@ def _declines(call: Call) -> str | None:
         return f"takes float16 and bfloat16, not {call.dtype}"
     if call.window != (-1, -1) or call.cu_seqlens_k is not call.cu_seqlens or call.q.shape != call.v.shape:
         return "takes self-attention with no mask, and q, k and v of one shape"
-    offsets = known_offsets.known_or_on_host(call.cu_seqlens, call.device)
+    offsets = _offsets(call)
     if offsets is None:
         return "needs offsets on the host, or a patched tower's"
     if offsets.values[-1] != call.q.shape[0] or not offsets.longest:
@@ -56,8 +63,12 @@ def _why_sdpa_would_not(call: AttentionCall) -> str | None:
 def _defers(call: Call) -> str | None:
     assert isinstance(call, AttentionCall)
     runs = _runs(call)
-    if len(runs) > _MAX_RUNS or max(length for _, length in runs) < _MIN_LONGEST:
-        return f"serves up to {_MAX_RUNS} runs of equal segments, the longest of {_MIN_LONGEST} tokens or more"
+    if len(runs) > recurrence.MAX_RUNS or max(length for _, length in runs) < _MIN_LONGEST:
+        return (
+            f"serves up to {recurrence.MAX_RUNS} runs of equal segments, the longest of {_MIN_LONGEST} tokens or more"
+        )
+    if _BACKEND.name not in measured.ranking(call) and not recurrence.has_recurred(call, cast(Known, _offsets(call))):
+        return f"builds a plan for each shape, so it waits until this one has come in {recurrence.CALLS} calls"
     return None
 
 
@@ -66,12 +77,10 @@ def _attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     for count, length in _runs(call):
         q, k, v = (_batch(x, start, count, length) for x in (call.q, call.k, call.v))
         out, lse, *_ = internals.cudnn_attention(q, k, v, None, True, scale=call.scale)
-        outs.append(out.transpose(1, 2).flatten(0, 1))
+        outs.append(out)
         lses.append(lse.reshape(count, -1, length).transpose(0, 1).flatten(1))
         start += count * length
-    if len(outs) == 1:  # its output is laid out as q is, so this seldom copies
-        return outs[0].contiguous(), lses[0].contiguous()
-    return torch.cat(outs).contiguous(), torch.cat(lses, dim=1).contiguous()
+    return joined(outs), (torch.cat(lses, dim=1) if len(lses) > 1 else lses[0]).contiguous()
 
 
 def _unavailable() -> str | None:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 # Of a GPU's launch grid, on its second and third sides. Other people's kernels put segments and heads there.
 MAX_GRID_SIDE = 65_535
@@ -51,6 +52,19 @@ def cuda_generation(device: torch.device) -> int:
 
 def is_rocm(device: torch.device) -> bool:
     return architecture(device).startswith("gfx")
+
+
+def is_cuda(device: torch.device) -> bool:
+    """ROCm counts too."""
+    return architecture(device).startswith(("sm_", "gfx"))
+
+
+def send(x: Tensor, device: torch.device) -> Tensor:
+    """`x` on `device`. The host may free or change `x` at once, unless it is pinned.
+
+    CUDA stages pageable memory before it returns, so it has no need to wait. Metal reads the host's own pages later.
+    """
+    return x.to(device, non_blocking=is_cuda(device))
 
 
 def why_not_a_recent_gpu(device: torch.device) -> str | None:

@@ -17,6 +17,7 @@ from vitops.kernels.calls import (
     with_one_batch,
 )
 from vitops.kernels.choice.registry import choose
+from vitops.kernels.known_offsets import bounds
 from vitops.kernels.reference import rotary_table_gradients
 from vitops.meta.rotary import rotary_outputs, table_gradients
 
@@ -71,10 +72,14 @@ def rotary_attention_backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k, v and the tables. `call` holds q and k before they were rotated."""
     xs = call.q, call.k
-    # Rows past the last offset may hold NaN, in the tables too, and zero times NaN is not zero.
-    unused = (torch.arange(len(call.q), device=call.device) >= call.cu_seqlens[-1]).unsqueeze(1)
-    cos, sin = cos.masked_fill(unused, 0), sin.masked_fill(unused, 0)
+    unused = None
+    if not (found := bounds(call.cu_seqlens)) or found.end != len(call.q):
+        # Rows past the last offset may hold NaN, in the tables too, and zero times NaN is not zero.
+        unused = (torch.arange(len(call.q), device=call.device) >= call.cu_seqlens[-1]).unsqueeze(1)
+        cos, sin = cos.masked_fill(unused, 0), sin.masked_fill(unused, 0)
     q, k = rotary(xs, cos, sin, interleaved)
     grad_q, grad_k, grad_v = attention_backward(replace(call, q=q, k=k))
     grad_q, grad_k, *tables = rotary_backward([grad_q, grad_k], xs if table_grads else None, cos, sin, interleaved)
-    return grad_q, grad_k, grad_v, *(grad.masked_fill_(unused, 0) if table_grads else grad for grad in tables)
+    if table_grads and unused is not None:
+        tables = [grad.masked_fill_(unused, 0) for grad in tables]
+    return grad_q, grad_k, grad_v, *tables

@@ -1,44 +1,83 @@
-"""Offsets on a device whose values the host already has.
+"""Offsets on a device whose values, or bounds on whose lengths, the host already has.
 
-A tower works its offsets out on the host and never writes to them. What it knows rides on the tensor object, which
-reaches the op as it is, through a compiled graph and into the backward pass. So it is in no schema and no guard.
+A tower works its offsets out on the host, and no other code writes to them. What it knows rides on the tensor object,
+which reaches the op as it is, through a compiled graph and into the backward pass. So it is in no schema and no guard.
 A copy knows nothing, and takes the slower, careful paths.
 """
 
 from collections.abc import Hashable
-from itertools import pairwise
+from functools import cached_property
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vitops.kernels import devices
+
 _ATTRIBUTE = "_vitops_known"
 
 
-class Known:
-    """Offsets that start at 0 and never fall."""
+class Bounds:
+    """What holds of a CUDA graph's offsets in every replay. They start at 0, never fall, and stay within the tokens."""
+
+    def __init__(self, end: int | None, shortest: int, longest: int) -> None:
+        """`end` is the last offset, if that is always the same."""
+        self.end, self.shortest, self.longest = end, shortest, longest
+        self.choices: dict[Hashable, Any] = {}  # These are the registry's, which so end with the pass.
+        self.is_replayed = False
+
+    def signature(self) -> Hashable:
+        """All that a kernel may take from this."""
+        return self.end, self.shortest, self.longest
+
+
+class Known(Bounds):
+    """The very values."""
 
     def __init__(self, values: list[int]) -> None:
         self.values = values
         self.lengths = [end - start for start, end in pairwise(values)]
-        self.shortest, self.longest = min(self.lengths, default=0), max(self.lengths, default=0)
-        self.choices: dict[Hashable, Any] = {}  # the registry's, which so end with the pass
+        super().__init__(values[-1], min(self.lengths, default=0), max(self.lengths, default=0))
+
+    def signature(self) -> Hashable:
+        return (tuple(self.values),)
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int]]:
+        """The count and length of each run of equal segments, less the empty ones."""
+        return [(len(list(run)), length) for length, run in groupby(filter(None, self.lengths))]
 
 
 def known_offsets(values: list[int], device: torch.device) -> Tensor:
     """For a caller that lets no other code write to the result."""
-    offsets = torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
-    setattr(offsets, _ATTRIBUTE, Known(values))
+    return noted(devices.send(torch.tensor(values, dtype=torch.int32, device="cpu"), device), Known(values))
+
+
+def home_of_offsets(device: torch.device) -> torch.device:
+    """Where to keep known offsets. Off CUDA a copy would wait, and other vendors' kernels want them on the host."""
+    return device if devices.is_cuda(device) else torch.device("cpu")
+
+
+def noted(offsets: Tensor, found: Bounds | None) -> Tensor:
+    """`offsets` itself, which now carries what is known of it."""
+    if found is not None:
+        setattr(offsets, _ATTRIBUTE, found)
     return offsets
 
 
-def known(offsets: Tensor) -> Known | None:
+def bounds(offsets: Tensor) -> Bounds | None:
     return getattr(offsets, _ATTRIBUTE, None)
 
 
-def known_or_on_host(offsets: Tensor, device: torch.device) -> Known | None:
+def known(offsets: Tensor) -> Known | None:
+    found = getattr(offsets, _ATTRIBUTE, None)
+    return found if isinstance(found, Known) else None
+
+
+def bounds_or_on_host(offsets: Tensor, device: torch.device) -> Bounds | None:
     """For a kernel on `device`. The op has checked offsets that are on the host."""
-    return known(offsets) or (Known(offsets.tolist()) if is_on_host(offsets, device) else None)
+    return bounds(offsets) or (Known(offsets.tolist()) if is_on_host(offsets, device) else None)
 
 
 def is_on_host(offsets: Tensor, device: torch.device) -> bool:

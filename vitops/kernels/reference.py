@@ -97,11 +97,13 @@ def rotary(call: RotaryCall) -> tuple[Tensor, ...]:
         sin = -sin
     outs = rotary_outputs(call.xs)
     for x, out in zip(call.xs, outs, strict=True):
-        first, second = _pairs(x, count, call.interleaved).to(dtype)
+        pairs = _pairs(x, count, call.interleaved)
+        (first_cos, second_cos), (first_sin, second_sin) = pairs * cos, pairs * sin
         out_first, out_second = _pairs(out, count, call.interleaved)
-        out_first.copy_(first * cos - second * sin)
-        out_second.copy_(second * cos + first * sin)
-        out[..., 2 * count :] = x[..., 2 * count :]
+        out_first.copy_(first_cos - second_sin)
+        out_second.copy_(second_cos + first_sin)
+        if 2 * count < x.shape[-1]:
+            out[..., 2 * count :] = x[..., 2 * count :]
     return outs
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitops.kernels import dispatch
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, offsets_within
-from vitops.kernels.known_offsets import known
+from vitops.kernels.known_offsets import bounds, known
 from vitops.meta import attention as meta
 from vitops.ops.autograd import Derivative
 from vitops.ops.library import define
@@ -102,7 +102,7 @@ def checked_call(
     if cu_seqlens_k is not None and found and (keys := known(cu_seqlens_k)) and keys.values == found.values:
         cu_seqlens_k = None if k.shape[0] == tokens else cu_seqlens_k
     if cu_seqlens_k is None:
-        cu_seqlens_k, max_seqlen = cu_seqlens, found.longest if found else max_seqlen
+        cu_seqlens_k, max_seqlen = cu_seqlens, limits.longest if (limits := bounds(cu_seqlens)) else max_seqlen
     elif cu_seqlens_k.is_cpu or known(cu_seqlens_k):
         offsets_within("cu_seqlens_k", cu_seqlens_k, k.shape[0])
     if q.is_cuda and (cu_seqlens.is_cpu or cu_seqlens_k.is_cpu) and torch.cuda.is_current_stream_capturing():

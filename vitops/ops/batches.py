@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops.kernels.known_offsets import known_offsets
+from vitops.kernels.known_offsets import home_of_offsets, known_offsets
 from vitops.ops.attention import varlen_attention
 
 
@@ -24,5 +24,5 @@ def row_offsets(x: Tensor) -> Tensor:
     rows, tokens = x.shape[:2]
     is_plain = not torch.compiler.is_compiling() and type(x) is Tensor and not torch.jit.is_tracing()
     if is_plain and isinstance(rows * tokens, int) and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return known_offsets([row * tokens for row in range(rows + 1)], x.device)
+        return known_offsets([row * tokens for row in range(rows + 1)], home_of_offsets(x.device))
     return torch.arange(rows + 1, dtype=torch.int32, device=x.device) * tokens

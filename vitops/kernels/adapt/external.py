@@ -91,7 +91,8 @@ def register_backend(
             rotary=adapted(rotary, attends=False, rotates=True),
             unavailable=unavailable,
             declines=why_declined,
-            is_steady=False,
+            is_fused_on=lambda device, dtype: attention is not None,
+            is_external=True,
             describe=lambda: "registered from outside vitops",
         )
     )

@@ -6,7 +6,7 @@ from vitops.kernels import devices
 from vitops.kernels.calls import AttentionCall, Call, RotaryAttentionCall
 from vitops.kernels.choice import tuning
 from vitops.kernels.choice.tuning import Shape
-from vitops.kernels.known_offsets import known
+from vitops.kernels.known_offsets import bounds, known
 
 # Segments that are shorter than this on average are bound by memory traffic, and longer ones by arithmetic.
 _LONG = 256
@@ -28,6 +28,8 @@ def ranking(call: Call) -> tuple[str, ...]:
     is_readable = call.cu_seqlens.is_cpu or known(call.cu_seqlens) is not None
     segments = sum(map(bool, call.lengths)) if is_readable else len(call.cu_seqlens) - 1
     tokens, _, head_size = call.q.shape
+    if not known(call.cu_seqlens) and (found := bounds(call.cu_seqlens)):  # A bucket's blank segments do not count.
+        tokens, segments = found.longest, 1
     kernel = "rotary_attention" if isinstance(call, RotaryAttentionCall) else call.kernel
     dtype = str(call.dtype).removeprefix("torch.")
     names = rankings.get(shape_of(devices.architecture(call.device), kernel, dtype, head_size, tokens, segments), ())

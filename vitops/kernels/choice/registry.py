@@ -11,7 +11,7 @@ from vitops.kernels import devices
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import AttentionCall, Call, kind_of
 from vitops.kernels.choice import measured, plugins
-from vitops.kernels.known_offsets import known
+from vitops.kernels.known_offsets import bounds
 
 _backends: dict[str, Backend] = {}  # highest priority first
 _unavailable: dict[str, str | None] = {}
@@ -113,6 +113,17 @@ def _is_suited(name: str, call: Call) -> bool:
     return name in _backends and not _why_unsuited(_backends[name], call)
 
 
+def has_fused_attention(device: torch.device, dtype: torch.dtype, but: str | None = None) -> bool:
+    """The last in rank are asked first, since they import nothing."""
+    ranked = (each for each in reversed(_backends.values() if _plugins_loaded else backends()) if each.name != but)
+    return any(each.is_fused_on(device, dtype) and not why_unavailable(each) for each in ranked)
+
+
+def has_plugin() -> bool:
+    """Whether an attention kernel from outside vitops is available."""
+    return any(each.is_external and each.attention and not why_unavailable(each) for each in backends())
+
+
 def forced_name() -> str | None:
     return _forced.get()
 
@@ -139,7 +150,7 @@ def choose(call: Call) -> Backend:
             raise BackendDeclinedError(f"backend {backend.name!r} declines this call: {reason}")
         return backend
     kind, chosen = kind_of(call), _chosen
-    if kind and isinstance(call, AttentionCall) and (offsets := known(call.cu_seqlens)):
+    if kind and isinstance(call, AttentionCall) and (offsets := bounds(call.cu_seqlens)):
         kind, chosen = (kind, _changes), offsets.choices
     return chosen.get(kind) or _choose_anew(call, kind, chosen)
 
@@ -147,7 +158,7 @@ def choose(call: Call) -> Backend:
 def _choose_anew(call: Call, kind: Hashable, chosen: dict[Hashable, Backend]) -> Backend:
     is_steady = kind is not None
     for backend in _backends.values():
-        is_steady = is_steady and backend.is_steady
+        is_steady = is_steady and not backend.is_external
         if why_not_default(backend, call) is None:
             if is_steady and not devices.is_capturing(call.device):  # where Triton has had no chance to be checked
                 if len(chosen) >= _MAX_KINDS:

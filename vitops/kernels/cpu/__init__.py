@@ -43,6 +43,7 @@ registry.add(
         unavailable=_unavailable,
         declines=_declines,
         yields_to=yields_to_sdpa,
+        is_fused_on=lambda device, dtype: device.type == "cpu" and dtype in library.DTYPES,
         describe=_describe,
     )
 )

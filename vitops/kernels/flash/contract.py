@@ -15,12 +15,17 @@ from vitops.kernels.adapt import adapters
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryAttentionCall, widest_head
 from vitops.kernels.devices import MAX_GRID_SIDE
 from vitops.kernels.flash.segments import FEW_SEGMENTS, Segments, has_usable_hint, known_offsets_of, segments_of
+from vitops.kernels.known_offsets import Known
 
 MAX_HEAD_SIZE = 256
+HEAD_MULTIPLE = 8
+# At other head sizes, releases of version 4 give wrong gradients with no error: dK and dV on sm_100
+# (flash-attention#2698), and dQ on sm_90 (flash-attention#2896).
+VERSION_4_BACKWARD_MULTIPLE = 32
 _MAX_TOKENS = 2**31 - 1 - 128 * (MAX_GRID_SIDE + 1)  # int32 indexes the tokens and 128 spare rows a segment
 # Every segment costs at least one block, and 128 float32 rows of scratch in the backward pass.
 _MIN_MEAN_LENGTH = 16
-_WINDOW = 64  # the longest segment that our fused kernel does in one step
+WINDOW = 64  # the longest segment that our fused kernel does in one step
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class FlashKernels:
     # Zero times NaN is NaN, so such a kernel lets a NaN into the segment before.
     reads_past_segments: bool = False
     source: str = ""  # if not the usual package
+    backward_multiple: int = HEAD_MULTIPLE  # The backward kernel's head size is a multiple of this.
 
 
 def declines(call: Call) -> str | None:
@@ -58,14 +64,19 @@ def declines(call: Call) -> str | None:
     return None
 
 
+def is_fused_on(device: torch.device, dtype: torch.dtype) -> bool:
+    return not devices.why_not_a_recent_gpu(device) and dtype in (torch.float16, torch.bfloat16)
+
+
 def yields_to_triton(call: Call) -> tuple[str, str] | None:
     assert isinstance(call, AttentionCall)
     count, tokens = len(call.cu_seqlens) - 1, max(call.q.shape[0], call.k.shape[0])
     known, known_keys = known_offsets_of(call)
     longest = known.longest if known else call.max_seqlen if has_usable_hint(call) else None
-    if isinstance(call, RotaryAttentionCall) and longest is not None and longest <= _WINDOW:
+    if isinstance(call, RotaryAttentionCall) and longest is not None and longest <= WINDOW:
         return "triton", "on windows, rotary and attention in one kernel move half the bytes"
-    if count <= FEW_SEGMENTS:
+    # A bucket of long segments has few empty ones, and its blank images should not decide for the real ones.
+    if count <= FEW_SEGMENTS or (known and not isinstance(known, Known) and known.longest > WINDOW):
         return None
     if tokens < _MIN_MEAN_LENGTH * count:
         return "triton", f"{count:,} segments for {tokens:,} tokens: it pays for every segment, empty ones too"
@@ -79,17 +90,19 @@ def yields_to_triton(call: Call) -> tuple[str, str] | None:
 
 def run(kernels: FlashKernels, call: AttentionCall) -> Any:
     """What `call`, forward or backward, asks for."""
-    kernel = partial(_backward if isinstance(call, AttentionBackwardCall) else _forward, kernels)
+    is_backward = isinstance(call, AttentionBackwardCall)
+    kernel = partial(_backward if is_backward else _forward, kernels)
+    padded_size = partial(_padded_size, kernels.backward_multiple if is_backward else HEAD_MULTIPLE)
     # On ROCm, strided inputs have given garbage from attention kernels, with no error.
     laid_out = adapters.contiguous_inputs if devices.is_rocm(call.device) else adapters.aligned_inputs
     # Some kernels look up the current device, not their inputs'.
     with torch.cuda.device_of(call.q):
-        return adapters.positive_scale(adapters.padded_heads(laid_out(kernel), _padded_size))(call)
+        return adapters.positive_scale(adapters.padded_heads(laid_out(kernel), padded_size))(call)
 
 
-def _padded_size(size: int) -> int:
+def _padded_size(multiple: int, size: int) -> int:
     # Past 192 the kernels work at 256 anyway, and PyTorch's backward refuses 200 to 224 on sm_86 and sm_89.
-    return MAX_HEAD_SIZE if size > 192 else -(-size // 8) * 8
+    return MAX_HEAD_SIZE if size > 192 else size + -size % multiple
 
 
 def _forward(kernels: FlashKernels, call: AttentionCall) -> tuple[Tensor, Tensor]:

@@ -92,6 +92,7 @@ registry.add(
         unavailable=_unavailable,
         declines=_declines,
         yields_to=_yields_to,
+        is_fused_on=contract.is_fused_on,
         describe=_states,
     )
 )

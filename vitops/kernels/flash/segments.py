@@ -7,9 +7,10 @@ from einops import rearrange
 from torch import Tensor
 
 from vitops._internals import torch as internals
-from vitops.kernels import known_offsets
+from vitops.kernels import devices, known_offsets
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
-from vitops.kernels.known_offsets import Known
+from vitops.kernels.choice import recurrence
+from vitops.kernels.known_offsets import Bounds, Known
 
 # The kernels launch enough blocks for the longest segment once per segment, and the spare ones exit. Up to this
 # many segments we accept the spare blocks and take T as the longest: then even a wrong hint gives the right result.
@@ -28,12 +29,12 @@ class Segments:
     is_whole: bool  # known to be one segment that holds every row
 
 
-def known_offsets_of(call: AttentionCall) -> tuple[Known | None, Known | None]:
+def known_offsets_of(call: AttentionCall) -> tuple[Bounds | None, Bounds | None]:
     """Of the queries and of the keys."""
-    queries = known_offsets.known_or_on_host(call.cu_seqlens, call.device)
+    queries = known_offsets.bounds_or_on_host(call.cu_seqlens, call.device)
     if call.cu_seqlens_k is call.cu_seqlens:
         return queries, queries
-    return queries, known_offsets.known_or_on_host(call.cu_seqlens_k, call.device)
+    return queries, known_offsets.bounds_or_on_host(call.cu_seqlens_k, call.device)
 
 
 def has_usable_hint(call: AttentionCall) -> bool:
@@ -45,10 +46,12 @@ def segments_of(call: AttentionCall) -> Segments:
     tokens, keys = call.q.shape[0], call.k.shape[0]
     known, known_keys = known_offsets_of(call)
     offsets, longest = _offsets_and_longest(call, call.cu_seqlens, known, tokens)
-    has_no_tail = known is not None and known.values[-1] == tokens
+    has_no_tail = known is not None and known.end == tokens
     if call.cu_seqlens_k is call.cu_seqlens:
         # Every query sees at least itself, so only the tail is blank.
         k_offsets = offsets
+        if isinstance(known, Known) and call.kernel == "attention":  # cuDNN takes over a shape that keeps coming.
+            recurrence.count(call, known)
         blank_queries = blank_keys = None if has_no_tail else _per_row(_rows(tokens, offsets) >= offsets[-1])
     else:
         k_offsets, longest_keys = _offsets_and_longest(call, call.cu_seqlens_k, known_keys, keys)
@@ -59,20 +62,18 @@ def segments_of(call: AttentionCall) -> Segments:
         blank_queries = None if all_see_a_key else _unmatched_rows(tokens, offsets, k_offsets, reach=call.window[1])
         is_backward = isinstance(call, AttentionBackwardCall)
         blank_keys = _unmatched_rows(keys, k_offsets, offsets, reach=-1) if is_backward else None
-    is_whole = (
-        known is not None and known_keys is not None and (known.values, known_keys.values) == ([0, tokens], [0, keys])
-    )
+    is_whole = known is not None and known_keys is not None and (known.shortest, known_keys.shortest) == (tokens, keys)
     # With grouped heads, a bound of 1 selects a decoding path that assumes one query in every segment.
     return Segments(offsets, k_offsets, max(longest, 2), blank_queries, blank_keys, is_whole and blank_queries is None)
 
 
-def _offsets_and_longest(call: AttentionCall, given: Tensor, known: Known | None, tokens: int) -> tuple[Tensor, int]:
-    if known is not None and known is known_offsets.known(given):
-        return given.to(call.device, non_blocking=True), known.longest
+def _offsets_and_longest(call: AttentionCall, given: Tensor, known: Bounds | None, tokens: int) -> tuple[Tensor, int]:
+    if known is not None and known is known_offsets.bounds(given):
+        return devices.send(given, call.device), known.longest
     if known is not None:  # on the host, and so already checked
         # A copy of our own, since the caller may change pinned offsets while the transfer is queued.
         offsets = given.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-        return offsets.to(call.device, non_blocking=True), known.longest
+        return devices.send(offsets, call.device), known.longest
     offsets = given.clamp(0, tokens).to(torch.int32).cummax(0).values
     hint = call.max_seqlen if has_usable_hint(call) else None
     if hint is None or hint >= tokens or len(given) - 1 <= FEW_SEGMENTS:

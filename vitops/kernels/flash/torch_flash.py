@@ -41,8 +41,8 @@ def _forward(call: AttentionCall, segments: Segments) -> Sequence[Tensor]:
 
 
 def _backward(call: AttentionBackwardCall, segments: Segments) -> Sequence[Tensor]:
-    # The kernel loads the dropout seed even with no dropout. Zeros in int64: not every fill kernel takes uint64.
-    seed = call.q.new_zeros(2, dtype=torch.int64).view(torch.uint64)
+    # The kernel loads the dropout seed even with no dropout. It is made as int64: not every fill kernel takes uint64.
+    seed = call.q.new_empty(2, dtype=torch.int64).view(torch.uint64)
     grads: Sequence[Tensor] = internals.flash_attention_backward(
         **_shared_arguments(call, segments),
         grad_out=call.grad_out,
@@ -69,9 +69,10 @@ def _unavailable() -> str | None:
 
 
 def _run(call: AttentionCall) -> Any:
-    # `activate_flash_attention_impl` puts version 3 or 4 behind these ops, with their way of reading past a segment.
-    is_replaced = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)() is not None
-    return contract.run(contract.FlashKernels(_forward, _backward, reads_past_segments=is_replaced), call)
+    # `activate_flash_attention_impl` puts version 3 or 4 behind these ops, with their faults.
+    name = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)()
+    multiple = contract.HEAD_MULTIPLE if name in (None, "FA3") else contract.VERSION_4_BACKWARD_MULTIPLE
+    return contract.run(contract.FlashKernels(_forward, _backward, name is not None, backward_multiple=multiple), call)
 
 
 registry.add(
@@ -83,6 +84,7 @@ registry.add(
         unavailable=_unavailable,
         declines=_declines,
         yields_to=contract.yields_to_triton,
+        is_fused_on=lambda device, dtype: not devices.is_rocm(device) and contract.is_fused_on(device, dtype),
         describe=lambda: f"the varlen flash kernel of PyTorch {torch.__version__}",
     )
 )

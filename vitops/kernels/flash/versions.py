@@ -18,7 +18,7 @@ from torch import Tensor
 
 from vitops.kernels import devices
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
-from vitops.kernels.flash.contract import MAX_HEAD_SIZE, FlashKernels
+from vitops.kernels.flash.contract import HEAD_MULTIPLE, MAX_HEAD_SIZE, VERSION_4_BACKWARD_MULTIPLE, FlashKernels
 from vitops.kernels.flash.segments import Segments
 from vitops.meta.attention import attention_gradients
 
@@ -33,6 +33,7 @@ class Version:
     open_side: int | None = -1  # of a window
     reads_past_segments: bool = True
     forward_needs: tuple[str, ...] = ()
+    backward_multiple: int = HEAD_MULTIPLE
 
 
 VERSION_2 = Version(
@@ -55,6 +56,7 @@ VERSION_4 = Version(
     max_head_size=128,
     open_side=None,
     forward_needs=("return_lse",),
+    backward_multiple=VERSION_4_BACKWARD_MULTIPLE,
 )
 
 ALL = (VERSION_2, VERSION_3, VERSION_4)
@@ -93,7 +95,7 @@ def _from_module(version: Version, module: Any, source: str = "") -> FlashKernel
         return "is the Triton build for ROCm, some releases of which ignore a window"
     forward = partial(_forward, version, _by_name(module, version.forward, _NEEDS + version.forward_needs))
     backward = partial(_backward, version, _by_name(module, version.backward, _NEEDS + _BACKWARD_NEEDS))
-    return FlashKernels(forward, backward, version.reads_past_segments, source)
+    return FlashKernels(forward, backward, version.reads_past_segments, source, version.backward_multiple)
 
 
 def _from_the_hub(version: Version) -> FlashKernels | str:

@@ -89,6 +89,7 @@ _BACKEND = Backend(
     unavailable=_unavailable,
     declines=_declines,
     defers=_defers,
+    is_fused_on=lambda device, dtype: not devices.why_not_a_recent_gpu(device) and dtype != torch.float64,
     describe=_describe,
 )
 registry.add(_BACKEND)

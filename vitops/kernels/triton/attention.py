@@ -18,7 +18,7 @@ from torch import Tensor
 
 from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
-from vitops.kernels.known_offsets import known
+from vitops.kernels.known_offsets import bounds
 from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program, whole_blocks
 from vitops.kernels.triton.launch import (
     PACK_ARGUMENTS,
@@ -188,7 +188,7 @@ def run(call: AttentionCall) -> tuple[Tensor, Tensor]:
     sign, scale = sign_and_size(call.scale)
     short, long, *_ = tiles_for(call)
     has_short = has_long = True
-    if call.cu_seqlens_k is call.cu_seqlens and (found := known(call.cu_seqlens)) and found.values[-1] == q.shape[0]:
+    if call.cu_seqlens_k is call.cu_seqlens and (found := bounds(call.cu_seqlens)) and found.end == q.shape[0]:
         has_short, has_long = found.shortest <= short.rows, found.longest > short.rows
     rotary: tuple[Tensor, ...] = ()
     interleaved = False
