@@ -30,6 +30,8 @@ from vitops.cli.check import tower as tower_check
 from vitops.integrations.blocks import block
 from vitops.integrations.blocks.compiler import Compiler
 from vitops.integrations.transformers import graphs
+from vitops.kernels import dispatch
+from vitops.kernels.choice import registry
 
 
 class CpuRecorder:
@@ -86,6 +88,73 @@ def test_each_replay_has_stocks_values_and_keeps_them(name, replays):
         assert_near(output, run(stock, each))
 
 
+@pytest.mark.parametrize("name", every_family(GRID_NAMES))
+def test_a_grid_that_keeps_coming_gets_a_graph_of_its_own(name, replays):
+    stock, tower = captured(name)
+    inputs = make_inputs(stock)
+    for index in range(12):
+        given = inputs[0] + index, inputs[1]
+        assert_near(run(tower, given), run(stock, given))
+    assert len(replays) == 11
+    assert "CUDA graphs: 2 recorded" in vitops.describe(tower)
+
+
+@pytest.fixture
+def kernels(gpu, monkeypatch):
+    """For each call of attention it gets the backend, and whether that had to tidy offsets that it did not know."""
+    log, attention = [], dispatch.attention
+
+    def logged(call):
+        with Graph() as ops:
+            results = attention(call)
+        name = registry.choose(call).name
+        log.append((name, name == "torch_flash" and any("cummax" in str(node[0]) for node in ops.nodes)))
+        return results
+
+    gpu.install("aten"), gpu.add_cudnn(), gpu.add_triton()
+    monkeypatch.setattr(dispatch, "attention", logged)
+    return log
+
+
+@pytest.mark.parametrize(
+    ("name", "grids", "expected"),
+    [
+        ("qwen2_5_vl", [[(1, 9, 8)], [(1, 8, 9)], [(1, 5, 7), (1, 6, 6)]], ["triton", "torch_flash"]),
+        ("qwen2_5_vl", [[(3, 5, 5)], [(2, 6, 6)], [(4, 5, 4)]], ["triton", "torch_flash"]),
+        ("qwen2_vl", [[(1, 2, 3)], [(1, 4, 4)], [(2, 3, 3)]], ["triton", "triton"]),
+        ("idefics3", [[(1, 9, 9), (1, 3, 4)], [(1, 9, 9), (1, 5, 2)], [(1, 9, 9), (1, 9, 8)]], ["torch_flash"] * 2),
+    ],
+)
+def test_a_replay_has_the_kernels_of_an_uncaptured_pass(kernels, replays, name, grids, expected):
+    stock, tower = (each.bfloat16() for each in captured(name))
+    for grid in grids:
+        kernels.clear()
+        outputs = run(tower, make_inputs(stock, grid))
+        assert kernels[-2:] == [(each, False) for each in expected]
+        assert_near(outputs, run(stock, make_inputs(stock, grid)), 0.06)
+    assert len(replays) == 2
+
+
+@pytest.mark.parametrize(("name", "grid", "passes"), [("qwen2_vl", [(1, 8, 8)], 9), ("idefics3", [(2, 16, 16)], 2)])
+def test_a_shape_that_recurs_is_replayed_on_cudnn(kernels, replays, name, grid, passes):
+    stock, tower = (each.bfloat16() for each in captured(name))
+    kernels.clear()
+    for _ in range(passes):
+        outputs = run(tower, make_inputs(stock, grid))
+    assert [kernels[0][0], kernels[-1][0], len(replays)] == ["torch_flash", "cudnn", passes - 1]
+    assert_near(outputs, run(stock, make_inputs(stock, grid)), 0.06)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3"])
+def test_a_gpu_whose_kernel_needs_lengths_on_the_host(gpu, replays, name):
+    gpu.become("sm_75")
+    stock, tower = captured(name)
+    for grid in [[(1, 4, 6), (1, 2, 3)], [(1, 4, 6), (1, 3, 1)]] * 3:
+        assert_near(run(tower, make_inputs(stock, grid)), run(stock, make_inputs(stock, grid)))
+    assert len(replays) == 4
+    assert gpu.efficient_calls
+
+
 def test_the_modes_under_inductor(replays, monkeypatch):
     def record(self, function):
         """A dispatch mode cannot see Inductor's own kernels, so this replay runs the function again."""
@@ -101,7 +170,7 @@ def test_an_earlier_nan_does_not_stay_in_the_padding(replays):
     stock, tower = captured()
     pixels, grid = make_inputs(stock, [(1, 8, 8)])
     assert warm(tower, (pixels * torch.nan, grid)).pooler_output.isnan().all()
-    inputs = make_inputs(stock, [(1, 3, 2)])
+    inputs = make_inputs(stock, [(1, 3, 6)])
     assert_near(run(tower, inputs), run(stock, inputs))
     assert len(replays) == 2
 
@@ -179,6 +248,6 @@ def test_a_capture_that_fails_warns_once(monkeypatch):
     monkeypatch.setattr(graphs.Recorder, "record", refuse)
     stock, tower = captured()
     inputs = make_inputs(stock)
-    with one_warning("a capture failed (operation not permitted when stream is capturing)"):
+    with one_warning("a capture failed (RuntimeError: operation not permitted when stream is capturing)"):
         for _ in range(4):
             assert_near(run(tower, inputs), run(stock, inputs))

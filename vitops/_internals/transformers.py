@@ -1,4 +1,4 @@
-"""transformers' private names, and the two of accelerate's that its models carry."""
+"""transformers' private names, and those of accelerate's that its models carry."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -77,8 +77,26 @@ def supports_sdpa(kind: type) -> bool | None:
     return getattr(kind, "_supports_sdpa", None)
 
 
+def _device_hooks(hook: Any) -> list[Any]:
+    is_chain = _is_accelerates(type(hook), "SequentialHook")
+    return [each for link in hook.hooks for each in _device_hooks(link)] if is_chain else [hook]
+
+
+def _is_accelerates(value: Any, name: str) -> bool:
+    return getattr(value, "__module__", None) == "accelerate.hooks" and value.__name__ == name
+
+
+def only_moves_tensors(module: nn.Module) -> bool:
+    """Whether all that stands above `BENEATH_DEVICE_HOOK` is what `device_map` puts there."""
+    hooks = _device_hooks(vars(module).get("_hf_hook"))
+    is_topmost = _is_accelerates(getattr(vars(module).get("forward"), "func", None), "new_forward")
+    is_stock = all(_is_accelerates(type(each), "AlignDevicesHook") for each in hooks)
+    return is_topmost and is_stock and not any(vars(each).keys() & {"pre_forward", "post_forward"} for each in hooks)
+
+
 def are_any_offloaded(modules: list[nn.Module]) -> bool:
-    return any(getattr(vars(each)["_hf_hook"], "offload", False) for each in modules if "_hf_hook" in each.__dict__)
+    hooks = [hook for each in modules if "_hf_hook" in each.__dict__ for hook in _device_hooks(vars(each)["_hf_hook"])]
+    return any(getattr(each, "offload", False) for each in hooks)
 
 
 def checkpoint_function(block: nn.Module) -> Any:

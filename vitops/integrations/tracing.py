@@ -28,6 +28,16 @@ def is_readable(x: Tensor) -> bool:
     return not is_traced(x) and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def is_compiled() -> bool:
+    """Whether Dynamo is tracing a graph that will not be stored, and so may name our private ops."""
+    return torch.compiler.is_dynamo_compiling() and not _is_exporting()
+
+
+@torch.compiler.assume_constant_result  # Traced by Dynamo in torch 2.9, it would always be true.
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def current_checkpoint() -> tuple[Any, bool]:
     """The innermost non-reentrant checkpoint, or None outside one, and whether it is recomputing."""
     hooks = None if torch.compiler.is_dynamo_compiling() else _saved_tensor_hooks(False)

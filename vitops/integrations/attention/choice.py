@@ -6,6 +6,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as is_kn
 
 from vitops._internals.torch import in_forward_mode
 from vitops.integrations.tracing import in_func_transform
+from vitops.kernels import devices
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import defers
 
@@ -24,6 +25,11 @@ def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:
     if not query.is_cpu or is_known(query.shape[-2] < _FEW_QUERIES) or is_known(query.numel() * key.shape[-2] < least):
         return True
     return not _leads_sdpa(autocast_dtype(query))
+
+
+def has_fused_kernel(x: Tensor, but: str | None = None) -> bool:
+    """Whether a backend other than `but` attends on the device and in the dtype of `x` without storing scores."""
+    return x.is_meta or is_steered() or _has_fused_kernel(x.device, autocast_dtype(x), but)
 
 
 def are_heads(query: Tensor, key: Tensor, value: Tensor, may_group: bool) -> bool:
@@ -69,6 +75,11 @@ def is_sdpa_wanted() -> bool:
 @torch.compiler.assume_constant_result
 def is_steered() -> bool:
     return registry.is_steered()
+
+
+@torch.compiler.assume_constant_result
+def _has_fused_kernel(device: torch.device, dtype: torch.dtype, but: str | None) -> bool:
+    return devices.architecture(device) == "cpu" or registry.has_fused_attention(device, dtype, but)
 
 
 @torch.compiler.assume_constant_result

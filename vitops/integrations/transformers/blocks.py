@@ -63,7 +63,7 @@ class FamilyBlock(CompiledBlock):
         mask, implementation = arguments.get("attention_mask"), implementation_of(module.config)
         mark = marks.mark_among(mask, arguments.get("max_seqlen"))
         if isinstance(mark, marks.Segments):
-            return mark
+            return mark.after_a_move()
         # Only a flash kernel reads the interface's own keyword.
         is_read = self.attention.offsets in overrides.state_of(module).names or is_flash(implementation) or mark
         if is_read and isinstance(offsets := arguments.get(self.attention.offsets), Tensor):

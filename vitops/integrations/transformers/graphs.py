@@ -4,23 +4,27 @@ Inductor's own graphs do not serve: each entry into the shared block would free 
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vitops.integrations.arguments import Arguments, map_tensors
-from vitops.integrations.notices import Notices
+from vitops.integrations.notices import Notices, first_line
 from vitops.integrations.tracing import dispatch_modes, in_func_transform
+from vitops.integrations.transformers.recorder import Recorder
 from vitops.integrations.transformers.snapshot import Snapshot
 from vitops.kernels.choice import registry
+from vitops.kernels.known_offsets import bounds, noted
 
 # These count patches. Past the last, a GPU has more to do than the host, and padding would only add to it.
 BUCKETS = (*range(256, 2048, 256), *range(2048, 4097, 512))
 MAX_GRAPHS = 16
 _MAX_SEEN = 256
+# A grid that has come this often gets a graph with no padding, and the very kernels of an uncaptured pass.
+_SIGHTINGS, _MAX_OWN_GRAPHS = 8, 4
 
 Inputs = dict[str, Tensor]
 
@@ -60,8 +64,27 @@ class Graphs:
                 )
                 self._snapshot, self._device, self._recorder = Snapshot(tower), x.device, Recorder(x.device)
                 self._seen: set[Hashable] = set()
+                self._sightings: Counter[Hashable] = Counter()
+                self._own: set[Hashable] = set()
                 self.recorded = {}
             return self._is_plain
+
+    def can_vary_offsets(self, x: Tensor) -> bool:
+        """`sdpa` reads them on the host, so a graph of it serves only the offsets that it recorded."""
+        return registry.has_fused_attention(x.device, x.dtype, but="sdpa")
+
+    def has_own_graph(self, grid: Hashable, has_buckets: bool) -> bool:
+        """Count one more sight of `grid`, and say whether it should run unpadded."""
+        if not has_buckets:
+            return True
+        with self._lock:
+            if grid not in self._own and len(self._own) < _MAX_OWN_GRAPHS:
+                if len(self._sightings) == _MAX_SEEN:
+                    self._sightings.clear()
+                self._sightings[grid] += 1
+                if self._sightings[grid] == _SIGHTINGS:
+                    self._own.add(grid)
+            return grid in self._own
 
     def run(self, function: Callable[[Inputs], Any], inputs: Inputs, keywords: Arguments) -> Any:
         """A copy of `function(inputs)`, which may also depend on `keywords`, or None to run it uncaptured.
@@ -70,7 +93,7 @@ class Graphs:
         """
         if not all(isinstance(value, bool | int | str | None) for value in keywords.values()):
             return None
-        kind = *_settings(), *keywords.items(), *[(x.shape, x.dtype) for x in inputs.values()]
+        kind = *_settings(), *keywords.items(), *map(_signature, inputs.values())
         with self._lock, self._recorder.in_turn():
             graph = self.recorded.get(kind) or self._record(kind, function, inputs)
             if graph is None:
@@ -82,47 +105,25 @@ class Graphs:
 
     def _record(self, kind: Hashable, function: Callable[[Inputs], Any], inputs: Inputs) -> _Graph | None:
         if kind not in self._seen or len(self.recorded) == MAX_GRAPHS:
-            if len(self._seen) < _MAX_SEEN:
-                self._seen.add(kind)
+            if len(self._seen) == _MAX_SEEN:
+                self._seen.clear()
+            self._seen.add(kind)
             return None
-        static = {name: x.to(self._device, copy=True) for name, x in inputs.items()}
+        static = {name: noted(x.to(self._device, copy=True), bounds(x)) for name, x in inputs.items()}
+        for found in filter(None, map(bounds, static.values())):
+            found.is_replayed = True
         try:
             self.recorded[kind] = _Graph(static, *self._recorder.record(lambda: function(static)))
-        except RuntimeError as error:  # If the fault was the input's, the uncaptured pass raises it again.
-            self._notices.give("the tower runs without CUDA graphs", f"a capture failed ({error}".splitlines()[0] + ")")
+        except Exception as error:  # If the fault was the input's, the uncaptured pass raises it again.
+            self._notices.give("the tower runs without CUDA graphs", f"a capture failed ({first_line(error)})")
         return self.recorded.get(kind)
+
+
+def _signature(x: Tensor) -> Hashable:
+    """A graph holds on to what the host knew of offsets, as it does to shapes."""
+    return x.shape, x.dtype, (found := bounds(x)) and found.signature()
 
 
 def _settings() -> tuple[Hashable, ...]:
     precision = torch.backends.cuda.matmul.fp32_precision
     return torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled(), precision
-
-
-class Recorder:
-    """The calls to CUDA. Its graphs share their working memory, so only one may run at a time."""
-
-    device_type = "cuda"
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
-        self._stream, self._last_use = torch.cuda.Stream(device), torch.cuda.Event()
-
-    @contextmanager
-    def in_turn(self) -> Iterator[None]:
-        """Wait for the last use, on whichever stream that was."""
-        with torch.cuda.device(self._device):
-            self._last_use.wait()
-            try:
-                yield
-            finally:
-                self._last_use.record()
-
-    def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """Return a callable that replays `function`, and the outputs that a replay fills."""
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            function()  # This compiles, checks and loads its kernels, which a capture may not do.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            outputs = function()
-        return graph.replay, outputs

@@ -78,6 +78,11 @@ def are_unobserved(*modules: nn.Module) -> bool:
     are_stock = all(map(is_library_code, {type(each).forward for each in modules}))
     replaced = [each for each in modules if "forward" in each.__dict__ and not overrides.is_ours(each.forward)]
     is_replaced = any(
-        internals.BENEATH_DEVICE_HOOK in vars(each) or overrides.has_foreign_forward(each) for each in replaced
+        overrides.has_foreign_forward(each) or (has_device_hook(each) and not internals.only_moves_tensors(each))
+        for each in replaced
     )
     return are_stock and not is_replaced and not has_foreign_hooks(*modules)
+
+
+def has_device_hook(module: nn.Module) -> bool:
+    return internals.BENEATH_DEVICE_HOOK in vars(module)

@@ -13,7 +13,7 @@ from vitops._internals.torch import assert_on_device
 from vitops.integrations.attention.masks import real_keys
 from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers.implementations import is_flash
-from vitops.kernels.known_offsets import known, known_offsets
+from vitops.kernels.known_offsets import Known, home_of_offsets, known, known_offsets, noted
 
 UNCOVERED = "cu_seqlens does not run from 0 to the count of tokens"
 
@@ -22,6 +22,7 @@ class Vouched(NamedTuple):
     """The offsets run from 0 to the count of tokens, and each rotary table is one half, repeated."""
 
     is_plain: bool = False  # A compiled block has checked the rest of the call too, so its graph needs no guards on it.
+    known: Known | None = None  # A device hook may copy the offsets to another GPU, and a copy knows nothing.
 
 
 class Unchecked:
@@ -47,6 +48,23 @@ class Segments(NamedTuple):
     key_offsets: Tensor | None = None
     kept: Tensor | None = None  # This is `[T, 1, 1]`. Flash kernels give zeros for the other queries.
     mask: Tensor | None = None  # This is what the tower would have passed.
+    known: tuple[Known | None, Known | None] | None = None  # This is for both offsets, as in `Vouched`.
+
+    def before_a_move(self) -> "Segments":
+        return self._replace(known=(known(self.offsets), None if self.key_offsets is None else known(self.key_offsets)))
+
+    def after_a_move(self) -> "Segments":
+        if self.known is None:
+            return self
+        for offsets, found in zip((self.offsets, self.key_offsets), self.known, strict=True):
+            _restore(offsets, found)
+        return self._replace(known=None)
+
+
+def _restore(offsets: Tensor | None, found: Known | None) -> None:
+    # A tower may pass its frames' mark with its windows' offsets. Those are the same offsets if they are as many.
+    if found is not None and offsets is not None and len(offsets) == len(found.values):
+        noted(offsets, found)
 
 
 def mark_among(*values: Any) -> Any:
@@ -59,6 +77,7 @@ def mark_among(*values: Any) -> Any:
 def checked(offsets: Tensor, tokens: int, mark: object = None) -> Tensor | None:
     """Offsets for kernels to trust, or None if they do not cover the tokens. In a trace, that fails at run time."""
     if isinstance(mark, Vouched):
+        _restore(offsets, mark.known)
         return offsets
     if not is_readable(offsets):
         assert_on_device(offsets[-1] == tokens, UNCOVERED)
@@ -69,7 +88,8 @@ def checked(offsets: Tensor, tokens: int, mark: object = None) -> Tensor | None:
         return mark.read[key][1]
     values = offsets.tolist()
     covers = len(values) > 1 and values[0] == 0 and values[-1] == tokens and values == sorted(values)
-    return known_offsets(values, offsets.device) if covers else None  # It copies, since a hook may write to them.
+    # It makes a copy, since a hook may write to them.
+    return known_offsets(values, home_of_offsets(offsets.device)) if covers else None
 
 
 def real_tokens(mask: Any, states: Tensor, implementation: str) -> Tensor | None:

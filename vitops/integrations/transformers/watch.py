@@ -14,6 +14,7 @@ from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.graphs import Graphs
 from vitops.integrations.transformers.implementations import implementation_of, why_foreign
 from vitops.integrations.transformers.parts.attention import Attention
+from vitops.kernels.known_offsets import home_of_offsets
 
 
 class Watch:
@@ -46,10 +47,12 @@ class Watch:
 
     @torch.compiler.assume_constant_result
     def is_all_unobserved(self, path: str = "") -> bool:
-        """Whether, besides that, no module under `path` has hooks, or mixes tokens outside attention."""
+        """Whether, besides that, no module under `path` has hooks, is offloaded, or mixes tokens outside attention."""
         if not self.is_route_unobserved():
             return False
         inside = torch_internals.modules_inside(self._tower.get_submodule(path))
+        if internals.are_any_offloaded(inside):  # Their weights are there only while their own `forward` runs.
+            return False
         return inspection.are_unobserved(*inside) and all(map(inspection.treats_tokens_alike, inside))
 
     def may_skip_padding(self, keywords: Arguments) -> bool:
@@ -68,6 +71,11 @@ class Watch:
     def install_output_hooks(self) -> None:
         """transformers installs them at first use, under a lock that cannot be traced."""
         internals.install_output_hooks.or_else(id)(self._tower)
+
+    def device_for_offsets(self, device: torch.device) -> torch.device:
+        """A device hook would move offsets that are on the host in each block, and wait."""
+        home = home_of_offsets(device)
+        return device if home != device and any(map(inspection.has_device_hook, self._layers())) else home
 
     def graphs_for(self, x: torch.Tensor) -> Graphs | None:
         """The tower's CUDA graphs, unless a replay on `x` would skip something that is wanted."""

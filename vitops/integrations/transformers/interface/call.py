@@ -9,13 +9,13 @@ from torch import Tensor
 from vitops.integrations.arguments import Arguments, is_set
 from vitops.integrations.attention import call, choice, graph
 from vitops.integrations.attention.masks import Packing
-from vitops.integrations.tracing import is_readable
+from vitops.integrations.attention.segments import segment_attention
+from vitops.integrations.tracing import is_compiled, is_readable
 from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.implementations import NO_DROPOUT, NO_WEIGHTS, RUNS_AS_STOCK, is_flash
 from vitops.integrations.transformers.interface.habits import habits_of
 from vitops.integrations.transformers.interface.stock import Offsets, Stock
 from vitops.integrations.transformers.marks import UNCOVERED, Segments, checked, mark_among
-from vitops.ops.attention import varlen_attention
 from vitops.ops.batches import batch_attention
 
 
@@ -85,7 +85,7 @@ class _Call:
         """The output, or why they cannot express the call, or None where stock is faster."""
         query, key, value, scale = self.query, self.key, self.value, self.options.get("scaling")
         if isinstance(self.mark, Segments):
-            return self._over_segments(self.mark, causal=False)
+            return self._over_segments(self.mark.after_a_move(), causal=False)
         least = choice.UNMASKED if self.mask is None else choice.PADDED
         if self.offsets is None and (choice.is_sdpa_faster(query, key, least) or choice.is_sdpa_wanted()):
             return None
@@ -109,7 +109,7 @@ class _Call:
     def _over_segments(self, segments: Segments, *, causal: bool) -> Tensor:
         order, scale = segments.key_order, self.options.get("scaling")
         q, k, v = call.tokens(self.query), call.tokens(self.key, order), call.tokens(self.value, order)
-        out = varlen_attention(q, k, v, segments.offsets, segments.key_offsets, scale=scale, causal=causal)
+        out = segment_attention(q, k, v, segments.offsets, segments.key_offsets, scale, causal)
         if segments.kept is not None:
             out = torch.where(segments.kept, out, 0)
         return out.view(self.query.shape[0], self.query.shape[2], *out.shape[1:])
@@ -123,8 +123,7 @@ class _Call:
         if not (hides and mask.dim() == 4 and choice.may_be_packed(mask, query, key) and query.numel() and key.numel()):
             return "its attention_mask is more than padding, segments and a window"
         if not is_readable(mask):
-            is_compiled = torch.compiler.is_dynamo_compiling() and not _is_exporting()
-            if is_compiled and self.stock.name == "sdpa" and self.offsets is None:
+            if is_compiled() and self.stock.name == "sdpa" and self.offsets is None:
                 is_grouped = bool(query.shape[1] != key.shape[1])
                 return graph.in_graph(query, key, value, mask, scale=scale, enable_gqa=is_grouped).transpose(1, 2)
             return "a mask cannot be read while it is traced"
@@ -146,9 +145,3 @@ class _Call:
 
     def _strays(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         return self.stock.attend(self.module, (query, key, value), mask, self.options, None)[0].transpose(1, 2)
-
-
-@torch.compiler.assume_constant_result  # Traced by Dynamo in torch 2.9, it would always be true.
-def _is_exporting() -> bool:
-    """A stored program must not name our private op."""
-    return torch.compiler.is_exporting()

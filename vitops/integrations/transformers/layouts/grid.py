@@ -18,8 +18,10 @@ from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pa
 from vitops.integrations.transformers.marks import Vouched
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.watch import Watch
+from vitops.kernels import devices
+from vitops.kernels.flash.contract import WINDOW
 from vitops.kernels.flash.segments import FEW_SEGMENTS
-from vitops.kernels.known_offsets import known_offsets
+from vitops.kernels.known_offsets import Bounds, known, known_offsets, noted
 from vitops.meta.grid import check_grid_values
 
 # A tower takes these keywords in place of reading the grid. It uses a group only if it is given all of it.
@@ -71,7 +73,7 @@ class Grid(Layout):
             if is_vouched and not is_padded and (outputs := self._replayed(call, on_host, patches)) is not None:
                 return outputs
             worked_out = self._bookkeeping(call.tower, on_host, patches, missing) if is_vouched or is_padded else {}
-            worked_out = _on_device(worked_out, pixels.device, is_vouched)
+            worked_out = _on_device(worked_out, call, is_vouched)
             if not worked_out or self.resampler:
                 grid_thw = grid_thw.to(pixels.device)
         else:
@@ -129,9 +131,10 @@ class Grid(Layout):
         return call.pixels if call.pixels.dim() == 2 else call.pixels.reshape(patches, math.prod(call.patch_shape))
 
     def _with_hints(self, call: Pass, keywords: Arguments, is_vouched: bool) -> Arguments:
-        names = ("max_seqlen", "max_window_seqlen") if self.windows else ("max_seqlen",)
+        names = {"max_seqlen": "cu_seqlens"} | ({"max_window_seqlen": "cu_window_seqlens"} if self.windows else {})
         if is_vouched:
-            return keywords | {name: Vouched() for name in names}
+            found = {name: known(keywords[offsets]) if call.is_readable else None for name, offsets in names.items()}
+            return keywords | {name: Vouched(known=found[name]) for name in names}
         if call.is_readable:
             return keywords
         # A tower that is set to flash attention would read them from the offsets.
@@ -139,24 +142,33 @@ class Grid(Layout):
         return keywords | {name: bound for name in names if keywords.get(name) is None}
 
     def _replayed(self, call: Pass, on_host: Tensor, patches: int) -> Any:
-        """The outputs, from the graph of the input's bucket, or None if it has no graph."""
+        """The outputs, from the graph of this very grid or of its bucket, or None if neither has one."""
         graphs = call.watch.graphs_for(call.pixels)
         if graphs is None or patches > BUCKETS[-1] or len(on_host) >= _BUCKET_IMAGES:
             return None
-        merge_size = self._merge_size(call.tower)
-        unit = merge_size**2
-        room = (-(-next(size for size in BUCKETS if size >= patches) // unit) + _BUCKET_IMAGES) * unit
-        pixels, grid = filled(self._by_patch(call, patches), on_host, self.patch_dim, merge_size, room, _BUCKET_IMAGES)
-        inputs = self._bookkeeping(call.tower, grid, room, self._groups()) | {"grid_thw": grid, "pixels": pixels}
-        if grid[:, 0].sum() == _BUCKET_IMAGES:  # There is no video, so the other offsets are all padding.
-            inputs["cu_seqlens"] = inputs["cu_seqlens"][: _BUCKET_IMAGES + 1]
         keywords = {name: value for name, value in call.keywords.items() if name != "grid_thw"}
+
+        def replayed(pixels: Tensor, grid: Tensor, count: int, describe: Callable[[Tensor], Tensor]) -> Any:
+            inputs = self._bookkeeping(call.tower, grid, count, self._groups()) | {"grid_thw": grid, "pixels": pixels}
+            inputs |= {name: describe(x) for name, x in inputs.items() if name.startswith("cu_")}
+            return graphs.run(run, inputs, keywords)
 
         def run(tensors: Arguments) -> Any:
             given = self._with_hints(call, keywords | tensors, is_vouched=True)
             return call.run(given.pop("pixels"), given)
 
-        outputs = graphs.run(run, inputs, keywords)
+        pixels, has_buckets = self._by_patch(call, patches), graphs.can_vary_offsets(call.pixels)
+        if graphs.has_own_graph(tuple(on_host.flatten().tolist()), has_buckets):
+            outputs = replayed(pixels, on_host, patches, partial(_tight, device=on_host.device))
+            if outputs is not None:
+                return outputs
+        if not has_buckets:
+            return None
+        merge_size = self._merge_size(call.tower)
+        unit = merge_size**2
+        room = (-(-next(size for size in BUCKETS if size >= patches) // unit) + _BUCKET_IMAGES) * unit
+        pixels, grid = filled(pixels, on_host, self.patch_dim, merge_size, room, _BUCKET_IMAGES)
+        outputs = replayed(pixels, grid, room, partial(_in_a_bucket, patches=room))
         return without_dummy_image(outputs, room, merge_size, (room - patches) // unit)
 
     def _bookkeeping(self, tower: Any, grid_thw: Tensor, patches: int, groups: list[tuple[str, ...]]) -> Arguments:
@@ -195,18 +207,33 @@ class _Exported(Exported):
         return self.outputs(pixels, grid_thw=grid_thw)
 
 
-def _on_device(on_host: Arguments, device: torch.device, is_vouched: bool) -> Arguments:
+def _on_device(on_host: Arguments, call: Pass, is_vouched: bool) -> Arguments:
     """Move the bookkeeping to the device, and drop the empty segments that pad the offsets."""
-    moved = {}
+    moved, device = {}, call.pixels.device
     for name, x in on_host.items():
         if not name.startswith("cu_"):
-            moved[name] = x.to(device, non_blocking=True)
+            moved[name] = devices.send(x, device)
         elif is_vouched:
-            # Other vendors' kernels want lengths on the host, and would copy them there in every layer.
-            moved[name] = known_offsets(x.unique_consecutive().tolist(), device if device.type == "cuda" else x.device)
+            moved[name] = _tight(x, call.watch.device_for_offsets(device))
         else:
             moved[name] = x.unique_consecutive().to(device)
     return moved
+
+
+def _tight(offsets: Tensor, device: torch.device) -> Tensor:
+    return known_offsets(offsets.unique_consecutive().tolist(), device)
+
+
+def _in_a_bucket(offsets: Tensor, patches: int) -> Tensor:
+    """The offsets with bounds that many grids share, and that lead to the kernels which each would get alone."""
+    lengths = offsets.diff()
+    longest, count = int(lengths.max()), int(lengths.count_nonzero())
+    if longest <= WINDOW:
+        return noted(offsets, Bounds(patches, 0, WINDOW))
+    # A flash kernel launches blocks for the longest segment in each one, so both counts stay near the true ones.
+    count = max(_BUCKET_IMAGES, 1 << (count - 1).bit_length())
+    longest = patches if count <= 2 * _BUCKET_IMAGES else 1 << (longest - 1).bit_length()
+    return noted(offsets[: count + 1], Bounds(patches, 0, longest))
 
 
 def _resample_per_image(

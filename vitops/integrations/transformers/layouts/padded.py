@@ -118,7 +118,8 @@ def _packed(encoder: Any, real: Tensor, by_token: Arguments, keywords: Arguments
         return None
     places = real.flatten().nonzero()[:, 0]
     packed = {name: x.flatten(0, 1).index_select(0, places)[None] for name, x in by_token.items()}
-    packed |= {"attention_mask": None, carrier: marks.Segments(known_offsets([0, *accumulate(counts)], real.device))}
+    segments = marks.Segments(known_offsets([0, *accumulate(counts)], real.device)).before_a_move()
+    packed |= {"attention_mask": None, carrier: segments}
     outputs = type(encoder).forward(encoder, **packed, **keywords)
     states = outputs.last_hidden_state[0]
     whole = states.new_zeros(real.numel(), states.shape[1]).index_copy_(0, places, states)

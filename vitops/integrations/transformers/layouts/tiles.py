@@ -18,6 +18,8 @@ from vitops.integrations.transformers.inspection import is_recording
 from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, Size, frames_of
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.watch import Watch
+from vitops.kernels.choice import registry
+from vitops.kernels.known_offsets import Bounds, known, noted
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,9 @@ class _Exported(Exported):
 
 def encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
     """The encoder's `forward`, with the mask turned into segments once for all the layers."""
-    mask = attention_mask
-    if inputs_embeds.dim() == 3 and watch.is_route_unobserved():
-        implementation = implementation_of(encoder.config)
+    mask, implementation = attention_mask, implementation_of(encoder.config)
+    is_left_to_sdpa = implementation == "sdpa" and not watch.has_compiled_blocks and _is_sdpa_less_work(inputs_embeds)
+    if inputs_embeds.dim() == 3 and not is_left_to_sdpa and watch.is_route_unobserved():
         if isinstance(mask, Tensor) and watch.is_in_traced_pass:
             real: Tensor | None = _real_tokens_in_a_trace(mask)
         else:
@@ -75,7 +77,13 @@ def encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask:
                 mask = marks.as_if_padded(mask, inputs_embeds, implementation)
             if may_read and (outputs := _replayed(encoder, watch, inputs_embeds, mask, kwargs)) is not None:
                 return outputs
+            mask = mask.before_a_move() if may_read else mask
     return type(encoder).forward(encoder, inputs_embeds=inputs_embeds, attention_mask=mask, **kwargs)
+
+
+def _is_sdpa_less_work(states: Tensor) -> bool:
+    """On a GPU it takes all the tiles in one call, where to read their mask would wait and to drop keys would copy."""
+    return not states.is_cpu and is_readable(states) and not registry.is_steered() and not registry.has_plugin()
 
 
 def _real_tokens_in_a_trace(mask: Tensor) -> Tensor:
@@ -94,6 +102,10 @@ def _replayed(encoder: Any, watch: Watch, states: Tensor, segments: marks.Segmen
     if graphs is None or states.shape[0] * states.shape[1] > BUCKETS[-1] or is_recording():
         return None
     tensors = {name: x for name, x in segments._replace(mask=None)._asdict().items() if x is not None}
+    keys, tokens = segments.key_offsets, states.shape[1]
+    # Tiles with any padding share a graph, if a kernel can read their lengths on the device.
+    if keys is not None and (found := known(keys)) and found.shortest < tokens and graphs.can_vary_offsets(states):
+        tensors["key_offsets"] = noted(keys.detach(), Bounds(None, min(found.shortest, 1), tokens))
 
     def run(given: Arguments) -> Any:
         mask = marks.Segments(**{name: given[name] for name in tensors})

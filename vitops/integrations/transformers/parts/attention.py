@@ -4,13 +4,14 @@ Where the row says how the module is built, rotary and attention run as one op i
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from vitops.integrations.arguments import Arguments, bind
+from vitops.integrations.attention.choice import has_fused_kernel
 from vitops.integrations.notices import Notices
 from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers import implementations
@@ -59,7 +60,9 @@ class Attention:
             return cause
         mark, offsets = mark_among(arguments.get("max_seqlen")), arguments.get("cu_seqlens")
         tables = {"position_embeddings": arguments.get("position_embeddings")} if self.rotating else {}
-        if not isinstance(mark, Vouched):
+        if isinstance(mark, Vouched):
+            offsets = checked(cast(Tensor, offsets), states.shape[-2], mark)
+        else:
             if states.dim() != 2 and (states.dim() != 3 or states.shape[0] != 1):
                 return "its input is not one sequence of [tokens, channels]"
             if not isinstance(offsets, Tensor) or offsets.dim() != 1 or offsets.is_floating_point():
@@ -94,7 +97,9 @@ def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:
     if cause or arguments is None:
         return type(module).forward(module, *args, **kwargs)
     states, mark = arguments[patched.names[0]], mark_among(arguments.get("max_seqlen"))
-    if attention.rotating and isinstance(mark, Vouched) and mark.is_plain:
+    # Where our op would only call SDPA, the module's own rotary does less work, and a compiler can fuse it.
+    may_fuse = attention.rotating and has_fused_kernel(states, but="sdpa")
+    if may_fuse and isinstance(mark, Vouched) and mark.is_plain:
         for table in arguments["position_embeddings"]:
             guard_scalar(table.shape[1])  # As a symbol, the width would cost a dozen guards in every call.
         return _fused(module, attention, states, arguments)
@@ -102,7 +107,7 @@ def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:
     may_show_weights = attention.returns_weights and (
         implementations.are_weights_wanted(module, name) or (name == "eager" and mark is None)
     )
-    if attention.rotating and not may_show_weights:
+    if may_fuse and not may_show_weights:
         plain = attention.packed_arguments(module, states, arguments)
         if not isinstance(plain, str):
             return _fused(module, attention, states, plain)

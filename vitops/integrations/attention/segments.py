@@ -1,0 +1,74 @@
+"""A patched model's attention within segments: on our op, or on SDPA itself where the op has no better kernel.
+
+There the op would add the work of lse, which on some devices takes stored scores, as their backward pass does.
+"""
+
+from itertools import groupby
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitops.integrations.attention import choice, recomputed
+from vitops.integrations.tracing import is_compiled, is_readable
+from vitops.kernels.blocks import joined
+from vitops.kernels.calls import lengths_of
+from vitops.ops.attention import varlen_attention
+
+# SDPA may store its scores, so segments share a call only up to this many, and long ones take stock's memory.
+_MAX_SCORES = 1 << 24
+_SDPA = F.scaled_dot_product_attention
+
+
+def segment_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor | None, scale: float | None, causal: bool
+) -> Tensor:
+    """It takes and returns what `varlen_attention` does."""
+    # SDPA lines up a causal call's first query and key, where the op lines up the last ones.
+    if not choice.has_fused_kernel(q, but="sdpa") and not (causal and key_offsets is not None):
+        if is_readable(q):
+            return _by_runs(q, k, v, offsets, key_offsets, scale, causal)
+        # The private op's backward pass repeats the forward one, which the kernels that give lse have no need to do.
+        if is_compiled() and not choice.has_fused_kernel(q):
+            q, k, v = (x.to(choice.autocast_dtype(x)) for x in (q, k, v))
+            return _in_graph(q, k, v, offsets, key_offsets, scale, causal)  # type: ignore[no-any-return]
+    return varlen_attention(q, k, v, offsets, key_offsets, scale=scale, causal=causal)
+
+
+def _by_runs(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor | None, scale: float | None, causal: bool
+) -> Tensor:
+    lengths = lengths_of(offsets)
+    key_lengths = lengths if key_offsets is None else lengths_of(key_offsets)
+    batches = []  # Each has a count of segments, and the queries and keys of one.
+    for (queries, keys), run in groupby(zip(lengths, key_lengths, strict=True)):
+        count, most = len(list(run)), max(_MAX_SCORES // max(q.shape[1] * queries * keys, 1), 1)
+        batches += [(min(most, count - first), queries, keys) for first in range(0, count, most)]
+    batches.append((1, len(q) - sum(lengths), 0))
+
+    def split(x: Tensor, side: int) -> list[Tensor]:
+        # One split has one backward pass, where each slice would fill a whole gradient.
+        sizes = [batch[0] * batch[side] for batch in batches]
+        rest = [len(x) - sum(sizes)] if len(x) > sum(sizes) else []
+        pieces = x.split([size for size in sizes if size] + rest) if len(x) and len(x) not in sizes else [x]
+        filled = iter(pieces)
+        shaped = [(next(filled) if size else x[:0], batch) for size, batch in zip(sizes, batches, strict=True)]
+        return [piece.unflatten(0, (batch[0], batch[side])).transpose(1, 2) for piece, batch in shaped]
+
+    options: dict[str, Any] = {"is_causal": causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    outputs = [
+        _SDPA(query, key, value, **options)
+        if key.shape[2]
+        else query.new_zeros(*query.shape[:3], v.shape[2], dtype=choice.autocast_dtype(q))
+        for query, key, value in zip(split(q, 1), split(k, 2), split(v, 2), strict=True)
+        if query.shape[2]
+    ]
+    return joined(outputs) if outputs else q.new_empty(0, q.shape[1], v.shape[2], dtype=choice.autocast_dtype(q))
+
+
+_in_graph = recomputed.define(
+    "segment_attention",
+    "Tensor offsets, Tensor? key_offsets, float? scale, bool causal",
+    _by_runs,
+    lambda q, k, v, *rest: q.new_empty(*q.shape[:2], v.shape[2]),
+)
