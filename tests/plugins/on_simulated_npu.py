@@ -10,9 +10,6 @@ from tests.support.towers import GRIDS, assert_near, gradients, make_inputs, mak
 from vitops.testing import CASES
 from vitops.testing._attention_case import AttentionCase
 
-# Autograd has no worker thread for a device that is written in Python.
-torch.autograd.set_multithreading_enabled(False)
-
 
 def check_the_tower():
     stock = make_tower().cpu()

@@ -1,0 +1,109 @@
+"""`Recorder`, and PyTorch's real `torch.cuda.graph`, on a stand-in for streams, captures and cuBLAS's workspaces."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from vitops.integrations.transformers.recorder import Recorder
+
+
+class Cuda:
+    """It has the faults of the real one: a failed capture is never wound up, and a graph keeps no workspace alive."""
+
+    def __init__(self, monkeypatch):
+        self.callers = self.current = self.new_stream()
+        self.capture = self.allocating_from = None
+        self.is_generator_capturing = False
+        self.workspaces = {}  # For each stream, the pool that its workspace came from; None is the common one.
+        stand_ins = {
+            "Stream": self.new_stream,
+            "Event": lambda: None,
+            "CUDAGraph": self.new_graph,
+            "graph_pool_handle": lambda: (0, 1),
+            "stream": self.stream,
+            "current_stream": lambda: self.current,
+            "current_device": int,
+            "synchronize": int,
+            "empty_cache": int,
+        }
+        for name, value in stand_ins.items():
+            monkeypatch.setattr(torch.cuda, name, value)
+        monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self.workspaces.clear, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", self.stop_allocating, raising=False)
+        monkeypatch.setattr(torch._C, "_host_emptyCache", int, raising=False)
+
+    def new_stream(self, device=None):
+        waited_for = []
+        return SimpleNamespace(waited_for=waited_for, wait_stream=lambda other: waited_for.append(id(other)))
+
+    def stream(self, stream):
+        cuda = self
+
+        class Context:
+            def __enter__(self):
+                self.before, cuda.current = cuda.current, stream
+
+            def __exit__(self, *error):
+                cuda.current = self.before
+
+        return Context()
+
+    def new_graph(self):
+        def capture_begin(pool="its own", **options):
+            assert self.allocating_from is None, "the allocator is still capturing"
+            self.capture, self.allocating_from, self.is_generator_capturing = graph, pool, True
+
+        def capture_end():
+            self.capture = None
+            if graph.is_spoilt:
+                raise RuntimeError("operation failed due to a previous error during capture")
+            self.allocating_from, self.is_generator_capturing = None, False
+
+        graph = SimpleNamespace(is_spoilt=False, workspaces=[], capture_begin=capture_begin, capture_end=capture_end)
+        graph.replay = lambda: graph.workspaces
+        return graph
+
+    def stop_allocating(self, device, pool):
+        if self.allocating_from != pool:
+            raise RuntimeError("not currently recording to that pool")
+        self.allocating_from = None
+
+    def multiply(self):
+        pool = self.workspaces.setdefault(id(self.current), self.allocating_from)
+        if self.capture:
+            self.capture.workspaces.append(pool)
+
+    def wait(self):
+        if self.capture:
+            self.capture.is_spoilt = True
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("`vitops check` records real graphs")
+    return Cuda(monkeypatch)
+
+
+def test_a_graph_owns_its_workspace(cuda):
+    recorder = Recorder(torch.device("cpu"))
+    for _ in range(2):
+        replay, _ = recorder.record(cuda.multiply)
+        assert replay() == [(0, 1)]
+        assert (0, 1) not in cuda.workspaces.values(), "eager code could use the graph's memory"
+
+
+def raise_while_capturing(cuda):
+    if cuda.capture:
+        raise ValueError("bad input")
+
+
+@pytest.mark.parametrize("fault", [Cuda.wait, raise_while_capturing, lambda cuda: 1 / 0])
+def test_a_capture_that_fails_leaves_nothing_behind(cuda, fault):
+    with pytest.raises((RuntimeError, ValueError, ZeroDivisionError)):
+        Recorder(torch.device("cpu")).record(lambda: fault(cuda))
+    assert cuda.current is cuda.callers
+    assert cuda.callers.waited_for
+    assert (cuda.allocating_from, cuda.is_generator_capturing) == (None, False)
