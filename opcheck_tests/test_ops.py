@@ -6,7 +6,11 @@ from vitops.testing import opcheck
 from vitops.testing._samples import op_names, samples
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-OPS_AND_DTYPES = [(name, dtype) for name in op_names() for dtype in DTYPES[: 1 if name.startswith("grid_") else None]]
+OPS_AND_DTYPES = [
+    (name, dtype)
+    for name in op_names()
+    for dtype in DTYPES[: 1 if name.startswith("grid_") and "bias" not in name else None]
+]
 
 
 @pytest.mark.parametrize(("name", "dtype"), OPS_AND_DTYPES, ids=str)

@@ -13,6 +13,8 @@ def test_schemas():
     expecttest.assert_expected_inline(
         schemas,
         """\
+vitops::grid_bias_attention(Tensor q, Tensor k, Tensor v, Tensor row_bias, Tensor column_bias, Tensor cu_seqlens, float? scale=None) -> (Tensor out, Tensor lse)
+vitops::grid_bias_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor row_bias, Tensor column_bias, Tensor cu_seqlens, float? scale=None) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_row_bias, Tensor grad_column_bias)
 vitops::grid_checked(Tensor grid_thw, SymInt num_patches, int merge_size) -> Tensor
 vitops::grid_cu_seqlens(Tensor grid_thw, SymInt num_patches, int merge_size, bool per_frame=True) -> Tensor
 vitops::grid_interpolation(Tensor grid_thw, SymInt num_patches, int merge_size, int table_size, str mode, bool align_corners) -> (Tensor indices, Tensor weights)
@@ -21,11 +23,11 @@ vitops::grid_windows(Tensor grid_thw, SymInt num_patches, int merge_size, int wi
 vitops::int8_linear(Tensor codes, Tensor scales, Tensor zero_points, Tensor weight, Tensor weight_scales, Tensor? bias, ScalarType dtype) -> Tensor
 vitops::int8_round(Tensor x) -> (Tensor codes, Tensor scales, Tensor zero_points)
 vitops::rotary(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> Tensor
-vitops::rotary_attention(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor out, Tensor lse)
-vitops::rotary_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None, bool table_grads=False) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_cos, Tensor grad_sin)
+vitops::rotary_attention(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None, float? softcap=None, Tensor? alibi_slopes=None) -> (Tensor out, Tensor lse)
+vitops::rotary_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor cu_seqlens, bool interleaved=False, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None, bool table_grads=False, float? softcap=None, Tensor? alibi_slopes=None) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_cos, Tensor grad_sin)
 vitops::rotary_backward(Tensor grad, Tensor? x, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor grad_x, Tensor grad_cos, Tensor grad_sin)
 vitops::rotary_qk(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor, Tensor)
 vitops::rotary_qk_backward(Tensor grad_q, Tensor grad_k, Tensor? q, Tensor? k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor grad_q_input, Tensor grad_k_input, Tensor grad_cos, Tensor grad_sin)
-vitops::varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor out, Tensor lse)
-vitops::varlen_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)""",
+vitops::varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None, float? softcap=None, Tensor? alibi_slopes=None) -> (Tensor out, Tensor lse)
+vitops::varlen_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None, float? softcap=None, Tensor? alibi_slopes=None) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)""",
     )

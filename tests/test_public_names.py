@@ -41,17 +41,18 @@ describe(model)
 explain(function, /, *args, **kwargs)
 export(tower)
 export_onnx(tower, path)
+grid_bias_attention(q, k, v, row_bias, column_bias, cu_seqlens, *, scale=None)
 mrope_tables(positions, rotary_size, sections, *, theta=10000.0, interleaved_sections=False)
 patch(model, *, attention_only=False)
 quantize(model, *, samples=None, max_error=None)
 register_attention()
-register_backend(name, *, attention=None, rotary_attention=None, attention_backward=None, rotary=None, unavailable=None, declines=None, priority=100, head_size=None, host_lengths=False, contiguous=False, full_width_tables=False)
+register_backend(name, *, attention=None, rotary_attention=None, attention_backward=None, rotary=None, unavailable=None, declines=None, priority=100, head_size=None, host_lengths=False, contiguous=False, full_width_tables=False, features=())
 rotary(x, cos, sin, *, interleaved=False)
-rotary_attention(q, k, v, cos, sin, cu_seqlens, *, interleaved=False, max_seqlen=None, scale=None, causal=False, window=None, return_lse=False)
+rotary_attention(q, k, v, cos, sin, cu_seqlens, *, interleaved=False, max_seqlen=None, scale=None, causal=False, window=None, return_lse=False, softcap=None, alibi_slopes=None)
 rotary_qk(q, k, cos, sin, *, interleaved=False)
 unpatch(model)
 use_backend(name)
-varlen_attention(q, k, v, cu_seqlens, cu_seqlens_k=None, *, max_seqlen=None, scale=None, causal=False, window=None, return_lse=False)
+varlen_attention(q, k, v, cu_seqlens, cu_seqlens_k=None, *, max_seqlen=None, scale=None, causal=False, window=None, return_lse=False, softcap=None, alibi_slopes=None)
 opcheck(op, args, kwargs=None)
 check(backend, dtype, device='cpu', *, backward=False)""",
     )
@@ -70,9 +71,9 @@ def test_objects_that_users_are_handed():
     expecttest.assert_expected_inline(
         "\n".join(lines),
         """\
-AttentionCall: cu_seqlens cu_seqlens_k device dtype k kernel lengths lengths_k max_seqlen q scale v window
-RotaryAttentionCall: cos cu_seqlens cu_seqlens_k device dtype interleaved k kernel lengths lengths_k max_seqlen q scale sin v window
-AttentionBackwardCall: cu_seqlens cu_seqlens_k device dtype grad_lse grad_out k kernel lengths lengths_k lse max_seqlen out q scale v window
+AttentionCall: alibi_slopes column_bias cu_seqlens cu_seqlens_k device dtype k kernel lengths lengths_k max_seqlen q row_bias scale softcap v window
+RotaryAttentionCall: alibi_slopes column_bias cos cu_seqlens cu_seqlens_k device dtype interleaved k kernel lengths lengths_k max_seqlen q row_bias scale sin softcap v window
+AttentionBackwardCall: alibi_slopes column_bias cu_seqlens cu_seqlens_k device dtype grad_lse grad_out k kernel lengths lengths_k lse max_seqlen out q row_bias scale softcap v window
 RotaryCall: cos device dtype interleaved inverse kernel sin xs
 Explanation: backend reasons""",
     )

@@ -10,6 +10,7 @@ from vitops.kernels.adapt.external import register_backend
 from vitops.kernels.choice.explain import explain
 from vitops.kernels.choice.registry import use_backend
 from vitops.ops.attention import varlen_attention
+from vitops.ops.grid_bias_attention import grid_bias_attention
 from vitops.ops.rotary import rotary, rotary_qk
 from vitops.ops.rotary_attention import rotary_attention
 from vitops.ops.tables import axial_tables, mrope_tables
@@ -24,6 +25,7 @@ __all__ = [
     "explain",
     "export",
     "export_onnx",
+    "grid_bias_attention",
     "mrope_tables",
     "patch",
     "quantize",

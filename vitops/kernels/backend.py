@@ -10,7 +10,7 @@ from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, Rot
 
 AttentionKernel = Callable[[AttentionCall], tuple[Tensor, Tensor]]
 RotaryAttentionKernel = Callable[[RotaryAttentionCall], tuple[Tensor, Tensor]]
-AttentionBackwardKernel = Callable[[AttentionBackwardCall], tuple[Tensor, Tensor, Tensor]]
+AttentionBackwardKernel = Callable[[AttentionBackwardCall], tuple[Tensor, ...]]
 RotaryKernel = Callable[[RotaryCall], tuple[Tensor, ...]]
 
 
@@ -25,6 +25,8 @@ class Backend:
     rotary_attention: RotaryAttentionKernel | None = None
     attention_backward: AttentionBackwardKernel | None = None
     rotary: RotaryKernel | None = None
+    # Those of `calls.FEATURES` that its attention kernels take. Without "grid_bias", that is composed for it.
+    features: tuple[str, ...] = ()
     # Whether `rotary` also takes tensors with no batch dimension. To add one costs as much as a small call.
     takes_unbatched: bool = False
     # Why it cannot run in this process at all. Asked once, at first need: the place for a lazy import.

@@ -41,13 +41,14 @@ class Block:
     queries: Span
     keys: Span
     visible: Tensor | None  # [queries, keys], or None where every query sees every key
+    segments: slice  # These are indices into the offsets.
 
 
 def blocks(call: AttentionCall, unmasked_scores: float | None = None) -> Iterator[Block]:
     """The blocks of `call`. With no mask to store, a kernel may take `unmasked_scores` in one, which may be `inf`."""
     q_offsets, k_offsets = checked_offsets(call)
     scores = unmasked_scores if unmasked_scores and call.window == (-1, -1) else MAX_SCORES
-    q_start = k_start = 0
+    q_start = k_start = segment = 0
     for (q_length, k_length), run in groupby(zip(_lengths(q_offsets), _lengths(k_offsets), strict=True)):
         count = len(list(run))
         if q_length and k_length:
@@ -57,9 +58,11 @@ def blocks(call: AttentionCall, unmasked_scores: float | None = None) -> Iterato
                 size = min(batch, count - first)
                 for query_rows, key_rows, visible in _row_blocks(q_length, k_length, rows, call):
                     queries = Span(q_start + first * q_length, size, q_length, query_rows)
-                    yield Block(queries, Span(k_start + first * k_length, size, k_length, key_rows), visible)
+                    keys = Span(k_start + first * k_length, size, k_length, key_rows)
+                    yield Block(queries, keys, visible, slice(segment + first, segment + first + size))
         q_start += count * q_length
         k_start += count * k_length
+        segment += count
 
 
 def are_tiled(call: AttentionCall) -> bool:

@@ -7,7 +7,7 @@ Plugins get these objects, so each of their attributes is public.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from math import inf
 from typing import Any, ClassVar, TypeVar
 
@@ -17,6 +17,8 @@ from torch import Tensor
 from vitops.kernels import devices
 from vitops.kernels.known_offsets import bounds, known, known_offsets
 from vitops.meta.attention import attention_gradients, attention_outputs, read_offsets
+
+FEATURES = ("softcap", "alibi_slopes", "grid_bias")
 
 
 @dataclass(slots=True)
@@ -35,6 +37,13 @@ class AttentionCall:
     scale: float  # finite; may be zero or negative
     # Query i of Lq sees key j of Lk if -left <= j - (i + Lk - Lq) <= right; -1 is open. Causal is right = 0.
     window: tuple[int, int]
+    # Each of these is None unless the backend has named its feature. They change a scaled score in this order.
+    _: KW_ONLY
+    softcap: float | None = None  # positive
+    alibi_slopes: Tensor | None = None  # [S, H], in lse's dtype
+    # [T, H, R] and [T, H, C], in q's dtype. Such a call has no other change, no mask and no offsets for its keys.
+    row_bias: Tensor | None = None
+    column_bias: Tensor | None = None
 
     @property
     def lengths(self) -> list[int]:
@@ -65,7 +74,7 @@ class RotaryAttentionCall(AttentionCall):
 
 @dataclass(slots=True)
 class AttentionBackwardCall(AttentionCall):
-    """Asks for `(grad_q, grad_k, grad_v)`. Any backend may have made `out` and `lse`."""
+    """Asks for `(grad_q, grad_k, grad_v)`, and those of any bias. Any backend may have made `out` and `lse`."""
 
     kernel: ClassVar[str] = "attention_backward"
 
@@ -100,6 +109,24 @@ Call = AttentionCall | RotaryCall
 AnyAttention = TypeVar("AnyAttention", bound=AttentionCall)
 
 
+def tables_of(call: AttentionCall) -> tuple[Tensor, ...]:
+    """The two tables of a grid's bias, or none."""
+    return () if call.row_bias is None or call.column_bias is None else (call.row_bias, call.column_bias)
+
+
+def features_of(call: Call) -> tuple[str, ...]:
+    """What a backend must have opted in to."""
+    if isinstance(call, RotaryCall) or (call.softcap is None and call.alibi_slopes is None and call.row_bias is None):
+        return ()
+    used = call.softcap, call.alibi_slopes, call.row_bias
+    return tuple(name for name, value in zip(FEATURES, used, strict=True) if value is not None)
+
+
+def empty_gradients(call: AttentionCall) -> tuple[Tensor, ...]:
+    """Uninitialised results of the backward pass."""
+    return attention_gradients(call.q, call.k, call.v, *tables_of(call))
+
+
 def with_one_batch(call: RotaryCall) -> RotaryCall:
     """From the op's own tensors, which may have any number of batch dimensions. A plugin sees no others."""
     batch = call.xs[0].shape[:-3]
@@ -130,6 +157,8 @@ def kind_of(call: Call) -> Hashable:
         more = call.cos.shape, call.cos.dtype, call.interleaved
     elif isinstance(call, AttentionBackwardCall):
         more = call.grad_lse is None, devices.must_be_deterministic()
+    if features := features_of(call):
+        more = more, features, call.softcap, *[table.shape for table in tables_of(call)]
     options = call.max_seqlen, call.scale, call.window, torch.are_deterministic_algorithms_enabled()
     return q.device, q.dtype, q.shape, call.v.shape, offsets.shape, options, more
 
@@ -141,7 +170,7 @@ def widest_head(call: Call) -> int:
 def blank_results(call: AttentionCall) -> Any:
     """What the call gives if no query sees a key."""
     if isinstance(call, AttentionBackwardCall):
-        return tuple(grad.zero_() for grad in attention_gradients(call.q, call.k, call.v))
+        return tuple(grad.zero_() for grad in empty_gradients(call))
     out, lse = attention_outputs(call.q, call.v)
     return out.zero_(), lse.fill_(-inf)
 

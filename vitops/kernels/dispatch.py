@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from vitops.kernels import composed_bias
 from vitops.kernels.backend import AttentionBackwardKernel, AttentionKernel
 from vitops.kernels.calls import (
     AttentionBackwardCall,
@@ -16,7 +17,7 @@ from vitops.kernels.calls import (
     blank_results,
     with_one_batch,
 )
-from vitops.kernels.choice.registry import choose
+from vitops.kernels.choice.registry import choose, must_compose
 from vitops.kernels.known_offsets import bounds
 from vitops.kernels.reference import rotary_table_gradients
 from vitops.meta.rotary import rotary_outputs, table_gradients
@@ -34,15 +35,18 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
         if backend.rotary_attention is not None:
             return backend.rotary_attention(call)
         q, k = rotary((call.q, call.k), call.cos, call.sin, call.interleaved)
-        call = AttentionCall(q, k, call.v, call.cu_seqlens, call.cu_seqlens_k, call.max_seqlen, call.scale, call.window)
-    return cast(AttentionKernel, backend.attention)(call)
+        options = call.cu_seqlens, call.cu_seqlens_k, call.max_seqlen, call.scale, call.window
+        call = AttentionCall(q, k, call.v, *options, softcap=call.softcap, alibi_slopes=call.alibi_slopes)
+    kernel = cast(AttentionKernel, backend.attention)
+    return composed_bias.run(kernel, call) if must_compose(backend, call) else kernel(call)
 
 
-def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
+def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
     backend = choose(call)
     if _is_empty(call):
         return blank_results(call)
-    return cast(AttentionBackwardKernel, backend.attention_backward)(call)
+    kernel = cast(AttentionBackwardKernel, backend.attention_backward)
+    return composed_bias.run(kernel, call) if must_compose(backend, call) else kernel(call)
 
 
 def rotary(

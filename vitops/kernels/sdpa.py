@@ -38,12 +38,12 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     return results
 
 
-def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
+def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
     call, fused = with_known_offsets(call), fused_kernel(call.device, call.dtype)
     has_few_keys = call.q.is_cpu and call.dtype == torch.float32 and max(call.lengths_k) < _FEW_KEYS
     if fused is None or call.grad_lse is not None or has_few_keys:
         return reference.attention_backward(call)
-    grads: tuple[Tensor, Tensor, Tensor] = _adapted(_backward, fused)(call)
+    grads: tuple[Tensor, ...] = _adapted(_backward, fused)(call)
     return grads
 
 

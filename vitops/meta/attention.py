@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from vitops.meta.checks import check_alike, check_device, check_float, check_index, check_shape, compute_dtype
+from vitops.meta.scores import check_slopes, check_softcap
 
 MAX_SCALE = 1e30  # kernels hold it in float32, and multiply it by a little more
 
@@ -19,6 +20,8 @@ def check_attention(
     scale: float | None = None,
     causal: bool = False,
     window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> None:
     """All that can be checked of `varlen_attention`'s arguments without reading a tensor's values."""
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
@@ -46,12 +49,16 @@ def check_attention(
         raise ValueError(f"scale must be finite and at most {MAX_SCALE} in size, got {scale}")
     if window is not None and (len(window) != 2 or window[0] < -1 or window[1] < -1):
         raise ValueError(f"window must be (left, right), each at least 0 or -1 for open, got {tuple(window)}")
+    check_softcap(softcap)
+    check_slopes(q, cu_seqlens, alibi_slopes)
 
 
-def check_scale_is_a_number(scale: object) -> None:
+def check_scale_is_a_number(scale: object, softcap: object = None) -> None:
     """For the wrappers. The dispatcher would turn a tensor into a number, and so drop its gradient."""
     if isinstance(scale, Tensor):
         raise TypeError("scale must be a number, got a tensor: pass float(scale), or multiply q by it and pass 1")
+    if isinstance(softcap, Tensor):
+        raise TypeError("softcap must be a number, got a tensor: pass float(softcap)")
 
 
 def _check_offsets_tensor(name: str, offsets: Tensor, q: Tensor) -> None:
@@ -97,6 +104,6 @@ def attention_outputs(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_empty(tokens, heads, v.shape[2]), q.new_empty(heads, tokens, dtype=compute_dtype(q.dtype))
 
 
-def attention_gradients(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Uninitialised `grad_q`, `grad_k` and `grad_v`."""
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def attention_gradients(*inputs: Tensor) -> tuple[Tensor, ...]:
+    """Uninitialised `grad_q`, `grad_k` and `grad_v`, and then those of any tables of bias."""
+    return tuple([x.new_empty(x.shape) for x in inputs])

@@ -10,6 +10,7 @@ from vitops.kernels import dispatch
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, offsets_within
 from vitops.kernels.known_offsets import bounds, known
 from vitops.meta import attention as meta
+from vitops.meta.checks import compute_dtype
 from vitops.ops.autograd import Derivative
 from vitops.ops.library import define
 
@@ -28,6 +29,8 @@ def varlen_attention(
     scale: float | None = ...,
     causal: bool = ...,
     window: Sequence[int] | None = ...,
+    softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ...,
     return_lse: Literal[False] = ...,
 ) -> Tensor: ...
 @overload
@@ -46,6 +49,8 @@ def varlen_attention(  # type: ignore[misc]
     causal: bool = False,
     window: Sequence[int] | None = None,
     return_lse: bool = False,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention within each segment of a packed sequence.
 
@@ -60,14 +65,16 @@ def varlen_attention(  # type: ignore[misc]
         causal: a query sees no later key. The last query lines up with the last key.
         window: `(left, right)`: how far a query sees, inclusive; -1 is open.
         return_lse: also return each row's log-sum-exp, `[H, T]`.
+        softcap: each scaled score s becomes `softcap * tanh(s / softcap)`. 0 is none.
+        alibi_slopes: `[H]` or `[S, H]`. After the cap, a score loses its slope times the distance from query to key.
 
     Returns:
         `out`, `[T, H, Dv]`, or `(out, lse)`.
     """
-    meta.check_scale_is_a_number(scale)
+    meta.check_scale_is_a_number(scale, softcap)
     hint = None if torch.compiler.is_compiling() else usable_hint(max_seqlen)
     results: tuple[Tensor, Tensor] = torch.ops.vitops.varlen_attention.default(
-        q, k, v, cu_seqlens, cu_seqlens_k, hint, scale, causal, window
+        q, k, v, cu_seqlens, cu_seqlens_k, hint, scale, causal, window, softcap, alibi_slopes
     )
     return results if return_lse else results[0]
 
@@ -91,10 +98,12 @@ def checked_call(
     scale: float | None = None,
     causal: bool = False,
     window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     **own_fields: Any,
 ) -> Call:
     """A call of `kind`, from `varlen_attention`'s real arguments and the fields that only that kind has."""
-    meta.check_attention(q, k, v, cu_seqlens, cu_seqlens_k, max_seqlen, scale, causal, window)
+    meta.check_attention(q, k, v, cu_seqlens, cu_seqlens_k, max_seqlen, scale, causal, window, softcap, alibi_slopes)
     tokens, _, head_size = q.shape
     found = known(cu_seqlens)
     if found or cu_seqlens.is_cpu:
@@ -112,6 +121,10 @@ def checked_call(
         # A side that reaches past every key is open. This also keeps kernels' sums from overflowing.
         left, right = (side if side < max(tokens, k.shape[0]) else -1 for side in window)
     scale = head_size**-0.5 if scale is None else scale
+    if softcap:
+        own_fields["softcap"] = softcap
+    if alibi_slopes is not None:
+        own_fields["alibi_slopes"] = alibi_slopes.to(compute_dtype(q.dtype)).expand(len(cu_seqlens) - 1, -1)
     return kind(q, k, v, cu_seqlens, cu_seqlens_k, max_seqlen, scale, (left, 0 if causal else right), **own_fields)
 
 
@@ -126,7 +139,7 @@ def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor
 
 def _backward(
     grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     call = checked_call(AttentionBackwardCall, q, k, v, *rest, out=out, lse=lse, grad_out=grad_out, grad_lse=grad_lse)
     meta.check_attention_gradients(grad_out, grad_lse, out, lse, q, v)
     return dispatch.attention_backward(call)
@@ -134,7 +147,7 @@ def _backward(
 
 def _fake_backward(
     grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     meta.check_attention(q, k, v, *rest)
     meta.check_attention_gradients(grad_out, grad_lse, out, lse, q, v)
     return meta.attention_gradients(q, k, v)
@@ -144,6 +157,8 @@ def derivative_through(backward_op: Any) -> Derivative:
     """For an attention op whose backward op takes the output gradients, the outputs, then the op's arguments."""
 
     def save(arguments: dict[str, Any], outputs: tuple[Tensor, Tensor], wanted: set[str]) -> dict[str, Any]:
+        if "alibi_slopes" in wanted:
+            raise NotImplementedError("alibi_slopes get no gradient, and these require one: detach them")
         tables = {"table_grads": True} if wanted & {"cos", "sin"} else {}
         return {"out": outputs[0], "lse": outputs[1], **arguments, **tables}
 
@@ -155,7 +170,8 @@ def derivative_through(backward_op: Any) -> Derivative:
 
 BACKWARD_ARGUMENTS = "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse"
 OPTIONS = "SymInt? max_seqlen=None, float? scale=None, bool causal=False, int[2]? window=None"
-_ARGUMENTS = f"Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, {OPTIONS}"
+SCORE_OPTIONS = "float? softcap=None, Tensor? alibi_slopes=None"
+_ARGUMENTS = f"Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, {OPTIONS}, {SCORE_OPTIONS}"
 
 _backward_op = define(
     f"varlen_attention_backward({BACKWARD_ARGUMENTS}, {_ARGUMENTS}) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)",

@@ -15,20 +15,20 @@ from vitops.meta.checks import has_values
 _COUNTER = "torch.utils.flop_counter"
 
 
-def _forward(rotates: bool, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
-    return 2 * _scores(rotates, q, k, rest) * (q.shape[2] + v.shape[2])
+def _forward(has_tables: bool, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
+    return 2 * _scores(has_tables, q, k, rest) * (q.shape[2] + v.shape[2])
 
 
-def _backward(rotates: bool, *arguments: Any, **_: Any) -> int:
+def _backward(has_tables: bool, *arguments: Any, **_: Any) -> int:
     """The scores again, then the gradients of the weights, v, q and k."""
     q, k, v, *rest = arguments[4:]
-    return 2 * _scores(rotates, q, k, rest) * (3 * q.shape[2] + 2 * v.shape[2])
+    return 2 * _scores(has_tables, q, k, rest) * (3 * q.shape[2] + 2 * v.shape[2])
 
 
-def _scores(rotates: bool, q: Tensor, k: Tensor, after_v: Sequence[Any]) -> int:
+def _scores(has_tables: bool, q: Tensor, k: Tensor, after_v: Sequence[Any]) -> int:
     """Over all heads. Offsets with no values count as one segment, which is the most that they could mean."""
-    offsets = after_v[2 if rotates else 0]
-    k_offsets = offsets if rotates or len(after_v) < 2 or after_v[1] is None else after_v[1]
+    offsets = after_v[2 if has_tables else 0]
+    k_offsets = offsets if has_tables or len(after_v) < 2 or after_v[1] is None else after_v[1]
     if not has_values(offsets) or not has_values(k_offsets):
         return q.shape[0] * k.shape[0] * q.shape[1]
     lengths = zip(offsets.diff().tolist(), k_offsets.diff().tolist(), strict=True)
@@ -41,9 +41,9 @@ def _int8_linear(codes: Tensor, scales: Tensor, zero_points: Tensor, weight: Ten
 
 def _register(counter: ModuleType) -> None:
     counter.register_flop_formula(torch.ops.vitops.int8_linear, get_raw=True)(_int8_linear)
-    for name, rotates in (("varlen_attention", False), ("rotary_attention", True)):
+    for name, has_tables in (("varlen_attention", False), ("rotary_attention", True), ("grid_bias_attention", True)):
         for op, formula in ((name, _forward), (f"{name}_backward", _backward)):
-            counter.register_flop_formula(getattr(torch.ops.vitops, op), get_raw=True)(partial(formula, rotates))
+            counter.register_flop_formula(getattr(torch.ops.vitops, op), get_raw=True)(partial(formula, has_tables))
 
 
 class _RegisterOnImport:

@@ -1,4 +1,4 @@
-"""DTensor rules for the attention and rotary ops: heads sharded, offsets and tables replicated.
+"""DTensor rules for the attention and rotary ops: heads sharded, offsets and rotary tables replicated.
 
 Heads are independent, so an op needs no collective. DTensor redistributes any other placement to one of these.
 """
@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-_ROTARY_OPS = ("rotary", "rotary_qk", "rotary_attention")
-_OPS = [name + suffix for name in ("varlen_attention", *_ROTARY_OPS) for suffix in ("", "_backward")]
+_FORWARD_OPS = ("varlen_attention", "grid_bias_attention", "rotary", "rotary_qk", "rotary_attention")
+_OPS = [name + suffix for name in _FORWARD_OPS for suffix in ("", "_backward")]
 _REPLICATED = {"cu_seqlens", "cu_seqlens_k", "cos", "sin"}
 _HEADS_FIRST = {"lse", "grad_lse"}
 
@@ -40,7 +40,7 @@ def _placements(schema: Any, *arguments: Any) -> list[tuple[list[Any], list[Any]
 
     given = zip(schema.arguments, arguments, strict=False)
     tensors = {parameter.name: spec for parameter, spec in given if hasattr(spec, "placements")}
-    by_head = [spec for name, spec in tensors.items() if name not in _REPLICATED | _HEADS_FIRST]
+    by_head = [spec for name, spec in tensors.items() if name not in {*_REPLICATED, *_HEADS_FIRST, "alibi_slopes"}]
     replicated = [Replicate()] * len(schema.returns), [Replicate()] * len(tensors)
     # Even shares of q's heads and of k's keep each group of heads on one rank, whichever mesh dimensions shard.
     if any(spec.shape[-2] % spec.mesh.size() for spec in by_head):
@@ -49,6 +49,8 @@ def _placements(schema: Any, *arguments: Any) -> list[tuple[list[Any], list[Any]
     def sharded(name: str) -> Any:
         if name in ("grad_cos", "grad_sin"):  # each rank sums over its own heads
             return Partial()
+        if name == "alibi_slopes":
+            return Shard(tensors[name].ndim - 1)
         return Replicate() if name in _REPLICATED else Shard(0 if name in _HEADS_FIRST else by_head[0].ndim - 2)
 
     return [replicated, ([sharded(each.name) for each in schema.returns], list(map(sharded, tensors)))]

@@ -38,6 +38,8 @@ class AttentionCase(Case):
     nan_segment: int | None = None  # holds NaN, which must reach no other segment
     nan_only_in: Literal["q", "k"] | None = None  # of that segment's inputs; it must then show in the output
     lse_grad: bool = False
+    softcap: float | None = None
+    slopes: Literal["by head", "by segment"] | None = None
 
     @property
     def op(self) -> str:
@@ -46,6 +48,16 @@ class AttentionCase(Case):
     @property
     def _key_lengths(self) -> tuple[int, ...]:
         return self.lengths if self.k_lengths is None else self.k_lengths
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset(name for name, used in (("softcap", self.softcap), ("alibi_slopes", self.slopes)) if used)
+
+    def _slopes(self, device: Device) -> Tensor | None:
+        if self.slopes is None:
+            return None
+        shape = (self.heads,) if self.slopes == "by head" else (len(self.lengths), self.heads)
+        return (normal(self._generator("slopes"), (*shape, 2)).abs() / 8).to(device, torch.float32)[..., 0]
 
     def _values(self, dtype: torch.dtype, device: Device) -> Tensors:
         generator = self._generator("values")
@@ -72,7 +84,7 @@ class AttentionCase(Case):
     def _arguments(self, inputs: Tensors) -> tuple[Any, ...]:
         device = inputs["q"].device
         k_offsets = None if self.k_lengths is None else self._offsets(self.k_lengths, device)
-        options = self.max_seqlen, self.scale, self.causal, self.window
+        options = self.max_seqlen, self.scale, self.causal, self.window, self.softcap, self._slopes(device)
         after_offsets = k_offsets if self.pairs is None else self.interleaved
         return *inputs.values(), self._offsets(self.lengths, device), after_offsets, *options
 
@@ -83,7 +95,8 @@ class AttentionCase(Case):
         q, k, v, *tables = inputs.values()
         if tables:
             q, k = (oracle.rotary(x, tables[0], tables[1], self.interleaved) for x in (q, k))
-        out, lse = oracle.attention(q, k, v, self.lengths, self._key_lengths, self.scale, self.causal, self.window)
+        options = self.lengths, self._key_lengths, self.scale, self.causal, self.window
+        out, lse = oracle.attention(q, k, v, *options, softcap=self.softcap, slopes=self._slopes(q.device))
         return {"out": out, "lse": lse}
 
     def _upstream(self, values: Tensors) -> Tensors:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vitops._internals import torch as internals
-from vitops.kernels.choice.registry import BackendDeclinedError, forcing
+from vitops.kernels.choice.registry import BackendDeclinedError, find, forcing
 from vitops.testing._accuracy import assert_accurate
 from vitops.testing._layouts import SHARING, Layout, lay_out
 
@@ -43,12 +43,25 @@ class Case(ABC):
     def op(self) -> str:
         """The op's name in `torch.ops.vitops`."""
 
+    @property
+    def features(self) -> frozenset[str]:
+        """What a backend must have opted in to."""
+        return frozenset()
+
+    def lacking_in(self, backend: str) -> frozenset[str]:
+        """Our own backends are held to a grid's bias also where it is composed for them."""
+        found = find(backend)
+        return self.features - {*found.features, *([] if found.is_external else ["grid_bias"])}
+
     def check(self, backend: str | None, dtype: torch.dtype, device: Device = "cpu", *, backward: bool = False) -> None:
         """Raise `AssertionError` unless `backend`, or the default for None, meets the contract on this case.
 
         Without `backward` the outputs are judged; with it, the gradients. If the backend declines, the
-        `RuntimeError` of `use_backend` passes through.
+        `RuntimeError` of `use_backend` passes through. A case of a feature that the backend lacks checks nothing, so
+        that a loop which was written before the feature stays green.
         """
+        if backend is not None and self.lacking_in(backend):
+            return
         values = self._values(dtype, device)
         inputs = self._given(values)
         try:

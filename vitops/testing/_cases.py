@@ -4,6 +4,7 @@ import torch
 
 from vitops.testing._attention_case import AttentionCase as Attention
 from vitops.testing._case import Case
+from vitops.testing._grid_bias_case import GridBiasCase as GridBias
 from vitops.testing._history_cases import ReplayCase as Replay
 from vitops.testing._history_cases import RetentionCase as Retention
 from vitops.testing._rotary_case import RotaryCase as Rotary
@@ -120,4 +121,34 @@ CASES: tuple[Case, ...] = (
     Rotary("q and k, grouped", pairs=5, heads=6, k_heads=2, interleaved=True, layout="odd offset"),
     Rotary("q and k, batched", pairs=8, k_heads=1, batch=(2,), table_batch=(2,), layout="heads first"),
     Rotary("q and k, no tokens", pairs=8, k_heads=1, tokens=0),
+    # A soft cap and ALiBi
+    Attention("soft cap", _RAGGED, softcap=1.5, tail=2),
+    Attention("soft cap, far above the scores", (150, 3), head_size=80, softcap=50.0, layout="packed"),
+    Attention("soft cap, outliers", (130, 64), head_size=80, softcap=30.0, values="outliers", causal=True),
+    Attention("soft cap, negative scale", _QUERIES, _KEYS, softcap=2.0, scale=-0.4, window=(12, 5), lse_grad=True),
+    Attention("soft cap, NaN in k alone", (21, 70), softcap=2.0, nan_segment=1, nan_only_in="k"),
+    Attention("soft cap of 0", (9, 4), softcap=0.0),
+    Attention("ALiBi", (150, 1, 37), slopes="by head", tail=2),
+    Attention("ALiBi, causal", _QUERIES, _KEYS, slopes="by head", causal=True, heads=4, k_heads=2),
+    Attention("ALiBi, by segment", _QUERIES, _KEYS, slopes="by segment", window=(12, 5), offsets="host"),
+    Attention("ALiBi, equal segments", (20, 0, 20, 20), slopes="by segment", scale=0.0, nan_segment=2),
+    Attention("ALiBi, lone queries, grouped", (1, 3, 1), (70, 9, 130), heads=6, k_heads=2, slopes="by segment"),
+    Attention("soft cap and ALiBi", (300, 40), heads=1, head_size=72, softcap=3.0, slopes="by head", scale=0.3),
+    Attention("soft cap and ALiBi, long", (1500, 700), head_size=64, softcap=20.0, slopes="by head", large=True),
+    Attention("fused, soft cap and ALiBi", (64, 16, 90), pairs=8, softcap=2.0, slopes="by segment", layout="packed"),
+    # A grid's bias
+    GridBias("grid bias", _RAGGED, tail=3),
+    GridBias("grid bias, windows", (196, 196), heads=1, head_size=64, grid=(14, 14), layout="packed"),
+    GridBias("grid bias, several blocks", (320, 129), heads=1, head_size=80, grid=(5, 64)),
+    GridBias("grid bias, long", (1600, 1090), heads=1, head_size=64, grid=(40, 40), large=True),
+    GridBias("grid bias, hidden keys", (72, 0, 30, 5, 70), hides=True, tail=1, lse_grad=True),
+    GridBias("grid bias, hidden blocks", (300,), heads=1, grid=(3, 100), hides=True),
+    GridBias("grid bias, one column", (70, 9), grid=(75, 1), scale=-0.4),
+    GridBias("grid bias, one row", (70, 9), grid=(1, 75), scale=0.0, offsets="host"),
+    GridBias("grid bias, grouped heads", (70, 1, 20), heads=4, k_heads=2, head_size=23, v_size=8, offsets="int64"),
+    GridBias("grid bias, strided", (70, 9), layout="every other", grad_layout="odd offset"),
+    GridBias("grid bias, expanded", (70, 9), layout="expanded", grad_layout="channels first"),
+    GridBias("grid bias, NaN in a neighbour", (21, 9, 30), nan_segment=1),
+    GridBias("grid bias, NaN in q alone", (21, 9, 30), nan_segment=1, nan_only_in="q"),
+    GridBias("grid bias, no tokens", ()),
 )

@@ -48,8 +48,15 @@ def attention(
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int, int] | None = None,
+    *,
+    softcap: float | None = None,
+    slopes: Tensor | None = None,
+    tables: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(out, lse)`: by the formula for float64 inputs, and through SDPA for any other dtype."""
+    """`(out, lse)`: by the formula for float64 inputs, and through SDPA for any other dtype.
+
+    SDPA has no soft cap, and trains a bias in float32 alone. There eager attention stands in, with float32 scores.
+    """
     scale = q.shape[2] ** -0.5 if scale is None else scale
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -57,25 +64,41 @@ def attention(
     lse = q.new_full(q.shape[:2], -inf, dtype=wide)
 
     starts_by_shape = defaultdict(list)
-    for q_length, k_length, q_end, k_end in zip(
-        lengths, k_lengths, accumulate(lengths), accumulate(k_lengths), strict=True
-    ):
-        starts_by_shape[q_length, k_length].append((q_end - q_length, k_end - k_length))
+    ends = zip(lengths, k_lengths, accumulate(lengths), accumulate(k_lengths), strict=True)
+    for segment, (q_length, k_length, q_end, k_end) in enumerate(ends):
+        starts_by_shape[q_length, k_length].append((q_end - q_length, k_end - k_length, segment))
     for (q_length, k_length), starts in starts_by_shape.items():
         mask = visible(q_length, k_length, causal, window)
         seeing = mask.any(1).nonzero()[:, 0]
         if len(seeing) == 0:
             continue
         mask = mask[seeing].to(q.device)
-        q_starts, k_starts = torch.tensor(starts).unsqueeze(2).unbind(1)
+        q_starts, k_starts, segments = torch.tensor(starts).unsqueeze(2).unbind(1)
         rows, keys = q_starts + seeing, k_starts + torch.arange(k_length)
         qs, ks, vs = q[rows].transpose(1, 2), k[keys].transpose(1, 2), v[keys].transpose(1, 2)
-        scores = (qs.to(wide) @ ks.to(wide).mT * scale).masked_fill(~mask, -inf)
-        if q.dtype == torch.float64:
-            result = scores.softmax(-1) @ vs
+        scores = qs.to(wide) @ ks.to(wide).mT * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        if slopes is not None:
+            distance = (seeing[:, None] + k_length - q_length - torch.arange(k_length)).abs().to(q.device)
+            scores = (
+                scores - slopes.to(q.device, wide).expand(len(lengths), -1)[segments[:, 0], :, None, None] * distance
+            )
+        if tables is not None:
+            by_row, by_column = (table[rows].transpose(1, 2) for table in tables)
+            bias = (by_row[..., :, None] + by_column[..., None, :]).flatten(-2)[..., :k_length]
+            scores = scores + bias
+        scores = scores.masked_fill(~mask, -inf)
+        sees_none = (scores == -inf).all(-1, keepdim=True)
+        scores = scores.masked_fill(sees_none, 0)
+        if q.dtype == torch.float32 and tables is not None:
+            result = _sdpa(qs, ks, vs, bias.masked_fill(sees_none, 0), scale).masked_fill(sees_none, 0)
+        elif q.dtype == torch.float64 or softcap or slopes is not None or tables is not None:
+            result = scores.softmax(-1).masked_fill(sees_none, 0).to(q.dtype) @ vs
         else:
             result = _sdpa(qs, ks, vs, None if mask.all() else mask, scale)
-        out[rows], lse[rows] = result.transpose(1, 2), scores.logsumexp(-1).transpose(1, 2)
+        totals = scores.logsumexp(-1).masked_fill(sees_none[..., 0], -inf)
+        out[rows], lse[rows] = result.transpose(1, 2), totals.transpose(1, 2)
     return out, lse.T
 
 

@@ -15,8 +15,17 @@ from vitops.testing._cases import CASES
 Sample = tuple[Any, ...]
 
 _CASE_NAMES = {
-    "varlen_attention": ("grouped heads", "no tokens", "gradient of lse", "last stride of 2", "max_seqlen of 0"),
-    "rotary_attention": ("fused, partial", "fused, no tokens", "fused, strided"),
+    "varlen_attention": (
+        "grouped heads",
+        "no tokens",
+        "gradient of lse",
+        "last stride of 2",
+        "max_seqlen of 0",
+        "ALiBi, by segment",
+        "soft cap",
+    ),
+    "grid_bias_attention": ("grid bias, grouped heads", "grid bias, no tokens", "grid bias, strided"),
+    "rotary_attention": ("fused, partial", "fused, no tokens", "fused, strided", "fused, soft cap and ALiBi"),
     "rotary": ("rotary, broadcast tables", "rotary, no tokens", "rotary, channels first"),
     "rotary_qk": ("q and k, grouped", "q and k, no tokens", "q and k, batched"),
 }
@@ -54,8 +63,9 @@ def _attention_backward(op_name: str, dtype: torch.dtype, device: Device) -> Ite
         arguments = case.arguments(dtype, device)
         out, lse = getattr(torch.ops.vitops, op_name)(*arguments)
         grad_lse = torch.ones_like(lse) if index == 2 else None
-        table_grads = (index != 2,) if op_name == "rotary_attention" else ()
-        yield out.cos()[:, :1].expand_as(out), grad_lse, out, lse, *arguments, *table_grads
+        if op_name == "rotary_attention":  # `table_grads` stands before the last two.
+            arguments = *arguments[:-2], index != 2, *arguments[-2:]
+        yield out.cos()[:, :1].expand_as(out), grad_lse, out, lse, *arguments
 
 
 def _rotary_backward(op_name: str, dtype: torch.dtype, device: Device) -> Iterator[Sample]:
@@ -88,6 +98,7 @@ _SAMPLERS: dict[str, Callable[[torch.dtype, Device], Iterator[Sample]]] = {
     **{name: partial(_forward, name) for name in _CASE_NAMES},
     "varlen_attention_backward": partial(_attention_backward, "varlen_attention"),
     "rotary_attention_backward": partial(_attention_backward, "rotary_attention"),
+    "grid_bias_attention_backward": partial(_attention_backward, "grid_bias_attention"),
     "rotary_backward": partial(_rotary_backward, "rotary"),
     "rotary_qk_backward": partial(_rotary_backward, "rotary_qk"),
     "int8_round": _int8_round,

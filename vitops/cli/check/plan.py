@@ -66,6 +66,8 @@ def _check_case(case: Case, name: str, dtype: torch.dtype, device: torch.device,
     # `use_backend` leaves a missing kernel to the default backend, whose pass would say nothing of this one.
     if getattr(backend, kernel) is None and not (backward and kernel == "attention" and backend.attention_backward):
         raise NotApplicableError(f"has no {kernel} kernel")
+    if lacking := case.lacking_in(name):
+        raise NotApplicableError(f"lacks the feature {min(lacking)}")
     if case.large and _is_interpreted(name):
         raise NotApplicableError("too large for Triton's interpreter")
     case.check(name, dtype, device, backward=backward)

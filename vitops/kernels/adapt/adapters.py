@@ -38,7 +38,7 @@ def padded_heads(kernel: Kernel, padded_size: Callable[[int], int]) -> Kernel:
             return kernel(call)
         results = kernel(with_operands(call, lambda x: x if x.shape[2] == size else F.pad(x, (0, size - x.shape[2]))))
         if isinstance(call, AttentionBackwardCall):
-            return tuple(map(_leading_channels, results, (head_size, head_size, v_size)))
+            return *map(_leading_channels, results, (head_size, head_size, v_size)), *results[3:]
         return _leading_channels(results[0], v_size), results[1]
 
     return adapted
@@ -76,10 +76,9 @@ def contiguous_inputs(kernel: Kernel) -> Kernel:
             call = replace(call, cos=_dense(call.cos), sin=_dense(call.sin))
         if isinstance(call, RotaryCall):
             return kernel(replace(call, xs=tuple(map(_dense, call.xs))))
-        if isinstance(call, AttentionBackwardCall):
-            grad_lse = None if call.grad_lse is None else _dense(call.grad_lse)
-            call = replace(call, lse=_dense(call.lse), grad_lse=grad_lse)
-        return kernel(with_operands(call, _dense))
+        others = ("lse", "grad_lse", "alibi_slopes", "row_bias", "column_bias")
+        changes: dict[str, Any] = {name: _dense(x) for name in others if (x := getattr(call, name, None)) is not None}
+        return kernel(with_operands(replace(call, **changes), _dense))
 
     return adapted
 

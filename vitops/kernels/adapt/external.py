@@ -1,6 +1,6 @@
 """Backends from outside the package. Their results are checked, since compiled code trusts the fakes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
 
 import torch
@@ -16,9 +16,18 @@ from vitops.kernels.backend import (
     RotaryAttentionKernel,
     RotaryKernel,
 )
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryCall, widest_head, with_one_batch
+from vitops.kernels.calls import (
+    FEATURES,
+    AttentionBackwardCall,
+    AttentionCall,
+    Call,
+    RotaryCall,
+    empty_gradients,
+    widest_head,
+    with_one_batch,
+)
 from vitops.kernels.choice import registry
-from vitops.meta.attention import attention_gradients, attention_outputs
+from vitops.meta.attention import attention_outputs
 from vitops.meta.checks import check_positive
 from vitops.meta.rotary import rotary_outputs
 
@@ -37,11 +46,15 @@ def register_backend(
     host_lengths: bool = False,
     contiguous: bool = False,
     full_width_tables: bool = False,
+    features: Collection[str] = (),
 ) -> None:
     """Add a backend. Each kernel takes one call object; docs/plugins.md lists their fields.
 
     `unavailable()` and `declines(call)` return a reason, or None. The backend of highest `priority`
     that takes a call gets it. Built-in ones lie between 0 and 99, so a negative one runs only when forced.
+
+    `features` names those of "softcap", "alibi_slopes" and "grid_bias" that its attention kernels take. It never gets a
+    call with either of the first two unless it names them. Without the third, it gets the bias as wider heads.
 
     The other options say what the kernels demand, and vitops adapts each call:
 
@@ -59,6 +72,8 @@ def register_backend(
         raise ValueError(f"backend {name!r} has rotary_attention, so it needs attention too")
     if head_size is not None:
         check_positive("head_size", head_size)
+    if isinstance(features, str) or not set(features) <= set(FEATURES):
+        raise ValueError(f"features must be a collection of names from {FEATURES}, got {features!r}")
 
     def adapted(kernel: Kernel | None, *, attends: bool = True, rotates: bool = False) -> Kernel | None:
         if kernel is None:
@@ -89,6 +104,7 @@ def register_backend(
             rotary_attention=adapted(rotary_attention, rotates=True),
             attention_backward=adapted(attention_backward),
             rotary=adapted(rotary, attends=False, rotates=True),
+            features=tuple(features),
             unavailable=unavailable,
             declines=why_declined,
             is_fused_on=lambda device, dtype: attention is not None,
@@ -128,7 +144,7 @@ def _expected_results(call: Call) -> Sequence[Tensor]:
         case RotaryCall():
             return rotary_outputs(call.xs)
         case AttentionBackwardCall():
-            return attention_gradients(call.q, call.k, call.v)
+            return empty_gradients(call)
         case AttentionCall():
             return attention_outputs(call.q, call.v)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from vitops.kernels.adapt.adapters import Kernel
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, blank_results, checked_offsets
 
-_BY_QUERY = ("q", "out", "grad_out", "cos", "sin")
+_BY_QUERY = ("q", "out", "grad_out", "cos", "sin", "row_bias", "column_bias")
 _BY_KEY = ("k", "v")
 _BY_HEAD_THEN_QUERY = ("lse", "grad_lse")
 
@@ -49,8 +49,9 @@ def _rows(spans: list[tuple[int, int]], x: Tensor, dtype: torch.dtype) -> _Rows:
 def lengths_on_host(kernel: Kernel) -> Kernel:
     def adapted(call: AttentionCall) -> Any:
         q_offsets, k_offsets = checked_offsets(call)
-        spans = zip(pairwise(q_offsets), pairwise(k_offsets), strict=True)
-        live = [(rows, keys) for rows, keys in spans if rows[0] < rows[1] and keys[0] < keys[1]]
+        spans = list(zip(pairwise(q_offsets), pairwise(k_offsets), strict=True))
+        kept = [index for index, (rows, keys) in enumerate(spans) if rows[0] < rows[1] and keys[0] < keys[1]]
+        live = [spans[index] for index in kept]
         if not live:
             return blank_results(call)
 
@@ -61,9 +62,12 @@ def lengths_on_host(kernel: Kernel) -> Kernel:
             if (x := getattr(call, name, None)) is not None:
                 rows = keys if name in _BY_KEY else queries
                 changes[name] = rows.take(x.T).T if name in _BY_HEAD_THEN_QUERY else rows.take(x)
+        if call.alibi_slopes is not None and len(kept) < len(spans):
+            changes["alibi_slopes"] = call.alibi_slopes[kept]
         results = kernel(replace(call, **changes))
         if isinstance(call, AttentionBackwardCall):
-            return queries.put_back(results[0], 0), keys.put_back(results[1], 0), keys.put_back(results[2], 0)
+            sides = queries, keys, keys, queries, queries
+            return tuple(rows.put_back(grad, 0) for rows, grad in zip(sides, results, strict=False))
         return queries.put_back(results[0], 0), queries.put_back(results[1].T, -inf).T.contiguous()
 
     return adapted

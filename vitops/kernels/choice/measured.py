@@ -3,7 +3,7 @@
 import torch
 
 from vitops.kernels import devices
-from vitops.kernels.calls import AttentionCall, Call, RotaryAttentionCall
+from vitops.kernels.calls import AttentionCall, Call, RotaryAttentionCall, features_of
 from vitops.kernels.choice import tuning
 from vitops.kernels.choice.tuning import Shape
 from vitops.kernels.known_offsets import bounds, known
@@ -19,8 +19,8 @@ def shape_of(architecture: str, kernel: str, dtype: str, head_size: int, tokens:
 def ranking(call: Call) -> tuple[str, ...]:
     """The backends that were measured on calls like `call`, fastest first."""
     rankings = tuning.current(call.device).rankings
-    # Only self-attention with no mask is measured.
-    if not rankings or not isinstance(call, AttentionCall) or call.window != (-1, -1):
+    # Only self-attention with no mask and no change to its scores is measured.
+    if not rankings or not isinstance(call, AttentionCall) or call.window != (-1, -1) or features_of(call):
         return ()
     # A ranking depends on the whole pack, so one segment could change the bits of another.
     if call.cu_seqlens_k is not call.cu_seqlens or torch.are_deterministic_algorithms_enabled():

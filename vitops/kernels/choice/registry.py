@@ -7,9 +7,9 @@ from threading import RLock
 
 import torch
 
-from vitops.kernels import devices
+from vitops.kernels import composed_bias, devices
 from vitops.kernels.backend import Backend
-from vitops.kernels.calls import AttentionCall, Call, kind_of
+from vitops.kernels.calls import AttentionCall, Call, features_of, kind_of
 from vitops.kernels.choice import measured, plugins
 from vitops.kernels.known_offsets import bounds
 
@@ -85,7 +85,20 @@ def why_unable(backend: Backend, call: Call) -> str | None:
     """Why `backend` cannot run `call`, even when forced."""
     if getattr(backend, call.kernel) is None:
         return f"has no {call.kernel} kernel"
+    call = _as_given_to(backend, call)
+    if lacking := [name for name in features_of(call) if name not in backend.features]:
+        return f"takes no {' and no '.join(lacking)}"
     return (backend.declines and backend.declines(call)) or why_unavailable(backend)
+
+
+def must_compose(backend: Backend, call: Call) -> bool:
+    return isinstance(call, AttentionCall) and call.row_bias is not None and "grid_bias" not in backend.features
+
+
+def _as_given_to(backend: Backend, call: Call) -> Call:
+    if isinstance(call, AttentionCall) and must_compose(backend, call):
+        return composed_bias.shapes_of(call)
+    return call
 
 
 def why_not_default(backend: Backend, call: Call) -> str | None:
@@ -93,7 +106,12 @@ def why_not_default(backend: Backend, call: Call) -> str | None:
 
 
 def _why_unsuited(backend: Backend, call: Call) -> str | None:
-    return why_unable(backend, call) or (backend.defers and backend.defers(call))
+    reason = why_unable(backend, call) or (backend.defers and backend.defers(_as_given_to(backend, call)))
+    if not reason and must_compose(backend, call):
+        for name, other in _backends.items():
+            if "grid_bias" in other.features and other.priority > 0 and _is_suited(name, call):
+                return f"{name} adds the bias in its kernel, where this would take it as wider heads"
+    return reason
 
 
 def _why_slower(backend: Backend, call: Call) -> str | None:

@@ -40,7 +40,7 @@ def rotary_attention(call: RotaryAttentionCall) -> tuple[Tensor, Tensor]:
     return attention(call, tables)
 
 
-def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
+def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
     loaded, grads = library.load(), attention_gradients(call.q, call.k, call.v)
     fields = structs.BACKWARD.pack(
         *_attention_fields(loaded, call),

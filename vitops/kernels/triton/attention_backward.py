@@ -154,7 +154,7 @@ def grad_kv_kernel(
         row, segment = chunk.segment_end, chunk.segment + 1
 
 
-def run(call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
+def run(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
     tokens, heads, _ = call.q.shape
     grads = attention_gradients(call.q, call.k, call.v)
     sign, scale = sign_and_size(call.scale)
