@@ -55,7 +55,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """`(out, lse)`: by the formula for float64 inputs, and through SDPA for any other dtype.
 
-    SDPA has no soft cap, and trains a bias in float32 alone. There eager attention stands in, with float32 scores.
+    SDPA has no soft cap, and trains a bias in float32 alone. There its formula stands in, with float32 scores.
     """
     scale = q.shape[2] ** -0.5 if scale is None else scale
     wide = torch.promote_types(q.dtype, torch.float32)
@@ -93,13 +93,22 @@ def attention(
         scores = scores.masked_fill(sees_none, 0)
         if q.dtype == torch.float32 and tables is not None:
             result = _sdpa(qs, ks, vs, bias.masked_fill(sees_none, 0), scale).masked_fill(sees_none, 0)
-        elif q.dtype == torch.float64 or softcap or slopes is not None or tables is not None:
-            result = scores.softmax(-1).masked_fill(sees_none, 0).to(q.dtype) @ vs
+        elif q.dtype == torch.float64:
+            result = scores.softmax(-1).masked_fill(sees_none, 0) @ vs
+        elif softcap or slopes is not None or tables is not None:
+            result = _as_sdpa_would(scores, vs).masked_fill(sees_none, 0)
         else:
             result = _sdpa(qs, ks, vs, None if mask.all() else mask, scale)
         totals = scores.logsumexp(-1).masked_fill(sees_none[..., 0], -inf)
         out[rows], lse[rows] = result.transpose(1, 2), totals.transpose(1, 2)
     return out, lse.T
+
+
+def _as_sdpa_would(scores: Tensor, v: Tensor) -> Tensor:
+    """The weights are rounded to v's dtype, and the softmax's derivative is taken from the rounded output."""
+    weights = scores.softmax(-1).detach() * (scores - scores.detach()).nan_to_num(0).exp()
+    out, total = weights.to(v.dtype) @ v, weights.sum(-1, keepdim=True)
+    return out - (out.detach() * (total - total.detach())).to(v.dtype)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:

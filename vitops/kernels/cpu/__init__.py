@@ -1,7 +1,7 @@
 """The `cpu` backend: our C++ kernels, in csrc/, called through ctypes."""
 
 from vitops.kernels.backend import Backend
-from vitops.kernels.calls import Call, widest_head
+from vitops.kernels.calls import FEATURES, AttentionCall, Call, tables_of, widest_head
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import abi, library
 from vitops.kernels.cpu.defers import yields_to_sdpa
@@ -22,6 +22,8 @@ def _declines(call: Call) -> str | None:
         return f"takes float32, bfloat16 or float16, got {call.dtype}"
     if (head_size := widest_head(call)) > abi.LARGEST_HEAD:
         return f"takes head sizes up to {abi.LARGEST_HEAD}, got {head_size}"
+    if isinstance(call, AttentionCall) and any(table.shape[2] > abi.LARGEST_HEAD for table in tables_of(call)):
+        return f"takes grids of up to {abi.LARGEST_HEAD} a side"
     return None
 
 
@@ -39,6 +41,7 @@ registry.add(
         rotary_attention=abi.rotary_attention,
         attention_backward=abi.attention_backward,
         rotary=abi.rotary,
+        features=FEATURES,
         takes_unbatched=True,
         unavailable=_unavailable,
         declines=_declines,

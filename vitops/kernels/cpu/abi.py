@@ -8,10 +8,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, RotaryAttentionCall, RotaryCall
+from vitops.kernels.calls import (
+    AttentionBackwardCall,
+    AttentionCall,
+    RotaryAttentionCall,
+    RotaryCall,
+    empty_gradients,
+    tables_of,
+)
 from vitops.kernels.cpu import library, structs
 from vitops.kernels.cpu.library import DTYPES, Library
-from vitops.meta.attention import attention_gradients, attention_outputs
+from vitops.meta.attention import attention_outputs
 from vitops.meta.int8 import Operands, linear_output, round_outputs
 from vitops.meta.rotary import rotary_outputs
 
@@ -19,6 +26,7 @@ LARGEST_HEAD = 1 << 24
 
 _NO_TABLES = (0,) * len(structs.TABLES)
 _NO_ROW_VALUES = (0,) * len(structs.ROW_VALUES)
+_NO_CHANGES = (0,) * len(structs.CHANGES)
 _ERRORS = {
     1: (MemoryError, "the cpu backend could not allocate its working memory"),
     2: (ValueError, "cu_seqlens and cu_seqlens_k must start at 0, never fall, and end at or before the tokens given"),
@@ -41,14 +49,14 @@ def rotary_attention(call: RotaryAttentionCall) -> tuple[Tensor, Tensor]:
 
 
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
-    loaded, grads = library.load(), attention_gradients(call.q, call.k, call.v)
+    loaded, grads = library.load(), empty_gradients(call)
     fields = structs.BACKWARD.pack(
         *_attention_fields(loaded, call),
         *_strided(call.out),
         *_strided(call.grad_out),
         *_strided(call.lse),
         *(_NO_ROW_VALUES if call.grad_lse is None else _strided(call.grad_lse)),
-        *(grad.data_ptr() for grad in grads),
+        *[*(grad.data_ptr() for grad in grads), 0, 0][:5],
     )
     if status := loaded.backward(fields):
         raise _error(status)
@@ -161,7 +169,15 @@ def _attention_fields(loaded: Library, call: AttentionCall) -> tuple[float, ...]
         q.data_ptr(), *q.stride(), k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride(),
         q_offsets.data_ptr(), *q_offsets.stride(), q_offsets.itemsize,
         k_offsets.data_ptr(), *k_offsets.stride(), k_offsets.itemsize,
+        *(_NO_CHANGES if call.softcap is call.alibi_slopes is call.row_bias is None else _change_fields(call)),
     )  # fmt: skip
+
+
+def _change_fields(call: AttentionCall) -> tuple[float, ...]:
+    slopes = (0, 0, 0) if call.alibi_slopes is None else _strided(call.alibi_slopes)
+    tables = tables_of(call)
+    grid = [table.shape[2] for table in tables] + [field for table in tables for field in _strided(table)]
+    return (call.softcap or 0, *slopes, *grid, *_NO_CHANGES)[: len(_NO_CHANGES)]
 
 
 def _table(table: Tensor) -> tuple[Tensor, tuple[int, ...]]:

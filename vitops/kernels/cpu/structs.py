@@ -19,12 +19,18 @@ _TENSOR = _fields({"data": _POINTER}, _ints("token_stride", "head_stride", "chan
 _OFFSETS = _fields({"data": _POINTER}, _ints("stride", "item_bytes"))
 ROW_VALUES = _fields({"data": _POINTER}, _ints("head_stride", "token_stride"))
 TABLES = _fields({"cos": _POINTER, "sin": _POINTER}, _ints("cos_stride", "sin_stride", "pairs", "interleaved"))
+CHANGES = _fields(
+    {"softcap": _DOUBLE, "slopes": _POINTER},
+    _ints("segment_stride", "head_stride", "rows", "columns"),
+    dict.fromkeys(("row_bias", "column_bias"), _TENSOR),
+)
 _ATTENTION = {
     "launch": _LAUNCH,
     **_ints("tokens", "heads", "head_size", "keys", "key_heads", "value_size", "segments", "left", "right"),
     "scale": _DOUBLE,
     **dict.fromkeys(("q", "k", "v"), _TENSOR),
     **dict.fromkeys(("q_offsets", "k_offsets"), _OFFSETS),
+    "changes": CHANGES,
 }
 
 LAUNCH = Struct(_LAUNCH)
@@ -33,7 +39,7 @@ BACKWARD = Struct(
     _fields(
         _ATTENTION,
         {"out": _TENSOR, "grad_out": _TENSOR, "lse": ROW_VALUES, "grad_lse": ROW_VALUES},
-        dict.fromkeys(("grad_q", "grad_k", "grad_v"), _POINTER),
+        dict.fromkeys(("grad_q", "grad_k", "grad_v", "grad_row_bias", "grad_column_bias"), _POINTER),
     )
 )
 ROTARY = Struct(

@@ -6,7 +6,7 @@
 namespace vitops {
 
 // Raise it here and in library.py whenever this file changes meaning.
-constexpr int64_t kAbiVersion = 5;
+constexpr int64_t kAbiVersion = 6;
 
 enum Isa : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kIsaCount };
 enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kDtypeCount };
@@ -45,12 +45,22 @@ struct Tables {
   int64_t cos_stride, sin_stride, pairs, interleaved;
 };
 
+// What is done to each scaled score. All is zero in a call that does nothing.
+struct Changes {
+  double softcap;
+  const float* slopes;  // [S, H]
+  int64_t segment_stride, head_stride;
+  int64_t rows, columns;  // A call with a grid has no slopes and no window.
+  Tensor row_bias, column_bias;
+};
+
 struct Attention {
   Launch launch;
   int64_t tokens, heads, head_size, keys, key_heads, value_size, segments, left, right;
   double scale;
   Tensor q, k, v;
   Offsets q_offsets, k_offsets;
+  Changes changes;
 };
 
 // Outputs are contiguous, here and below.
@@ -63,7 +73,7 @@ struct Forward : Attention {
 struct Backward : Attention {
   Tensor out, grad_out;
   RowValues lse, grad_lse;  // grad_lse.data may be null
-  void *grad_q, *grad_k, *grad_v;
+  void *grad_q, *grad_k, *grad_v, *grad_row_bias, *grad_column_bias;
 };
 
 // x is [B, T, H, D] and the tables are [B, T, pairs].

@@ -6,8 +6,6 @@
 namespace vitops {
 namespace {
 
-VITOPS_INLINE Vec size_of(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
-
 // x * sigmoid(x * (linear + cubic * x^2)).
 template <int kCount>
 VITOPS_INLINE void gate(Vec (&x)[kCount], float linear, float cubic) {

@@ -1,6 +1,6 @@
 // Attention's backward pass. For each query and key:
 //
-//   weight = exp(scale * q . k - lse)                                  `weigh`
+//   weight = exp(change(scale * q . k) - lse)                          `weigh`
 //   grad   = weight * (grad_out . v - (grad_out . out - grad_lse))
 //
 //   grad_v = the sum over queries of weight * grad_out                 `add_gradients`
@@ -14,6 +14,7 @@
 
 #include "backward_memory.h"
 #include "backward_rows.h"
+#include "changes.h"
 
 namespace vitops {
 namespace {
@@ -41,6 +42,7 @@ class BackwardPass {
         piece_(piece),
         segment_(*piece.segment),
         keys_(call, piece),
+        change_(call.changes, call.scale),
         memory_(call, extent, scratch),
         ahead_(call, memory_.panel_keys) {}
 
@@ -76,9 +78,10 @@ class BackwardPass {
     const Range tiles = widened(seen, kTile, {0, segment_.keys});
     pack_queries(side, head, block, is_refined);
     if (is_refined) weigh_refined(panel, head, block, tiles);
-    float* grad_q = memory_.grad_q_of(piece_, head, block);
+    const QuerySums sums = memory_.sums_of(piece_, head, block);
     if (piece_.wants_queries && keys.begin == seen.begin) {
-      memset(grad_q, 0, round_up(size(block), kTileRows) * memory_.row_words * sizeof(float));
+      memset(sums.q, 0, round_up(size(block), kTileRows) * memory_.row_words * sizeof(float));
+      memset(sums.tables, 0, memory_.grid.words(size(block)) * sizeof(float));
     }
     const Band band = reversed(segment_.band);
     each_part(widened(keys, kTile, panel), kTile, [&](Range lanes) {
@@ -90,27 +93,59 @@ class BackwardPass {
       if (is_refined) {
         scores = memory_.kept_scores(lanes.begin - tiles.begin).from(in_block.begin);
       } else {
-        weigh(scores, in_block, memory_.k_at(in_panel.begin).columns, memory_.v_at(in_panel.begin).columns, size(lanes),
-              Mask(lanes, rows, band), Precision::kMediumRun);
+        weigh(scores, {head, block, rows, lanes}, memory_.k_at(in_panel.begin).columns,
+              memory_.v_at(in_panel.begin).columns, Precision::kMediumRun);
       }
-      add_gradients(scores, in_block, in_panel, grad_q);
+      if (change_.has_grid() && piece_.wants_queries) memory_.grid.gather(sums.tables, scores.grads, size(rows), lanes);
+      for (int64_t lane = 0; lane < size(lanes) && change_.is_any(); lane += kLanes) {
+        undo_change<Format>(scores, size(rows), lane, change_.is_capped());
+      }
+      add_gradients(scores, in_block, in_panel, sums.q);
     });
     if (piece_.wants_queries && keys.end == seen.end) {
-      unpack_rows(side.grad_q, block, grad_q, memory_.row_words, call_.scale);
+      unpack_rows(side.grad_q, block, sums.q, memory_.row_words, call_.scale);
+      if (change_.has_grid()) memory_.grid.unpack(call_, sums.tables, segment_, head, block);
     }
   }
 
-  // Fills `scores` for `rows` of the block and one tile of keys. `run` is that of grad_out . v.
-  void weigh(Scores scores, Range rows, const float* k, const float* v, int64_t keys, const Mask& mask, int64_t run) {
+  // Some `rows` of a block of queries, and one tile of keys. Each counts from the start of the segment.
+  struct Meeting {
+    int64_t head;
+    Range block, rows, keys;
+  };
+
+  // Fills `scores`. `run` is that of grad_out . v.
+  void weigh(Scores scores, const Meeting& meeting, const float* k, const float* v, int64_t run) {
+    const int64_t first = meeting.rows.begin - meeting.block.begin, rows = size(meeting.rows),
+                  keys = size(meeting.keys);
     auto over_channels = [&](float* to, const QueryRows& x, const float* columns, int64_t steps_in_run) {
-      const Shape shape = {size(rows), keys, Pack::words(x.channels)};
-      product<Format>({to, kTile, false}, x.over_channels(rows.begin), {columns, kTile}, shape, steps_in_run, ahead_);
+      const Shape shape = {rows, keys, Pack::words(x.channels)};
+      product<Format>({to, kTile, false}, x.over_channels(first), {columns, kTile}, shape, steps_in_run, ahead_);
     };
     over_channels(scores.weights, memory_.q, k, score_run<Precision>(segment_, Pack::words(call_.head_size)));
+    if (change_.is_any()) change(scores, meeting);
     over_channels(scores.grads, memory_.grad_out, v, run);
-    const auto step = mask.hides() ? differentiate<Format, Precision, true> : differentiate<Format, Precision, false>;
+    const Mask mask(meeting.keys, meeting.rows, reversed(segment_.band));
+    const auto step = change_.is_any() ? step_for<Float32Words>(mask) : step_for<Format>(mask);
     for (int64_t lane = 0; lane < keys; lane += kLanes) {
-      step(scores, size(rows), lane, memory_.terms + rows.begin, call_.scale, mask);
+      step(scores, rows, lane, memory_.terms + first, change_.is_any() ? 1 : call_.scale, mask);
+    }
+  }
+
+  template <class Words>
+  static auto step_for(const Mask& mask) {
+    return mask.hides() ? differentiate<Words, Precision, true> : differentiate<Words, Precision, false>;
+  }
+
+  void change(Scores scores, const Meeting& meeting) const {
+    const int64_t rows = size(meeting.rows), distance = meeting.keys.begin - meeting.rows.begin - shift_of(segment_);
+    if (change_.has_grid()) memory_.grid.spread(memory_.bias, memory_.tables, rows, meeting.keys);
+    for (int64_t lane = 0; lane < size(meeting.keys); lane += kLanes) {
+      auto apply = [&](auto bias) {
+        return change_.apply(scores.weights + lane, scores.derivatives + lane, rows, bias, Vec{});
+      };
+      change_.has_grid() ? apply(StoredBias{memory_.bias + lane})
+                         : change_.with_alibi(segment_, meeting.head, distance + lane, apply);
     }
   }
 
@@ -144,8 +179,7 @@ class BackwardPass {
       }
       const float* k = is_packed ? memory_.k_at(lanes.begin - panel.begin).columns : memory_.spare_k;
       const float* v = is_packed ? memory_.v_at(lanes.begin - panel.begin).columns : memory_.spare_v;
-      weigh(memory_.kept_scores(lanes.begin - keys.begin), {0, size(block)}, k, v, size(lanes),
-            Mask(lanes, block, reversed(segment_.band)), Precision::kShortRun);
+      weigh(memory_.kept_scores(lanes.begin - keys.begin), {head, block, block, lanes}, k, v, Precision::kShortRun);
     });
     for (int64_t i = 0; i < size(block); ++i) {
       const float grad_lse = value_at(call_.grad_lse, head, segment_.first_query + block.begin + i);
@@ -160,13 +194,16 @@ class BackwardPass {
     };
     pack(memory_.q, side.q);
     pack(memory_.grad_out, side.grad_out);
+    if (change_.has_grid()) memory_.grid.pack(memory_.tables, segment_, head, block);
     // grad_out . out is the weighted mean of grad_out . v.
     alignas(Vec) float means[kBlock];
     memory_.pack.dots(means, side.grad_out, side.out, block);
     for (int64_t i = 0; i < size(block); ++i) {
       const int64_t token = segment_.first_query + block.begin + i;
       const float grad_lse = is_refined ? 0 : value_at(call_.grad_lse, head, token);
-      memory_.terms[i] = {value_at(call_.lse, head, token), means[i] - grad_lse};
+      const float lse = value_at(call_.lse, head, token);
+      // Where a bias hides every key, the weights must come out as zero and not as NaN.
+      memory_.terms[i] = {lse == -kInfinity && change_.has_grid() ? kInfinity : lse, means[i] - grad_lse};
     }
     for (int64_t i = size(block); i % kTileRows != 0; ++i) memory_.terms[i] = {};
   }
@@ -201,6 +238,7 @@ class BackwardPass {
   const BackwardPiece& piece_;
   const Segment& segment_;
   const KeySide<T> keys_;
+  const ScoreChange change_;
   Memory memory_;
   BackwardLookahead<T, kBlock> ahead_;
 };

@@ -1,7 +1,7 @@
 // Where the backward pass keeps its operands and sums, in one thread's scratch memory.
 #pragma once
 
-#include "packing.h"
+#include "grid_bias.h"
 #include "weights.h"
 
 namespace vitops {
@@ -21,6 +21,11 @@ struct KeyTile {
   float *columns, *grad;
 };
 
+// The gradients of a block of queries, so far.
+struct QuerySums {
+  float *q, *tables;
+};
+
 template <class T, class Format, class Precision>
 class BackwardMemory {
   using Pack = Packer<T, Format>;
@@ -30,13 +35,15 @@ class BackwardMemory {
   Arena arena_;
   const Backward& call_;
   int64_t k_words_, tile_words_;
-  float *tiles_, *grad_q_;
+  float *tiles_, *grad_q_, *grad_tables_;
 
  public:
   // In float32, a block that sees no more keys than this keeps all its scores, and they are refined.
   static constexpr int64_t kFewKeys = Precision::kIsSingle ? 256 : 0;
 
   Pack pack;
+  GridTables<T> grid;
+  float *tables, *bias;  // These are the block's: packed, and spread over one tile of keys.
   int64_t panel_keys;
   QueryRows q, grad_out;
   QueryTerms* terms;
@@ -48,7 +55,7 @@ class BackwardMemory {
 
   // With no `scratch`, it only counts `bytes`.
   BackwardMemory(const Backward& call, const Extent& extent, char* scratch)
-      : arena_(scratch), call_(call), pack(arena_, most(call.head_size, call.value_size)) {
+      : arena_(scratch), call_(call), pack(arena_, most(call.head_size, call.value_size)), grid(call, arena_) {
     const int64_t block = least(Format::kBlock, round_up(extent.queries, kTileRows));
     q = take_rows(block, call.head_size);
     grad_out = take_rows(block, call.value_size);
@@ -56,6 +63,10 @@ class BackwardMemory {
     take_scores(block, extent);
     take_panel(extent);
     grad_q_ = arena_.take((extent.keys > panel_keys ? extent.query_gradients : block) * row_words);
+    tables = arena_.take(grid.words(block));
+    bias = arena_.take(call.changes.rows ? round_up(block, kLanes) * kTile : 0);
+    const int64_t blocks = extent.keys > panel_keys ? divide_up(extent.query_gradients, Format::kBlock) : 1;
+    grad_tables_ = arena_.take(blocks * grid.words(Format::kBlock));
   }
 
   int64_t bytes() const { return arena_.bytes(); }
@@ -72,11 +83,12 @@ class BackwardMemory {
 
   Scores kept_scores(int64_t first_key) const { return scores.from(first_key / kTile * scores_stride / kTile); }
 
-  // The sums of a block's grad_q. Where they must outlive a panel, each block has its own.
-  float* grad_q_of(const BackwardPiece& piece, int64_t head, Range block) const {
-    if (!piece.wants_queries || piece.segment->keys <= panel_keys) return grad_q_;
+  // Where a block's sums must outlive a panel, it has its own.
+  QuerySums sums_of(const BackwardPiece& piece, int64_t head, Range block) const {
+    if (!piece.wants_queries || piece.segment->keys <= panel_keys) return {grad_q_, grad_tables_};
     const int64_t earlier_heads = (head - piece.heads.begin) * round_up(size(piece.queries), Format::kBlock);
-    return grad_q_ + (earlier_heads + block.begin - piece.queries.begin) * row_words;
+    const int64_t earlier = earlier_heads + block.begin - piece.queries.begin;
+    return {grad_q_ + earlier * row_words, grad_tables_ + earlier / Format::kBlock * grid.words(Format::kBlock)};
   }
 
  private:
@@ -97,6 +109,7 @@ class BackwardMemory {
     scores.weights = arena_.take(tiles * scores_stride);
     scores.grads = arena_.take(tiles * scores_stride);
     scores.grads_along = Format::kPerWord == 1 ? scores.grads : arena_.take(scores_stride);
+    scores.derivatives = call_.changes.softcap > 0 ? arena_.take(tiles * scores_stride) : scores.grads;
   }
 
   void take_panel(const Extent& extent) {

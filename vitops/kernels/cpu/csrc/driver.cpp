@@ -23,9 +23,21 @@ bool is_head_size(int64_t channels) { return channels > 0 && channels <= kLarges
 bool fit(const Tables& tables, int64_t head_size) { return tables.pairs >= 0 && tables.pairs <= head_size / 2; }
 bool is_valid(const Offsets& offsets) { return offsets.item_bytes == 4 || offsets.item_bytes == 8; }
 
+bool has_valid_changes(const Attention& call) {
+  const Changes& changes = call.changes;
+  if (changes.rows == 0 && changes.columns == 0) return true;
+  return is_head_size(changes.rows) && is_head_size(changes.columns) && !changes.slopes && call.left < 0 &&
+         call.right < 0;
+}
+
+Status status_of(const Attention& call, const Segments& segments) {
+  const bool fits = call.changes.rows == 0 || segments.most_keys() <= call.changes.rows * call.changes.columns;
+  return segments.status() == kOk && !fits ? kBadArgument : segments.status();
+}
+
 bool is_valid(const Attention& call) {
-  return is_valid(call.launch) && is_valid(call.q_offsets) && is_valid(call.k_offsets) && call.segments >= 0 &&
-         call.tokens >= 0 && call.keys >= 0 && call.heads > 0 && call.key_heads > 0 &&
+  return has_valid_changes(call) && is_valid(call.launch) && is_valid(call.q_offsets) && is_valid(call.k_offsets) &&
+         call.segments >= 0 && call.tokens >= 0 && call.keys >= 0 && call.heads > 0 && call.key_heads > 0 &&
          call.heads % call.key_heads == 0 && is_head_size(call.head_size) && is_head_size(call.value_size);
 }
 
@@ -103,7 +115,8 @@ Status forward(const Forward& call, Segments& segments) {
       for (int64_t row = rows.begin; row < rows.end; ++row) call.lse[head * call.tokens + row] = -__builtin_inff();
     }
   });
-  segments.fold_lone_queries(call.heads / call.key_heads);
+  // Slopes and tables belong to one head, and a folded segment holds several.
+  if (!call.changes.slopes && call.changes.rows == 0) segments.fold_lone_queries(call.heads / call.key_heads);
   const Kernels& kernels = kernels_of(call.launch);
   const Extent extent = {longest_piece(call, segments, kernels.tile), segments.most_keys(), 0, 0};
   return run_pieces(
@@ -171,8 +184,12 @@ Status backward_pieces(const Backward& call, const Segments& segments, const Ker
 }
 
 Status backward(const Backward& call, const Segments& segments) {
-  segments.each_unused_queries(
-      call.tokens, [&](Range rows) { zero_rows(call.grad_q, rows, call.heads * call.head_size, call.launch); });
+  segments.each_unused_queries(call.tokens, [&](Range rows) {
+    zero_rows(call.grad_q, rows, call.heads * call.head_size, call.launch);
+    if (call.changes.rows == 0) return;
+    zero_rows(call.grad_row_bias, rows, call.heads * call.changes.rows, call.launch);
+    zero_rows(call.grad_column_bias, rows, call.heads * call.changes.columns, call.launch);
+  });
   segments.each_unused_keys(call.keys, [&](Range rows) {
     zero_rows(call.grad_k, rows, call.key_heads * call.head_size, call.launch);
     zero_rows(call.grad_v, rows, call.key_heads * call.value_size, call.launch);
@@ -259,13 +276,15 @@ int64_t vitops_has_vnni(int64_t isa) {
 int64_t vitops_forward(const Forward* call) {
   if (!is_valid(*call) || !fit(call->tables, call->head_size)) return kBadArgument;
   Segments segments(*call);
-  return segments.status() == kOk ? forward(*call, segments) : segments.status();
+  const Status status = status_of(*call, segments);
+  return status == kOk ? forward(*call, segments) : status;
 }
 
 int64_t vitops_backward(const Backward* call) {
   if (!is_valid(*call)) return kBadArgument;
   const Segments segments(*call);
-  return segments.status() == kOk ? backward(*call, segments) : segments.status();
+  const Status status = status_of(*call, segments);
+  return status == kOk ? backward(*call, segments) : status;
 }
 
 int64_t vitops_rotary(const Rotary* call) {

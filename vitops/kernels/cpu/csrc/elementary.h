@@ -1,4 +1,4 @@
-// The exponential and the logarithm.
+// The exponential, the hyperbolic tangent and the logarithm.
 #pragma once
 
 #include "vector.h"
@@ -8,6 +8,8 @@ namespace {
 
 constexpr float kInfinity = __builtin_inff();
 constexpr double kLog2E = 1.4426950408889634;
+
+VITOPS_INLINE Vec size_of(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 
 // How exactly a dtype's results are worked out.
 //
@@ -47,9 +49,31 @@ class Exponential {
   // In place. One exponential is a long chain of dependent steps, so several go in step.
   template <class Precision, int kCount>
   VITOPS_INLINE void apply(Vec (&x)[kCount]) const {
-    constexpr int kTermCount = sizeof Precision::kTerms / sizeof(float);
     Power power[kCount];
     Vec sum[kCount];
+    split<Precision>(x, power, sum);
+    VITOPS_UNROLL for (int i = 0; i < kCount; ++i) x[i] = times_power_of_two(fma(sum[i], x[i], splat(1)), power[i]);
+  }
+
+  // tanh(rate * x / 2) in place, for any x. It comes from e^-|y| - 1, which loses nothing to cancellation near 0.
+  template <int kCount>
+  VITOPS_INLINE void tanh_of_half(Vec (&x)[kCount]) const {
+    constexpr uint32_t kSign = 0x80000000;
+    Power power[kCount];
+    Vec part[kCount], sum[kCount];
+    VITOPS_UNROLL for (int i = 0; i < kCount; ++i) part[i] = (Vec)((Bits)x[i] | kSign);
+    split<SinglePrecision>(part, power, sum);
+    VITOPS_UNROLL for (int i = 0; i < kCount; ++i) {
+      const Vec whole = power[i].as_factor(), less_one = fma(sum[i] * part[i], whole, whole - 1);
+      x[i] = (Vec)(((Bits)(less_one / (less_one + 2)) & ~kSign) | ((Bits)x[i] & kSign));
+    }
+  }
+
+ private:
+  // Afterwards the exponential is (1 + sum * x) * 2^power.
+  template <class Precision, int kCount>
+  VITOPS_INLINE void split(Vec (&x)[kCount], Power (&power)[kCount], Vec (&sum)[kCount]) const {
+    constexpr int kTermCount = sizeof Precision::kTerms / sizeof(float);
     VITOPS_UNROLL for (int i = 0; i < kCount; ++i) {
       x[i] = max(splat(lowest_), x[i]);
       power[i] = {fma(x[i], splat(factor_), splat(Power::kShift))};
@@ -59,10 +83,8 @@ class Exponential {
     VITOPS_UNROLL for (int term = 1; term < kTermCount; ++term) {
       VITOPS_UNROLL for (int i = 0; i < kCount; ++i) sum[i] = fma(sum[i], x[i], splat(Precision::kTerms[term]));
     }
-    VITOPS_UNROLL for (int i = 0; i < kCount; ++i) x[i] = times_power_of_two(fma(sum[i], x[i], splat(1)), power[i]);
   }
 
- private:
   float factor_, lowest_;
 };
 

@@ -8,14 +8,15 @@
 #include <float.h>
 
 #include "band.h"
-#include "packing.h"
+#include "changes.h"
+#include "grid_bias.h"
 
 namespace vitops {
 namespace {
 
 // A tile of queries, and its softmax so far. Each is [...][kTile].
 struct QueryTile {
-  float *queries, *sums, *highest, *total;
+  float *queries, *sums, *highest, *total, *tables;
 };
 
 // A block of packed keys and values.
@@ -112,7 +113,16 @@ class ForwardPass {
   static_assert(!Precision::kIsSingle || kStretch % kBlock == 0);
 
   ForwardPass(const Forward& call, const Extent& extent, char* scratch)
-      : call_(call), arena_(scratch), pack_(arena_, most(call.head_size, call.value_size)) {
+      : call_(call),
+        arena_(scratch),
+        pack_(arena_, most(call.head_size, call.value_size)),
+        grid_(call, arena_),
+        // The highest product is found before scaling, so the scale's sign goes into the queries.
+        sign_(call.scale >= kLeastScale    ? 1
+              : call.scale <= -kLeastScale ? -1
+                                           : 0),
+        scale_(sign_ == 0 ? 1 : sign_ * call.scale),
+        change_(call.changes, sign_ == 0 ? 1 : sign_ * call.scale) {
     key_stride_ = row_stride(Pack::words(call.head_size));
     value_stride_ = row_stride(call.value_size);
     const int64_t block_bytes = (kBlock * key_stride_ + Pack::words(kBlock) * value_stride_) * sizeof(float);
@@ -123,11 +133,9 @@ class ForwardPass {
     scores_ = arena_.take(kBlock * kTile);
     softmax_words_ = sums_words(call.value_size) + 2 * kTile;
     const bool has_stretches = Precision::kIsSingle && extent.keys > kStretch;
-    tile_words_ = Pack::tile_words(call.head_size) + (has_stretches ? 2 : 1) * softmax_words_;
+    tile_words_ = Pack::tile_words(call.head_size) + (has_stretches ? 2 : 1) * softmax_words_ + grid_.words(kTile);
     tiles_ = arena_.take((extent.keys > panel_ ? divide_up(extent.queries, kTile) : 1) * tile_words_);
-    // The highest score is found before scaling, so the scale's sign goes into the queries.
-    sign_ = call.scale >= kLeastScale ? 1 : call.scale <= -kLeastScale ? -1 : 0;
-    scale_ = sign_ == 0 ? 1 : sign_ * call.scale;
+    if (change_.is_any()) scale_ = 1;  // The change scales the scores itself.
     exponential_ = Exponential(scale_);
   }
 
@@ -176,14 +184,19 @@ class ForwardPass {
         if (size(keys) <= 0) return;
         // With one panel, each tile is done before the next starts, and takes its place in the cache.
         const QueryTile tile = tile_at(segment.keys > panel_ ? (lanes.begin - piece.queries.begin) / kTile : 0);
-        if (keys.begin == seen.begin) start(tile, inputs.q, lanes);
-        look_past(inputs, later, panel, lanes, keys.begin == seen.begin);
+        const bool is_new_tile = keys.begin == seen.begin;
+        if (is_new_tile) start(tile, inputs.q, lanes);
+        look_past(inputs, later, panel, lanes, is_new_tile);
+        if (is_new_tile && change_.has_grid()) {
+          grid_.pack(tile.tables, segment, piece.head, lanes);
+          grid_.fetch(ahead_, segment, piece.head, {lanes.end, least(lanes.end + kTile, piece.queries.end)});
+        }
         if (keys.end == seen.end) ahead_.add(out_of(piece), lanes);
         ahead_.pace((size(keys) + divide_up(size(keys), kBlock) * call_.value_size) / kTileRows * 7 / 8);
         each_part(keys, kBlock, [&](Range rows) {
           const KeyBlock block = block_at(rows.begin - panel.begin, size(rows), segment);
           const bool is_first = rows.begin == seen.begin || starts_stretch(rows.begin);
-          meet(tile, size(lanes), block, Mask(lanes, rows, segment.band), is_first);
+          meet(tile, piece, lanes, rows, block, is_first);
           const bool is_last = rows.end == seen.end;
           if (!is_last && !starts_stretch(rows.end)) return;
           if (Precision::kIsSingle && round_down(rows.begin, kStretch) > seen.begin) take_back(tile, size(lanes));
@@ -230,7 +243,7 @@ class ForwardPass {
   QueryTile tile_at(int64_t index) const {
     float* queries = tiles_ + index * tile_words_;
     float* highest = queries + Pack::tile_words(call_.head_size);
-    return {queries, highest + 2 * kTile, highest, highest + kTile};
+    return {queries, highest + 2 * kTile, highest, highest + kTile, queries + tile_words_ - grid_.words(kTile)};
   }
 
   static bool starts_stretch(int64_t key) { return Precision::kIsSingle && key % kStretch == 0; }
@@ -265,8 +278,17 @@ class ForwardPass {
     }
   }
 
-  void meet(QueryTile tile, int64_t queries, const KeyBlock& block, const Mask& mask, bool is_first) {
-    const int64_t width = divide_up(queries, kLanes);
+  // Of the vector that starts `lane` into `lanes`. Returns the highest of `high` and the scores.
+  Vec change(QueryTile tile, const ForwardPiece& piece, Range lanes, Range rows, int64_t lane, Vec high) const {
+    auto apply = [&](auto bias) { return change_.apply(scores_ + lane, nullptr, size(rows), bias, high); };
+    if (change_.has_grid()) return apply(grid_.walk(tile.tables, lane, rows.begin));
+    const Segment& segment = *piece.segment;
+    return change_.with_alibi(segment, piece.head, lanes.begin + lane + shift_of(segment) - rows.begin, apply);
+  }
+
+  void meet(QueryTile tile, const ForwardPiece& piece, Range lanes, Range rows, const KeyBlock& block, bool is_first) {
+    const int64_t queries = size(lanes), width = divide_up(queries, kLanes);
+    const Mask mask(lanes, rows, piece.segment->band);
     alignas(Vec) float highest[kTile], decay[kTile];
     memcpy(highest, tile.highest, sizeof highest);
     const Vectors columns = {tile.queries, kTile};
@@ -280,6 +302,7 @@ class ForwardPass {
     });
     for (int64_t lane = 0; lane < queries; lane += kLanes) {
       const Vec before = load(tile.highest + lane);
+      if (change_.is_any()) store(highest + lane, change(tile, piece, lanes, rows, lane, before));
       const Vec high = mask.hides() ? hide(scores_, block.count, lane, mask, before) : load(highest + lane);
       Vec factor[] = {before - high};
       exponential_.apply<SinglePrecision>(factor);
@@ -297,7 +320,8 @@ class ForwardPass {
     alignas(Vec) float factors[kTile], lse[kTile];
     for (int64_t lane = 0; lane < size(lanes); lane += kLanes) {
       const Vec total = load(tile.total + lane);
-      store(factors + lane, 1 / total);
+      // A bias may hide every key. Without one, only a product of -inf could, and that must show.
+      store(factors + lane, change_.has_grid() ? (total == 0 ? Vec{} : 1 / total) : 1 / total);
       // The product is rounded before the sum, as the backward pass rounds each score.
       store(lse + lane, total == 0 ? splat(-kInfinity) : load(tile.highest + lane) * scale_ + log(total));
     }
@@ -313,11 +337,13 @@ class ForwardPass {
   const Forward& call_;
   Arena arena_;
   Pack pack_;
+  GridTables<T> grid_;
   Lookahead ahead_;
   int64_t key_stride_, value_stride_, panel_, softmax_words_, tile_words_;
   float *keys_, *values_, *scores_, *tiles_;
   int sign_;
   float scale_;
+  ScoreChange change_;
   Exponential exponential_{1};
 };
 

@@ -19,6 +19,7 @@ struct Band {
 
 // A segment less its queries that see no key and its keys that no query sees. Those are never read.
 struct Segment {
+  int64_t index;  // This counts the empty ones too.
   int64_t first_query, queries, first_key, keys;
   Band band;  // from queries to keys
   // It has one query, and the heads that share a key head stand as its `queries`. So its keys are packed once for all.
@@ -93,6 +94,8 @@ constexpr int64_t round_up(int64_t n, int64_t step) { return divide_up(n, step) 
 constexpr int64_t round_down(int64_t n, int64_t step) { return n / step * step; }
 constexpr int64_t size(Range range) { return range.end - range.begin; }
 constexpr Range overlap(Range a, Range b) { return {most(a.begin, b.begin), least(a.end, b.end)}; }
+// Query i lines up with key i + shift.
+constexpr int64_t shift_of(const Segment& segment) { return segment.keys - segment.queries; }
 constexpr Band reversed(Band band) { return {-band.high, -band.low}; }
 
 // Calls `body` with each part of `range` between multiples of `step`.

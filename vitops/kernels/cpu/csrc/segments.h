@@ -28,7 +28,8 @@ class Segments {
     for (int64_t index = 0; index < count_; ++index) {
       Segment& segment = segments_[index];
       if (segment.queries > 1 || group == 1) continue;
-      segment = {segment.first_query, group, segment.first_key, segment.keys, {-group, segment.keys}, true};
+      segment = {segment.index, segment.first_query,    group, segment.first_key,
+                 segment.keys,  {-group, segment.keys}, true};
       most_queries_ = most(most_queries_, group);
     }
   }
@@ -57,12 +58,12 @@ class Segments {
       keys = {keys.end, offset(call.k_offsets, index)};
       if (queries.end < queries.begin || queries.end > call.tokens) return kBadOffsets;
       if (keys.end < keys.begin || keys.end > call.keys) return kBadOffsets;
-      if (size(queries) > 0 && size(keys) > 0) add(queries, keys, call.left, call.right);
+      if (size(queries) > 0 && size(keys) > 0) add(index - 1, queries, keys, call.left, call.right);
     }
     return kOk;
   }
 
-  void add(Range queries, Range keys, int64_t left, int64_t right) {
+  void add(int64_t index, Range queries, Range keys, int64_t left, int64_t right) {
     const int64_t open = size(queries) + size(keys);
     left = left < 0 ? open : least(left, open);
     right = right < 0 ? open : least(right, open);
@@ -70,14 +71,14 @@ class Segments {
     const int64_t query_count = least(size(queries), size(keys) + right);
     const int64_t key_count = least(size(keys), size(queries) + left);
     const int64_t shift = key_count - query_count;
-    segments_[count_++] = {
-        queries.end - query_count, query_count, keys.end - key_count, key_count, {shift - left, shift + right}};
+    segments_[count_++] = {index,     queries.end - query_count,    query_count, keys.end - key_count,
+                           key_count, {shift - left, shift + right}};
     most_queries_ = most(most_queries_, query_count);
     most_keys_ = most(most_keys_, key_count);
   }
 
   template <class Body>
-  void each_gap(int64_t Segment::* first, int64_t Segment::* length, int64_t rows, Body body) const {
+  void each_gap(int64_t Segment::*first, int64_t Segment::*length, int64_t rows, Body body) const {
     int64_t used = 0;
     for (int64_t index = 0; index < count_; ++index) {
       const Segment& segment = segments_[index];

@@ -11,14 +11,30 @@ struct Scores {
   float* weights;      // in: q . k; out: the softmax, in words that run down the queries
   float* grads;        // in: grad_out . v; out: the scores' gradients, in words that run down the queries
   float* grads_along;  // out: those again, in words that run along the keys. `grads` itself for float32 words
+  float* derivatives;  // of each capped score by its scaled product. With no cap, this is `grads`, and is not used.
 
-  Scores from(int64_t row) const { return {weights + row * kTile, grads + row * kTile, grads_along + row * kTile}; }
+  Scores from(int64_t row) const {
+    return {weights + row * kTile, grads + row * kTile, grads_along + row * kTile, derivatives + row * kTile};
+  }
 };
 
 // A weight is exp(score - lse), and its score's gradient is weight * (grad_out . v - mean).
 struct QueryTerms {
   float lse, mean;
 };
+
+// Stores a register tile's weights and gradients in `Format`.
+template <class Format>
+VITOPS_INLINE void store_words(Scores block, int64_t first, int64_t lane, const Vec* weights, const Vec* grads) {
+  VITOPS_UNROLL for (int i = 0; i < kTileRows && Format::kPerWord > 1; ++i) {
+    Format::store_along(block.grads_along + (first + i) * kTile + lane / Format::kPerWord, grads[i]);
+  }
+  VITOPS_UNROLL for (int i = 0; i < kTileRows; i += Format::kPerWord) {
+    const int64_t at = uint64_t(first + i) / Format::kPerWord * kTile + lane;
+    store(block.weights + at, Format::join_down(weights + i));
+    store(block.grads + at, Format::join_down(grads + i));
+  }
+}
 
 // For one vector of lanes.
 template <class Format, class Precision, bool kMasked>
@@ -34,15 +50,23 @@ __attribute__((noinline)) void differentiate(Scores block, int64_t queries, int6
     VITOPS_UNROLL for (int i = 0; i < kTileRows; ++i) {
       grads[i] = weights[i] * (load(block.grads + (first + i) * kTile + lane) - splat(terms[i].mean));
       if (kMasked) grads[i] = mask.apply(grads[i], first + i, lane, 0);
-      if (Format::kPerWord > 1) {
-        Format::store_along(block.grads_along + (first + i) * kTile + lane / Format::kPerWord, grads[i]);
-      }
     }
-    VITOPS_UNROLL for (int i = 0; i < kTileRows; i += Format::kPerWord) {
-      const int64_t at = uint64_t(first + i) / Format::kPerWord * kTile + lane;
-      store(block.weights + at, Format::join_down(weights + i));
-      store(block.grads + at, Format::join_down(grads + i));
+    store_words<Format>(block, first, lane, weights, grads);
+  }
+}
+
+// Changed scores are differentiated in float32. This takes one vector of lanes back through the cap, and to `Format`.
+template <class Format>
+__attribute__((noinline)) void undo_change(Scores block, int64_t queries, int64_t lane, bool is_capped) {
+  for (int64_t first = 0; first < queries && (is_capped || Format::kPerWord > 1); first += kTileRows) {
+    Vec weights[kTileRows], grads[kTileRows];
+    VITOPS_UNROLL for (int i = 0; i < kTileRows; ++i) {
+      const int64_t at = (first + i) * kTile + lane;
+      weights[i] = load(block.weights + at);
+      grads[i] = load(block.grads + at);
+      if (is_capped && first + i < queries) grads[i] *= load(block.derivatives + at);
     }
+    store_words<Format>(block, first, lane, weights, grads);
   }
 }
 
