@@ -28,7 +28,7 @@ def test_inference(name, graphs):
     assert graphs() == 1
 
 
-@pytest.mark.parametrize("name", ["varlen_attention", "rotary_attention", "rotary", "rotary_qk"])
+@pytest.mark.parametrize("name", ["varlen_attention", "rotary_attention", "grid_bias_attention", "rotary", "rotary_qk"])
 def test_training(name):
     def gradients(function):
         outputs = function(*arguments)
@@ -67,6 +67,20 @@ def test_max_seqlen_is_symbolic_in_the_schema(graphs):
     q, k, v, cu_seqlens = pack((5, 9))
     for hint in (9, 10, 100):
         assert_right(compiled(q, k, v, cu_seqlens, hint), q, k, v, (5, 9))
+    assert graphs() == 1
+
+
+def test_one_graph_follows_new_grids_and_slopes(graphs):
+    def attend(q, k, v, rows, columns, cu_seqlens, slopes):
+        capped = vitops.varlen_attention(q, k, v, cu_seqlens, softcap=2.0, alibi_slopes=slopes)
+        return capped + vitops.grid_bias_attention(q, k, v, rows, columns, cu_seqlens)
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for lengths, grid in [((5, 9, 3, 4, 6), (4, 7)), ((40, 2, 7), (5, 9))]:
+        q, k, v, cu_seqlens = pack(lengths)
+        tables = (torch.arange(size, device=DEVICE).cos().repeat(*q.shape[:2], 1) for size in grid)
+        arguments = q, k, v, *tables, cu_seqlens, q[: len(lengths), :, 0].abs()
+        assert torch.equal(compiled(*arguments), attend(*arguments))
     assert graphs() == 1
 
 

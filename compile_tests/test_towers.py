@@ -8,6 +8,7 @@ from tests.support.towers import (
     GRIDS,
     WHOLE_NAMES,
     assert_near,
+    blocks_of,
     every_family,
     gradients,
     make_inputs,
@@ -95,3 +96,14 @@ def test_hidden_states_on_the_first_call():
         outputs = run(compiled, inputs, output_hidden_states=True)
         assert_near(outputs, run(stock, inputs, output_hidden_states=True))
     assert len(outputs.hidden_states) == 3
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3"])
+def test_blocks_that_the_user_compiles_serve_any_count_of_images(name):
+    stock, tower = stock_and_copy(name)
+    for block in blocks_of(vitops.patch(tower)):
+        block.compile(fullgraph=True, dynamic=True, backend="eager")
+    for count in (3, 4, 7):
+        inputs = make_inputs(stock, [(1, 5, 3), *[(1, 2, 2)] * count])
+        with torch.compiler.set_stance("default" if count == 3 else "fail_on_recompile"):
+            assert_near(run(tower, inputs), run(stock, inputs))

@@ -62,6 +62,26 @@ def test_thread_count_where_sums_are_set_aside(window, isa, set_threads):
     assert_same(results(tensors, [0, 2200], window), expected)
 
 
+@pytest.mark.parametrize("change", ["cap and slopes", "grid"])
+def test_changed_scores(change, dtype, set_threads):
+    def changed(tensors, offsets):
+        *inputs, upstream = tensors
+        leaves, offsets = [x.detach().requires_grad_() for x in inputs], torch.tensor(offsets)
+        if change == "grid":
+            out = vitops.grid_bias_attention(*leaves, offsets)
+        else:
+            out = vitops.varlen_attention(*leaves, offsets, softcap=2.0, alibi_slopes=torch.tensor([0.01, 0.3]))
+        return [out, *torch.autograd.grad(out, leaves, upstream)]
+
+    *inputs, upstream = draw(703, dtype)
+    segment = [*inputs, *([upstream[..., :37].cos(), upstream[..., :19].sin()] if change == "grid" else []), upstream]
+    set_threads(1)
+    expected = changed(segment, [0, 703])
+    set_threads(7)
+    packed = [torch.nn.functional.pad(x, (0, 0, 0, 0, 5, 9), value=nan) for x in segment]
+    assert_same([x[5:-9] for x in changed(packed, [0, 5, 708, 715])], expected)
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_fused_rotary_is_rotary_then_attention(interleaved, dtype, set_threads):
     q, k, v, _ = draw(300, dtype, heads=4, key_heads=4)

@@ -9,6 +9,7 @@ import vitops
 from vitops.testing import CASES
 from vitops.testing import _oracle as oracle
 from vitops.testing._attention_case import AttentionCase
+from vitops.testing._grid_bias_case import GridBiasCase
 
 # The cuts that only this backend has. A panel holds about 250 to 500 keys at a head size of 80, and fewer at 300.
 PANELS = (
@@ -18,6 +19,9 @@ PANELS = (
     AttentionCase("keys that no query sees", (9, 40), (300, 90), window=(14, 0), tail=2),
     AttentionCase("few keys over two panels", (90,), (200,), head_size=300, heads=1, lse_grad=True),
     AttentionCase("several pieces", (2300,), (70,), heads=1),
+    AttentionCase("several panels, changed", (200,), (700,), head_size=80, k_heads=1, softcap=4.0, slopes="by head"),
+    GridBiasCase("several panels, grid", (330,), head_size=300, v_size=8, k_heads=1, grid=(19, 18), lse_grad=True),
+    GridBiasCase("few keys over two panels, grid", (200,), head_size=300, heads=1, grid=(17, 12), hides=True),
 )
 
 
@@ -48,6 +52,17 @@ def test_extreme_scales(scale, dtype):
     out = vitops.varlen_attention(q, k, v, torch.tensor([0, 40]), scale=scale, causal=True)
     exact, _ = oracle.attention(q.double(), k.double(), v.double(), (40,), (40,), scale, causal=True)
     torch.testing.assert_close(out, exact.to(dtype), rtol=0, atol=8 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("softcap", [1e-30, 1e-3, 1.0, 1e30])
+@pytest.mark.parametrize("scale", [0.0, 1e-37, -1e-9, 0.3, 1e30])
+def test_extreme_caps(scale, softcap, isa):
+    q, k, v = torch.randn(3, 40, 2, 8, generator=torch.Generator().manual_seed(0))
+    out, lse = vitops.varlen_attention(q, k, v, torch.tensor([0, 40]), scale=scale, softcap=softcap, return_lse=True)
+    exact = oracle.attention(q.double(), k.double(), v.double(), (40,), (40,), scale, softcap=softcap)
+    torch.testing.assert_close(lse.double(), exact[1], rtol=1e-6, atol=1e-6)
+    if min(softcap, scale) < 1e30:  # There float32 cannot tell which score is the highest.
+        torch.testing.assert_close(out.double(), exact[0], rtol=0, atol=2e-6)
 
 
 @pytest.mark.parametrize("bad", [nan, inf])

@@ -50,6 +50,15 @@ def test_sizes_that_do_not_fit():
         abi.rotary(RotaryCall((X[None],), wide_table[None], wide_table[None], False, False))
 
 
+@pytest.mark.parametrize(("side", "window"), [(2, (-1, -1)), (4, (3, -1))])
+def test_a_grid_that_does_not_fit(side, window):
+    tables = {"row_bias": X[..., :side], "column_bias": X[..., :side]}
+    with pytest.raises(ValueError, match="do not fit"):
+        abi.attention(AttentionCall(*fields(window=window), **tables))
+    with pytest.raises(ValueError, match="do not fit"):
+        abi.attention_backward(AttentionBackwardCall(*fields(window=window), X, torch.ones(2, 8), X, None, **tables))
+
+
 def test_an_instruction_set_that_the_processor_lacks(loaded, monkeypatch):
     monkeypatch.setattr(loaded, "isa", loaded.widest_isa + 1)
     with pytest.raises(ValueError, match="do not fit"):

@@ -23,6 +23,13 @@ def test_attention(dtype, shared_oracle):
         case.check("cpu", dtype, backward=True)
 
 
+def test_changed_scores(dtype, shared_oracle):
+    @drawn.for_all(drawn.changed_cases())
+    def _(case):
+        case.check("cpu", dtype)
+        case.check("cpu", dtype, backward=True)
+
+
 def test_rotary(dtype, shared_oracle):
     @drawn.for_all(drawn.rotary_cases())
     def _(case):

@@ -1,18 +1,23 @@
 """`Recorder`, and PyTorch's real `torch.cuda.graph`, on a stand-in for streams, captures and cuBLAS's workspaces."""
 
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from vitops.integrations.transformers import recorder
 from vitops.integrations.transformers.recorder import Recorder
+
+CPU, STREAMS = torch.device("cpu"), 3
 
 
 class Cuda:
     """It has the faults of the real one: a failed capture is never wound up, and a graph keeps no workspace alive."""
 
     def __init__(self, monkeypatch):
-        self.callers = self.current = self.new_stream()
+        self.callers = self.current = SimpleNamespace(cuda_stream="default")
+        self.serials = {0: count(), -1: count(), "pools": count()}
         self.capture = self.allocating_from = None
         self.is_generator_capturing = False
         self.workspaces = {}  # For each stream, the pool that its workspace came from; None is the common one.
@@ -20,7 +25,7 @@ class Cuda:
             "Stream": self.new_stream,
             "Event": lambda: None,
             "CUDAGraph": self.new_graph,
-            "graph_pool_handle": lambda: (0, 1),
+            "graph_pool_handle": lambda: (0, next(self.serials["pools"])),
             "stream": self.stream,
             "current_stream": lambda: self.current,
             "current_device": int,
@@ -33,9 +38,9 @@ class Cuda:
         monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", self.stop_allocating, raising=False)
         monkeypatch.setattr(torch._C, "_host_emptyCache", int, raising=False)
 
-    def new_stream(self, device=None):
-        waited_for = []
-        return SimpleNamespace(waited_for=waited_for, wait_stream=lambda other: waited_for.append(id(other)))
+    def new_stream(self, device=None, priority=0):
+        """There are few of each priority, and they are handed out in turn."""
+        return SimpleNamespace(cuda_stream=(priority, next(self.serials[priority]) % STREAMS))
 
     def stream(self, stream):
         cuda = self
@@ -70,7 +75,7 @@ class Cuda:
         self.allocating_from = None
 
     def multiply(self):
-        pool = self.workspaces.setdefault(id(self.current), self.allocating_from)
+        pool = self.workspaces.setdefault(self.current.cuda_stream, self.allocating_from)
         if self.capture:
             self.capture.workspaces.append(pool)
 
@@ -84,15 +89,20 @@ class Cuda:
 def cuda(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("`vitops check` records real graphs")
+    monkeypatch.setattr(recorder, "_used_streams", set())
     return Cuda(monkeypatch)
 
 
 def test_a_graph_owns_its_workspace(cuda):
-    recorder = Recorder(torch.device("cpu"))
-    for _ in range(2):
-        replay, _ = recorder.record(cuda.multiply)
-        assert replay() == [(0, 1)]
-        assert (0, 1) not in cuda.workspaces.values(), "eager code could use the graph's memory"
+    for _ in range(STREAMS):  # Other code has multiplied on every ordinary stream.
+        with cuda.stream(cuda.new_stream()):
+            cuda.multiply()
+    others = dict(cuda.workspaces)
+    for index in range(2 * STREAMS + 1):
+        each = Recorder(CPU)
+        assert [each.record(cuda.multiply)[0]() for _ in range(2)] == [[(0, index)]] * 2
+        if index < STREAMS:
+            assert others.items() <= cuda.workspaces.items(), "a graph of the user's may point to one of these"
 
 
 def raise_while_capturing(cuda):
@@ -103,7 +113,6 @@ def raise_while_capturing(cuda):
 @pytest.mark.parametrize("fault", [Cuda.wait, raise_while_capturing, lambda cuda: 1 / 0])
 def test_a_capture_that_fails_leaves_nothing_behind(cuda, fault):
     with pytest.raises((RuntimeError, ValueError, ZeroDivisionError)):
-        Recorder(torch.device("cpu")).record(lambda: fault(cuda))
+        Recorder(CPU).record(lambda: fault(cuda))
     assert cuda.current is cuda.callers
-    assert cuda.callers.waited_for
     assert (cuda.allocating_from, cuda.is_generator_capturing) == (None, False)

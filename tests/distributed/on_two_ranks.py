@@ -21,6 +21,7 @@ import vitops
 from tests.support.docs import run_samples
 from tests.support.towers import GRIDS, assert_near, loss_of, make_inputs, make_tower, run
 from vitops.testing._attention_case import AttentionCase
+from vitops.testing._grid_bias_case import GridBiasCase
 from vitops.testing._rotary_case import RotaryCase
 
 STORE, *CHECKS = sys.argv[1:]
@@ -31,13 +32,16 @@ def cases(heads, k_heads):
     return [
         AttentionCase("keys of their own", (5, 7), (4, 8), causal=True, **sizes),
         AttentionCase("fused", (5, 6), tail=1, pairs=6, **sizes),
+        AttentionCase("changed", (5, 6, 2), softcap=2.0, slopes="by segment", **sizes),
+        AttentionCase("fused and changed", (5, 6), pairs=6, slopes="by head", **sizes),
+        GridBiasCase("grid", (5, 7), grid=(3, 3), **sizes),
         RotaryCase("pair", tokens=6, pairs=6, **sizes),
         RotaryCase("batched", tokens=6, pairs=6, batch=(2,), heads=k_heads),
     ]
 
 
 def outputs_and_gradients(case, arguments):
-    leaves = [x.requires_grad_() for x in arguments if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    leaves = [x.requires_grad_() for x in arguments[:5] if isinstance(x, torch.Tensor) and x.is_floating_point()]
     outputs = tree_leaves(getattr(torch.ops.vitops, case.op)(*arguments))
     return outputs, torch.autograd.grad(outputs, leaves, [x.detach().clamp(min=-9).cos() for x in outputs])
 

@@ -157,3 +157,10 @@ def test_a_query_whose_scores_are_all_minus_infinity(each_backend, tokens):
     q[2, 0, 0] = -torch.inf
     _, lse = vitops.varlen_attention(q, k, v, torch.tensor([0, tokens], device=q.device), return_lse=True)
     assert (lse[0] == -torch.inf).nonzero().tolist() == [[2]]
+
+
+def test_an_output_may_be_written_to(each_backend):
+    q = torch.ones(10, 2, 16, dtype=each_backend.dtypes[0], device=each_backend.device, requires_grad=True)
+    for result in vitops.varlen_attention(q, q, q, torch.tensor([0, 10], device=q.device), return_lse=True):
+        before = result.clone()
+        assert torch.equal(result.mul_(2), 2 * before)

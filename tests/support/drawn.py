@@ -1,6 +1,7 @@
 """Conformance cases drawn at random. VITOPS_TEST_EXAMPLES says how many a test gets."""
 
 import os
+from dataclasses import fields, replace
 
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 from vitops.testing._attention_case import AttentionCase
+from vitops.testing._grid_bias_case import GridBiasCase
 from vitops.testing._rotary_case import RotaryCase
 
 EXAMPLES = int(os.environ.get("VITOPS_TEST_EXAMPLES", 30))
@@ -60,6 +62,20 @@ def attention_cases(draw, lse_grad=True, one_at_least=0):
         nan_segment=draw(st.sampled_from([None, *range(place), *range(place + 1, len(queries))])),
         lse_grad=lse_grad and draw(st.booleans()),
     )
+
+
+@st.composite
+def changed_cases(draw):
+    """With a soft cap or slopes, or with a grid's bias."""
+    case = draw(attention_cases())
+    if draw(st.booleans()):
+        softcap = draw(st.sampled_from([None, 0.5, 30.0]))
+        return replace(case, softcap=softcap, slopes=draw(st.sampled_from([None, "by head", "by segment"])))
+    columns = draw(st.sampled_from([14, 16, 64]) | st.integers(1, 70))
+    grid = -(-max(*case.lengths, 1) // columns) + draw(st.integers(0, 2)), columns
+    plain = replace(case, k_lengths=None, pairs=None, causal=False, window=None)
+    given = {each.name: getattr(plain, each.name) for each in fields(plain)}
+    return GridBiasCase(**given, grid=grid, hides=draw(st.booleans()))
 
 
 @st.composite

@@ -80,7 +80,8 @@ def _attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
         outs.append(out)
         lses.append(lse.reshape(count, -1, length).transpose(0, 1).flatten(1))
         start += count * length
-    return joined(outs), (torch.cat(lses, dim=1) if len(lses) > 1 else lses[0]).contiguous()
+    lse = torch.cat(lses, dim=1) if len(lses) > 1 else lses[0].contiguous()
+    return joined(outs).detach(), lse.contiguous().detach()  # Autograd would allow no write to a view.
 
 
 def _unavailable() -> str | None:

@@ -34,8 +34,8 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     # Where an NVIDIA GPU has no fused kernel, SDPA would only do the reference's work a second time.
     if (fused is None and devices.cuda_generation(call.device)) or _would_hide_a_nan(call):
         return reference.attention(call)
-    results: tuple[Tensor, Tensor] = _adapted(_forward, fused)(call)
-    return results
+    out, lse = _adapted(_forward, fused)(call)
+    return out.detach(), lse.detach()  # They may be views of the kernel's, to which autograd allows no write.
 
 
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
@@ -43,8 +43,7 @@ def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
     has_few_keys = call.q.is_cpu and call.dtype == torch.float32 and max(call.lengths_k) < _FEW_KEYS
     if fused is None or call.grad_lse is not None or has_few_keys:
         return reference.attention_backward(call)
-    grads: tuple[Tensor, ...] = _adapted(_backward, fused)(call)
-    return grads
+    return tuple(grad.detach() for grad in _adapted(_backward, fused)(call))
 
 
 def _adapted(run: Any, fused: Fused | None) -> adapters.Kernel:

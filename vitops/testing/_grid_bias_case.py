@@ -44,6 +44,8 @@ class GridBiasCase(AttentionCase):
     def _judge(self, name: str, result: Tensor, exact: Tensor, pytorch: Tensor, dtype: torch.dtype) -> None:
         if self.hides and name in ("out", "grad_row_bias", "grad_column_bias"):
             table = self._values(dtype, "cpu").get(name.removeprefix("grad_"))
-            if result.cpu()[exact == 0 if table is None else table == -inf].any():
+            hidden = exact == 0 if table is None else table == -inf
+            hidden[self._rows(name)[1]] = False  # These rows have been given NaN.
+            if result.cpu()[hidden].any():
                 raise AssertionError(f"{name} is not 0 where -inf hides the keys")
         super()._judge(name, result, exact, pytorch, dtype)

@@ -54,7 +54,7 @@ class Segments(NamedTuple):
         return self._replace(known=(known(self.offsets), None if self.key_offsets is None else known(self.key_offsets)))
 
     def after_a_move(self) -> "Segments":
-        if self.known is None:
+        if torch.compiler.is_dynamo_compiling() or self.known is None:
             return self
         for offsets, found in zip((self.offsets, self.key_offsets), self.known, strict=True):
             _restore(offsets, found)
@@ -62,6 +62,8 @@ class Segments(NamedTuple):
 
 
 def _restore(offsets: Tensor | None, found: Known | None) -> None:
+    if torch.compiler.is_dynamo_compiling():  # To look would tie the graph to one count of segments.
+        return
     # A tower may pass its frames' mark with its windows' offsets. Those are the same offsets if they are as many.
     if found is not None and offsets is not None and len(offsets) == len(found.values):
         noted(offsets, found)

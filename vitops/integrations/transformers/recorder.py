@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from vitops._internals import torch as internals
+
+# A stream and device stand for one cuBLAS workspace. These have had theirs from the pool of some graph of ours.
+_used_streams: set[tuple[torch.device, int]] = set()
 
 
 class Recorder:
@@ -15,8 +19,7 @@ class Recorder:
     device_type = "cuda"
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
-        self._stream, self._last_use = torch.cuda.Stream(device), torch.cuda.Event()
+        self._device, self._pool, self._last_use = device, torch.cuda.graph_pool_handle(), torch.cuda.Event()
 
     @contextmanager
     def in_turn(self) -> Iterator[None]:
@@ -30,26 +33,30 @@ class Recorder:
 
     def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Return a callable that replays `function`, and the outputs that a replay fills."""
-        with self._on_the_side():
-            function()  # This compiles, checks and loads its kernels, which a capture may not do.
-            graph = torch.cuda.CUDAGraph()
-            with _own_cublas_workspace(), self._recovering(), self._capturing(graph, self._pool):
-                outputs = function()
+        function()  # This compiles, checks and loads its kernels, which a capture may not do.
+        graph = torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` leaves its stream current if the capture fails, and the outer block puts the caller's back.
+        with torch.cuda.stream(self._stream), self._recovering(), self._capturing(graph, self._pool):
+            outputs = function()
         return graph.replay, outputs
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """A stream on which cuBLAS has no workspace yet, so that it takes one from our pool during a capture.
+
+        Any other is freed under the graph when Inductor records, or another graph dies (pytorch#193402). PyTorch hands
+        its streams out in turn, and seldom multiplies on those of high priority.
+        """
+        stream = torch.cuda.Stream(self._device, priority=-1)
+        if (self._device, stream.cuda_stream) in _used_streams:
+            # This is the last resort, since it also frees the workspaces that other people's graphs may point to.
+            internals.clear_cublas_workspaces()
+            _used_streams.clear()
+        _used_streams.add((self._device, stream.cuda_stream))
+        return stream
 
     def _capturing(self, graph: torch.cuda.CUDAGraph, pool: Any) -> Any:
         return torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
-
-    @contextmanager
-    def _on_the_side(self) -> Iterator[None]:
-        """`torch.cuda.graph` leaves its stream current if the capture fails, and this puts the caller's back."""
-        callers = torch.cuda.current_stream()
-        self._stream.wait_stream(callers)
-        try:
-            with torch.cuda.stream(self._stream):
-                yield
-        finally:
-            callers.wait_stream(self._stream)
 
     @contextmanager
     def _recovering(self) -> Iterator[None]:
@@ -65,17 +72,3 @@ class Recorder:
             with suppress(RuntimeError), self._capturing(torch.cuda.CUDAGraph(), None):
                 torch.zeros(1, device=self._device)
             raise
-
-
-@contextmanager
-def _own_cublas_workspace() -> Iterator[None]:
-    """Have cuBLAS take a new workspace from the graph's pool, which lives as long as the graph, and then forget it.
-
-    The one that it has for the stream is freed whenever Inductor records or any graph of that stream dies
-    (pytorch#193402).
-    """
-    internals.clear_cublas_workspaces()
-    try:
-        yield
-    finally:
-        internals.clear_cublas_workspaces()

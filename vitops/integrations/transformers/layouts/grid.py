@@ -231,8 +231,8 @@ def _in_a_bucket(offsets: Tensor, patches: int) -> Tensor:
     if longest <= WINDOW:
         return noted(offsets, Bounds(patches, 0, WINDOW))
     # A flash kernel launches blocks for the longest segment in each one, so both counts stay near the true ones.
-    count = max(_BUCKET_IMAGES, 1 << (count - 1).bit_length())
-    longest = patches if count <= 2 * _BUCKET_IMAGES else 1 << (longest - 1).bit_length()
+    count = max(2 * _BUCKET_IMAGES, 1 << (count - 1).bit_length())
+    longest = patches if count == 2 * _BUCKET_IMAGES else 1 << (longest - 1).bit_length()
     return noted(offsets[: count + 1], Bounds(patches, 0, longest))
 
 
