@@ -79,16 +79,20 @@ def interpolation(
 ) -> tuple[Tensor, Tensor]:
     """Rows of a square position table, and their weights, that resample it to each image."""
     image, _, row, column = _coordinates(grid, num_patches, merge_size)
-    place, size = torch.stack([row, column]).float(), grid[image, 1:].T
+    place, size = torch.stack([row, column]), grid[image, 1:].T
+    # A patch's place in the table is a ratio of integers. Only what is left over from it becomes a float, so
+    # the rows that are read do not depend on how a runtime rounds.
     if align_corners:
-        source = place * (table_size - 1) / (size - 1).clamp(min=1)
+        numerator, denominator = place * (table_size - 1), (size - 1).clamp(min=1)
     else:
-        source = (place + 0.5) * table_size / size - 0.5
+        numerator, denominator = (2 * place + 1) * table_size - size, 2 * size
+    whole = (numerator + denominator) // denominator - 1  # Runtimes disagree on how a negative quotient rounds.
+    rest = (numerator - whole * denominator).float() / denominator
     count = TAPS_PER_AXIS[mode]
-    taps = source.floor().unsqueeze(2) + torch.arange(1 - count // 2, 1 + count // 2, device=grid.device)
-    distance = (source.unsqueeze(2) - taps).abs()
+    steps = torch.arange(1 - count // 2, 1 + count // 2, device=grid.device)
+    taps, distance = whole.unsqueeze(2) + steps, (rest.unsqueeze(2) - steps).abs()
     row_weights, column_weights = 1 - distance if mode == "bilinear" else _cubic(distance)
-    row_taps, column_taps = taps.long().clamp(0, table_size - 1)
+    row_taps, column_taps = taps.clamp(0, table_size - 1)
     indices = row_taps.unsqueeze(2) * table_size + column_taps.unsqueeze(1)
     weights = row_weights.unsqueeze(2) * column_weights.unsqueeze(1)
     return indices.flatten(1).contiguous(), weights.flatten(1).contiguous()
