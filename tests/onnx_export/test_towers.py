@@ -1,50 +1,25 @@
-import functools
-
 import pytest
 import torch
 
 import vitops
 from tests.support.docs import ROOT
-from tests.support.runtimes import RUNTIMES, onnx_runtime
+from tests.support.runtimes import RUNTIMES, onnx_runtime, stock_outputs
 from tests.support.towers import (
     GRIDS,
     WHOLE_NAMES,
     assert_near,
     every_family,
-    layout_of,
     make_inputs,
     make_tower,
     stock_and_copy,
 )
 
 
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    @functools.cache
-    def export(name, dtype=torch.float32):
-        path = tmp_path_factory.mktemp(name) / "tower.onnx"
-        tower = make_tower(name).to(dtype).train()
-        vitops.export_onnx(tower, path)
-        assert all(each.training for each in tower.modules())
-        return path
-
-    return export
-
-
-@torch.no_grad()
-def stock_outputs(stock, inputs):
-    pixels, *others = inputs
-    outputs = dict(stock(pixels, **dict(zip(layout_of(stock).names, others, strict=True))))
-    lists = {name: outputs.pop(name) for name in list(outputs) if isinstance(outputs[name], list)}
-    outputs |= {f"{name}.{index}": x for name, each in lists.items() for index, x in enumerate(each)}
-    return {name: x.cpu() for name, x in outputs.items()}
-
-
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl", "idefics3"]))
 def test_one_file_takes_any_size(name, runtime, exported):
     stock, model = make_tower(name), runtime(exported(name))
-    for grid in [*GRIDS, [(1, 13, 12), (2, 1, 2)]]:
+    for grid in [*GRIDS, [(1, 13, 12), (2, 1, 2)], [(1, 6, 6), *[(1, 5, 2)] * 16]]:
         inputs = make_inputs(stock, grid)
         assert_near(model(*inputs), stock_outputs(stock, inputs), 1e-4)
 

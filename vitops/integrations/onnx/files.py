@@ -33,8 +33,17 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def save(model: Any, path: Path) -> None:
-    for node in model.graph.all_nodes():  # the exporter's stack traces, with the paths of this computer
-        node.metadata_props.clear()
+    names = set()
+    for index, node in enumerate(model.graph.all_nodes()):
+        node.metadata_props.clear()  # These are the exporter's stack traces, with the paths of this computer.
+        if node.name in names:  # A check is named by its message, and ONNX Runtime takes no name twice.
+            node.name = f"{node.name} ({index})"
+        names.add(node.name)
+    # ONNX Runtime 1.22's `quantize_dynamic` transposes a weight, and then trips over a note of its old shape.
+    for weight in model.graph.initializers.values():
+        if not weight.is_graph_output():
+            weight.shape = weight.type = None
+            weight.metadata_props.clear()
     is_large = sum(each.const_value.nbytes for each in model.graph.initializers.values()) > _MAX_INNER_BYTES
     weights = f"{path.name}.{uuid.uuid4().hex[:_TAG_LENGTH]}.data" if is_large else None
     ir.save(model, path, format="protobuf", external_data=weights)

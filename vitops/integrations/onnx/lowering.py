@@ -1,6 +1,8 @@
 """Rewrite a program's ops in plain PyTorch, but for attention's loop and the checks, which `translations` has."""
 
+import operator
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from vitops._internals import torch as internals
+from vitops.integrations.onnx import buckets
+from vitops.integrations.onnx.programs import detached
 from vitops.kernels import grid as grids
 from vitops.meta.attention import attention_outputs
 from vitops.meta.grid import checked_output
@@ -19,7 +23,11 @@ _library.define(
     "attend(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor key_offsets, int left, int right) -> (Tensor, Tensor)"
 )
 _library.define("constant(float[] values) -> Tensor")
-torch.library.register_fake("_vitops::constant", lambda values: torch.empty(len(values)), lib=_library)
+_library.define("as_long_as(Tensor x, Tensor places) -> Tensor")
+_library.define("buckets(Tensor index, Tensor size, Tensor starts) -> Tensor")
+torch.library.register_fake("_vitops::as_long_as", lambda x, places: x.new_empty(places.shape), lib=_library)
+torch.library.register_fake("_vitops::buckets", lambda index, size, _: index + size, lib=_library)
+torch.library.register_fake("_vitops::constant", lambda values: torch.empty(len(values), device="cpu"), lib=_library)
 torch.library.register_fake("_vitops::require", lambda x, *_: torch.empty_like(x), lib=_library)
 torch.library.register_fake("_vitops::attend", lambda q, k, v, *_: attention_outputs(q, v), lib=_library)
 
@@ -27,22 +35,37 @@ _ops, _private = torch.ops.vitops, torch.ops._vitops
 
 
 def lowered(program: ExportedProgram) -> ExportedProgram:
-    """A new program. The one that is given stays as it is."""
-    program = program.run_decompositions(_DECOMPOSITIONS)
+    """A new program. The one that is given is on the CPU, and stays as it is."""
+    program = detached(program.run_decompositions(_DECOMPOSITIONS))
     for node in program.graph.nodes:
         if getattr(node.target, "namespace", None) == "vitops":
             raise ValueError(f"only forward ops have a form in ONNX, and the program calls {node.target}")
+    buckets.tabulate(program)
     _freeze_ranges(program)
+    _restate_lengths(program)
     _tie_checks_to_outputs(program)
     return program
 
 
 def _freeze_ranges(program: ExportedProgram) -> None:
-    """ONNX rounds a range of floats differently, which moves a patch that lies on a boundary of the position table."""
+    """ONNX rounds a range of floats differently, which moves a value that lies on one of its steps."""
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.arange.start_step):
         if node.meta["val"].dtype == torch.float32 and not node.all_input_nodes:
-            values = torch.arange(*node.args, dtype=torch.float32).tolist()
+            values = torch.arange(*node.args, dtype=torch.float32, device="cpu").tolist()
             node.target, node.args, node.kwargs = _private.constant.default, (values,), {}
+
+
+def _restate_lengths(program: ExportedProgram) -> None:
+    """The trace has learnt that a `repeat_interleave` is as long as a range. Shape inference must be shown that."""
+    graph, ranges = program.graph, {}
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten.arange.default and node.meta["val"].dtype == torch.int64:
+            ranges[str(node.meta["val"].shape)] = node
+        elif node.target is torch.ops.aten.repeat_interleave.self_Tensor and str(node.meta["val"].shape) in ranges:
+            with graph.inserting_after(node):
+                restated = graph.call_function(_private.as_long_as.default, (node, ranges[str(node.meta["val"].shape)]))
+            restated.meta["val"] = node.meta["val"]
+            node.replace_all_uses_with(restated, partial(operator.is_not, restated))
 
 
 def _tie_checks_to_outputs(program: ExportedProgram) -> None:
@@ -145,7 +168,18 @@ def _embedding_bag(
     return sums.to(table.dtype), starts, starts, starts
 
 
+def _product(x: Tensor, dim: int, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    """A product along a row of a grid. ONNX Runtime 1.32's `quant_pre_process` loses the rank of a `ReduceProd`."""
+    if x.dtype != torch.int64 or dtype is not None or not x.dim():
+        return NotImplemented
+    if not isinstance(count := x.shape[dim], int) or not 2 <= count <= 3:
+        return NotImplemented
+    product = reduce(torch.mul, x.unbind(dim))
+    return product.unsqueeze(dim) if keepdim else product
+
+
 _DECOMPOSITIONS: Any = {
+    torch.ops.aten.prod.dim_int: _product,
     torch.ops.aten.embedding_bag.padding_idx: _embedding_bag,
     _ops.rotary.default: _rotary,
     _ops.rotary_qk.default: _rotary_qk,

@@ -1,12 +1,15 @@
-"""What plain PyTorch cannot say to the exporter: a check that fails, exact constants, and attention's loop.
+"""What plain PyTorch cannot say to the exporter: a check that fails, exact constants, buckets, and attention's loop.
 
 Each segment is cut into chunks of queries, all padded to one length, and a step of the loop takes as many chunks as
 fit a budget of scores. So short windows go as a batch, a long segment goes a piece at a time, and memory is linear.
 The steps' results are the loop's scan outputs. A sequence of them crashes OpenVINO, and to join them one by one is
 quadratic.
+
+ONNX Runtime's `quant_pre_process` gives up where two sizes that broadcast have different names. So each size that
+comes from a value is that of one `Range`, and no `Expand` or `Reshape` takes such a size. It also loses
+the rank of a `ReduceMax` along an axis.
 """
 
-from itertools import count
 from typing import Any, TypeVar, Union
 
 import torch
@@ -18,12 +21,11 @@ from vitops.integrations.onnx import lowering  # noqa: F401 (it defines the ops)
 
 _Real = TypeVar("_Real", bound=Union[FLOAT, DOUBLE])  # noqa: UP007 (onnxscript takes no `|`)
 
-_serial = count()
-
 OPSET = 18
 _MAX_CHUNK = 512
 _SCORES_A_STEP = 1 << 16  # for each head
 _FAR = 1 << 29  # an open side of a window; sums of it fit 32 bits
+_END = 2**31 - 1  # Shape inference takes a slice that stops here to reach the end.
 
 
 def _require(x: Any, condition: Any, message: str) -> Any:
@@ -36,14 +38,14 @@ def _require(x: Any, condition: Any, message: str) -> Any:
     square = op.Reshape(op.Constant(value_floats=[1.0]), op.Add(op.Concat(excess, excess, axis=0), 1))
     row = op.GatherND(square, op.Mul(excess, 2))
     for each in (square, row):
-        each.producer().name = f"{message} ({next(_serial)})"  # which the runtime's error shows
+        each.producer().name = message  # which the runtime's error shows
     one = op.CastLike(_sum(row), x)
     return op.And(x, one) if x.dtype == BOOL.dtype else op.Mul(x, one)
 
 
-def _owners(starts: Any, total: Any) -> Any:
-    """For each of `total` places, the last of `starts` that is not after it. None of them is beyond `total`."""
-    zeros = op.Expand(op.Constant(value_int=0), op.Reshape(op.Add(total, 1), [1]))
+def _owners(starts: Any, places: Any) -> Any:
+    """For each of a range of places, the last of `starts` that is not after it. No start is beyond their count."""
+    zeros = op.Pad(op.Sub(places, places), [0, 1])
     marks = op.ScatterElements(zeros, starts, op.Expand(op.Constant(value_int=1), op.Shape(starts)), reduction="add")
     return op.Sub(op.CumSum(op.Slice(marks, [0], [-1]), 0), 1)
 
@@ -68,9 +70,9 @@ def _loop(is_banded: bool, gives_lse: bool) -> Any:
             visible = op.Unsqueeze(visible, [1])
             hidden = op.CastLike(op.Constant(value_float=float("-inf")), scores)
             scores = op.Where(visible, scores, hidden)
-            sees = op.ReduceMax(op.Cast(visible, to=1), [3]) > 0.0
+            sees = op.ReduceSum(op.Cast(visible, to=1), [3]) > 0.0
             if gives_lse:
-                highest = op.ReduceMax(scores, [3])
+                highest = op.GatherElements(scores, op.ArgMax(scores, axis=3), axis=3)
                 total = highest + op.Log(op.ReduceSum(op.Exp(scores - highest), [3]))
                 result = op.Where(sees, total, hidden)
             else:
@@ -97,7 +99,7 @@ def _attend(q: Any, k: Any, v: Any, offsets: Any, key_offsets: Any, left: int, r
     if group > 1:
         k, v = (op.Gather(x, [head // group for head in range(heads)], axis=1) for x in (k, v))
     lengths, key_lengths = (
-        op.Pad(op.Sub(op.Slice(x, [1], [_FAR]), op.Slice(x, [0], [-1])), [0, 1]) for x in (offsets, key_offsets)
+        op.Pad(op.Sub(op.Slice(x, [1], [_END]), op.Slice(x, [0], [-1])), [0, 1]) for x in (offsets, key_offsets)
     )
 
     # At most twice the mean length, so that padding at most triples the queries.
@@ -110,18 +112,20 @@ def _attend(q: Any, k: Any, v: Any, offsets: Any, key_offsets: Any, left: int, r
     per_step = op.Max(op.Min(op.Div(op.Div(_SCORES_A_STEP, size), longest), total), 1)
     padded = op.Mul(_divide_up(total, per_step), per_step)
 
-    segment = _owners(first_chunks, padded)
+    numbers = op.Range(0, padded, 1)
+    segment = _owners(first_chunks, numbers)
     start, length, keys, first_key = (op.Gather(x, segment) for x in (offsets, lengths, key_lengths, key_offsets))
-    place = op.Mul(op.Sub(op.Range(0, padded, 1), op.Gather(first_chunks, segment)), size)
+    place = op.Mul(op.Sub(numbers, op.Gather(first_chunks, segment)), size)
     last = op.Add(start, op.Max(op.Sub(length, 1), 0))
     fields = op.Add(start, place), last, first_key, keys, op.Add(place, op.Sub(keys, length))
     any_count = op.Constant(value_ints=[-1])
     chunks = op.Concat(*(op.Unsqueeze(x, [1]) for x in fields), axis=1)
-    chunks = op.Reshape(chunks, op.Concat(any_count, op.Reshape(per_step, [1]), op.Constant(value_ints=[5]), axis=0))
+    chunks = op.Gather(chunks, op.Add(op.Unsqueeze(op.Range(0, padded, per_step), [1]), op.Range(0, per_step, 1)))
 
     # Rows past the last offset take the first row of the spare chunk, which sees no key.
-    owner = _owners(offsets, tokens)
-    within = op.Mul(op.Sub(op.Range(0, tokens, 1), op.Gather(offsets, owner)), op.Min(op.Gather(lengths, owner), 1))
+    rows = op.Range(0, tokens, 1)
+    owner = _owners(offsets, rows)
+    within = op.Mul(op.Sub(rows, op.Gather(offsets, owner)), op.Min(op.Gather(lengths, owner), 1))
     slots = op.Add(op.Mul(op.Gather(first_chunks, owner), size), within)
     sides = [op.Constant(value_int=_FAR if side < 0 else min(side, _FAR)) for side in (left, right)]
     out, lse = (
@@ -150,5 +154,29 @@ def _constant(values: list[float]) -> Any:
     return op.Constant(value_floats=values)
 
 
+def _as_long_as(x: Any, places: Any) -> Any:
+    """`places` is a range. This is no `Reshape`, since an optimiser would put -1 in the place of its size."""
+    is_as_long = op.Equal(op.Size(x), op.Size(places))
+    return op.Gather(x, _require(places, is_as_long, "the counts of repeats must add up to the items given"))
+
+
+def _buckets(index: Any, size: Any, starts: Any) -> Any:
+    """How many boundaries each index has reached. `starts` holds the first index that does, by size and boundary."""
+    most = starts.shape[0] - 1
+    held = op.Max(op.Min(size, most), 0)
+    is_held = op.Equal(_sum(op.Abs(op.Sub(size, held))), 0)
+    row = op.Gather(starts, _require(held, is_held, f"an image may have at most {most} patches a side"))
+    reached = op.GreaterOrEqual(op.Unsqueeze(op.CastLike(index, starts), [-1]), row)
+    # OpenVINO 2026.5 gives wrong integers, from seven tiles on, if this is a `ReduceSum`.
+    counts = op.CumSum(op.Cast(reached, to=INT64.dtype), -1)
+    return op.Gather(counts, starts.shape[1] - 1, axis=-1)
+
+
 _ops = torch.ops._vitops
-TABLE: Any = {_ops.require.default: _require, _ops.attend.default: _attend, _ops.constant.default: _constant}
+TABLE: Any = {
+    _ops.require.default: _require,
+    _ops.attend.default: _attend,
+    _ops.constant.default: _constant,
+    _ops.as_long_as.default: _as_long_as,
+    _ops.buckets.default: _buckets,
+}

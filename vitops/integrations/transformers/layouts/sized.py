@@ -33,9 +33,9 @@ class Strip(StockBookkeeping):
         grid = F.pad(sizes, (1, 0), value=1)
         positions = ops.grid_positions(grid, count, 1)
         fractions = positions[:, 1:] / sizes[image_of(positions)]
-        row, column = (
-            (fractions[:, :, None] >= torch.arange(1 / side, 1.0, 1 / side, device=grid.device)).sum(2).unbind(1)
-        )
+        # These are stock's floats, whose last bit places a patch on a boundary. `export_onnx` makes a table of them.
+        boundaries = torch.arange(1 / side, 1.0, 1 / side, device=grid.device)
+        row, column = torch.bucketize(fractions, boundaries, right=True).unbind(1)
         groups = [{"position_ids": row * side + column}]
         if call.keywords.get("use_vit_merger", True) and 0 <= tower.config.insert_layer_id < len(tower.encoder.layers):
             window = tower.vit_merger.window_kernel_size[0]
