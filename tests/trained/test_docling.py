@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 
 import vitops
 from tests.support.docs import run_samples
-from tests.support.runtimes import onnx_runtime, openvino
+from tests.support.runtimes import image_features, onnx_runtime, openvino
 from tests.support.towers import assert_near
 from vitops.cli import main
 from vitops.cli.demo.photos import Photo
@@ -87,6 +87,18 @@ def test_the_onnx_file(tmp_path):
     mask[1, 20:] = False
     expected = dict(tower(pixels, mask))
     vitops.export_onnx(tower, tmp_path / "tower.onnx")
+    for runtime in (onnx_runtime, openvino):
+        assert_near(runtime(tmp_path / "tower.onnx")(pixels, mask), expected, 1e-4)
+
+
+def test_the_onnx_file_with_the_connector(tmp_path):
+    subject = load(torch.float32)
+    pixels = prepare(subject, draw_page((1000, 240)), PROMPT)["pixel_values"][0, -2:]
+    mask = torch.ones(2, 32, 32, dtype=torch.bool)
+    mask[0, 20:] = False
+    expected = image_features(subject.model, pixels, mask)
+    assert expected["pooler_output"].shape == (2, 64, 576)
+    vitops.export_onnx(subject.model, tmp_path / "tower.onnx", connector=True)
     for runtime in (onnx_runtime, openvino):
         assert_near(runtime(tmp_path / "tower.onnx")(pixels, mask), expected, 1e-4)
 

@@ -1,6 +1,8 @@
 """From a tower or a program to a checked file."""
 
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from torch.export import ExportedProgram
 
 from vitops._internals import torch as internals
 from vitops.integrations.int8.layer import Int8Linear
-from vitops.integrations.onnx import files, lowering, translations
+from vitops.integrations.onnx import files, hosting, lowering, programs, translations
 from vitops.integrations.onnx.checking import check
 
 # Another count of images than the example's, with a video and with windows that are cut short.
@@ -27,10 +29,9 @@ class _Subject:
     output_names: list[str] | None = None
 
 
-def export_to(model: nn.Module | ExportedProgram, path: str | os.PathLike[str]) -> None:
+def export_to(model: nn.Module | ExportedProgram, path: str | os.PathLike[str], connector: bool) -> None:
     with files.replacing(Path(path)) as draft:
-        _refuse_int8(model)
-        subject = _of_program(model) if isinstance(model, ExportedProgram) else _of_tower(model)
+        subject = _of_program(model) if isinstance(model, ExportedProgram) else _of_tower(model, connector)
         converted = torch.onnx.export(
             lowering.lowered(subject.program),
             input_names=subject.input_names,
@@ -45,43 +46,64 @@ def export_to(model: nn.Module | ExportedProgram, path: str | os.PathLike[str]) 
         check(draft, subject.inputs, subject.outputs)
 
 
-def _refuse_int8(model: nn.Module | ExportedProgram) -> None:
-    from vitops.integrations.transformers.export import the_tower
-
-    if isinstance(model, ExportedProgram):
-        graphs = [each.graph for each in model.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
-        is_int8 = any(str(node.target).startswith("vitops.int8_") for graph in graphs for node in graph.nodes)
-    else:
-        is_int8 = any(isinstance(each, Int8Linear) for each in the_tower(model).module.modules())
+def _refuse_int8(is_int8: bool) -> None:
     if is_int8:
         raise ValueError("the int8 layers of vitops.quantize have no ONNX form: export the model in floats")
 
 
-def _of_tower(model: nn.Module) -> _Subject:
+def _refuse_meta(tensors: Iterable[object]) -> None:
+    if any(isinstance(each, Tensor) and each.is_meta for each in tensors):
+        raise ValueError("some weights are on the meta device, so they have no values to save: load them first")
+
+
+def _of_tower(model: nn.Module, wants_connector: bool) -> _Subject:
+    from vitops.integrations.transformers import connector as connectors
     from vitops.integrations.transformers.export import export_tower, the_tower
 
     tower = the_tower(model)
     module, layout = tower.module, tower.family.layout
+    connector = connectors.connector_of(model, tower) if wants_connector else None
+    parts = nn.ModuleList([module] if connector is None else [module, connector])
+    _refuse_int8(any(isinstance(each, Int8Linear) for each in parts.modules()))
+    _refuse_meta(parts.parameters())
     if (dtype := next(module.parameters()).dtype) not in (torch.float32, torch.float16):
         raise ValueError(f"the tower is in {dtype}, which ONNX runtimes do not run: call .float() or .half() on it")
-    modes = {each: each.training for each in module.modules()}
-    try:
-        program, (pixels, *others) = export_tower(module.eval()), layout.inputs(module, _SECOND_SIZES)
-        # Hidden states are asked for so that padding, which an eager pass may skip, gets the file's values.
+    inputs = layout.inputs(module, _SECOND_SIZES) if connector is None else connectors.square_tiles(tower, connector, 3)
+    with _evaluating(parts):
+        with hosting.weights_on_host(parts):
+            program = hosting.on_host(export_tower(module, connector))
+        pixels, *others = (each.cpu() for each in inputs)
         with torch.no_grad():
-            outputs = module(
-                pixels, **dict(zip(layout.names, others, strict=True)), output_hidden_states=True, return_dict=True
-            )
-    finally:
-        for each, mode in modes.items():
-            each.training = mode
+            if not all(each.is_cpu for each in parts.parameters()):
+                # Another device rounds in its own way, which may put a patch in another row of a position table.
+                outputs = program.module()(pixels, *others)
+            else:
+                # Hidden states are asked for so that padding, which an eager pass may skip, gets the file's values.
+                keywords = dict(zip(layout.names, others, strict=True))
+                outputs = dict(module(pixels, **keywords, output_hidden_states=True, return_dict=True))
+                if connector is not None:
+                    outputs[connectors.OUTPUT] = connector(outputs["last_hidden_state"])
     named = _by_name({name: outputs[name] for name in program.call_spec.out_spec.context})
     return _Subject(program, [pixels, *others], list(named.values()), ["pixel_values", *layout.names], list(named))
 
 
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = {each: each.training for each in module.modules()}
+    try:
+        module.eval()
+        yield
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
+
+
 def _of_program(program: ExportedProgram) -> _Subject:
+    _refuse_int8(any(str(node.target).startswith("vitops.int8_") for node in programs.nodes_of(program)))
+    _refuse_meta([*program.state_dict.values(), *program.constants.values()])
     if program.example_inputs is None:
         raise ValueError("the program has lost its example_inputs, on which its file is checked: set them again")
+    program = hosting.on_host(program)
     args, kwargs = program.example_inputs
     with torch.no_grad():
         outputs = program.module()(*args, **kwargs)

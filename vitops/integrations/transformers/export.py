@@ -5,6 +5,7 @@ from torch import nn
 
 from vitops._internals.torch import without_assuming_sizes_above_one
 from vitops.integrations.transformers import inspection
+from vitops.integrations.transformers.connector import with_connector
 from vitops.integrations.transformers.families import Tower, find_towers
 from vitops.integrations.transformers.patch.patching import patch_tower, plan_for
 
@@ -28,12 +29,14 @@ def the_tower(model: nn.Module) -> Tower:
     return towers[0]
 
 
-def export_tower(model: nn.Module) -> "torch.export.ExportedProgram":
+def export_tower(model: nn.Module, connector: nn.Module | None = None) -> "torch.export.ExportedProgram":
     tower = the_tower(model)
     with without_assuming_sizes_above_one():  # Without this, the program would reject a single image.
         if isinstance(plan := plan_for(tower), str):
             raise ValueError(f"vitops cannot export this tower, because {plan}")
         patch_tower(tower, plan)
         program = tower.family.layout.program(tower.module)
+        if connector is not None:
+            program = with_connector(program, tower, connector)
         shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in program.dynamic_dims)
         return torch.export.export(program.module, program.example, dynamic_shapes=shapes, strict=False)
