@@ -40,7 +40,8 @@ def square_tiles(tower: Tower, connector: Any, squares: int) -> tuple[Tensor, ..
 
 
 def with_connector(program: Program, tower: Tower, connector: Any) -> Program:
-    module = _Connected(program.module, connector, tower.module.config.patch_size)  # type: ignore[union-attr, arg-type]
+    config: Any = tower.module.config
+    module = _Connected(program.module, connector, config.patch_size)
     return Program(module, square_tiles(tower, connector, 2), program.dynamic_dims)
 
 

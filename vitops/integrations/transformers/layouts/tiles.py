@@ -59,11 +59,11 @@ class Tiles(Layout):
 class _Exported(Exported):
     def forward(self, pixels: Tensor, patch_attention_mask: Tensor) -> dict[str, Any]:  # type: ignore[override]
         # ONNX Runtime's shape inference stops unless the mask's sizes are written in terms of the pixels'.
-        rows, columns = (size // self.tower.config.patch_size for size in pixels.shape[2:])  # type: ignore[union-attr, operator]
-        shape = pixels.shape[0], rows, columns
+        tower: Any = self.tower
+        rows, columns = (size // tower.config.patch_size for size in pixels.shape[2:])
         given = torch.full((), patch_attention_mask.shape[1], dtype=torch.int64, device=pixels.device)
         assert_on_device(given == rows, "patch_attention_mask must have a row for each row of patches")
-        return self.outputs(pixels, patch_attention_mask=patch_attention_mask.reshape(shape))
+        return self.outputs(pixels, patch_attention_mask=patch_attention_mask.reshape(pixels.shape[0], rows, columns))
 
 
 def encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
