@@ -166,3 +166,19 @@ def test_other_uses_of_bucketize_are_left_alone(tmp_path):
     inputs = torch.tensor([1, 2000, 4999, -3]), torch.tensor([5000] * 4)
     vitops.export_onnx(torch.export.export(Own(), inputs), tmp_path / "own.onnx")
     assert next(iter(onnx_runtime(tmp_path / "own.onnx")(*inputs).values())).tolist() == [3, 2, 0, 3]
+
+
+@slow
+def test_fractions_that_are_rounded_to_the_pixels_dtype(tmp_path):
+    """Idefics3 does this in transformers 5.17, and so moves patches that are only near a boundary."""
+
+    class Rounds(torch.nn.Module):
+        def forward(self, sizes):
+            fractions = torch.arange(256, dtype=torch.float32)[None] * (1.0 / sizes)[:, None]
+            return torch.bucketize(fractions.clamp(max=1 - 1e-6).half(), torch.arange(1 / 27, 1, 1 / 27), right=True)
+
+    sizes = torch.arange(1, 257)
+    vitops.export_onnx(torch.export.export(Rounds(), (sizes,)), tmp_path / "own.onnx")
+    assert "Reciprocal" not in {node.op_type for node in onnx.load(tmp_path / "own.onnx").graph.node}
+    for runtime in (onnx_runtime, openvino):
+        assert torch.equal(*runtime(tmp_path / "own.onnx")(sizes).values(), Rounds()(sizes))

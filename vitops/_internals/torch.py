@@ -57,6 +57,7 @@ _NO_INT8 = "torchao's int8 layers run as it has them"
 int8_product = Private("torch:ops.aten._int_mm", _NO_INT8)
 materialise = Private("torch._inductor.inductor_prims:force_stride_order", _NO_INT8)
 assertion_op = Private("torch:ops.aten._assert_async.msg", "a program cannot be saved as ONNX")
+cast_op = Private("torch:ops.aten._to_copy.default", "a program cannot be saved as ONNX")
 _assert_async = Private("torch:_assert_async", "a check on a GPU waits for it, and cannot be traced")
 
 

@@ -13,12 +13,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
+from vitops._internals import torch as internals
+
 aten = torch.ops.aten
 
 MAX_SIZE = 4096  # This counts the patches along a side of an image. The table has a row for each size.
 _INDEX_BITS = 24  # Some runtimes compare integers as floats, which hold this many bits.
 _VIEWS = {aten.unsqueeze.default, aten.slice.Tensor, aten.alias.default, aten.clone.default}
-_CASTS = {aten._to_copy.default, aten.to.dtype}
+_CASTS = {internals.cast_op.get(), aten.to.dtype}
 _ARITHMETIC = {aten.mul.Tensor, aten.div.Tensor, aten.reciprocal.default, aten.clamp.default}
 
 
