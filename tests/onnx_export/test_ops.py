@@ -8,7 +8,15 @@ from tests.support.runtimes import RUNTIMES, onnx_runtime
 from vitops.testing import CASES
 from vitops.testing._case import Case
 
-QUICK = ("causal, separate keys", "fused, partial", "NaN in a neighbour, causal", "no segments", "q and k, grouped")
+QUICK = (
+    "causal, separate keys",
+    "fused, partial",
+    "NaN in a neighbour, causal",
+    "no segments",
+    "q and k, grouped",
+    "fused, soft cap and ALiBi",
+    "grid bias, hidden keys",
+)
 
 
 class Calls(torch.nn.Module):
@@ -26,7 +34,7 @@ class Calls(torch.nn.Module):
 def runs():
     for case in CASES:
         if (
-            type(case).__name__ in ("AttentionCase", "RotaryCase")
+            type(case).__name__ in ("AttentionCase", "GridBiasCase", "RotaryCase")
             and not case.default_dtype
             and not case.inference_mode
         ):
@@ -74,6 +82,32 @@ def test_a_program_of_any_size(runtime, tmp_path):
     for offsets in ([1, 1500], [0, 900, 800, 1500], [0, 1501]):
         with pytest.raises(Exception, match="cu_seqlens must rise"):
             model(x, torch.tensor(offsets))
+
+
+class Biased(torch.nn.Module):
+    def forward(self, x, rows, columns, slopes, offsets):
+        return {
+            "grid": vitops.grid_bias_attention(x, x, x, rows, columns, offsets),
+            "capped": vitops.varlen_attention(x, x, x, offsets, softcap=2.0, alibi_slopes=slopes),
+        }
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_changed_scores_of_any_size(runtime, tmp_path):
+    def inputs(tokens, offsets):
+        floats = torch.randn(tokens, 2, 8), torch.randn(tokens, 2, 30), torch.randn(tokens, 2, 41)
+        return *floats, torch.rand(len(offsets) - 1, 2) / 50, torch.tensor(offsets)
+
+    free = ({0: torch.export.Dim.DYNAMIC},) * 5
+    vitops.export_onnx(torch.export.export(Biased(), inputs(9, [0, 4, 9]), dynamic_shapes=free), tmp_path / "own.onnx")
+    model, arguments = runtime(tmp_path / "own.onnx"), inputs(1500, [0, 0, 1230, 1231, 1400])
+    x, rows, columns, slopes, offsets = arguments
+    rows[3], columns[7, :, 1:] = -torch.inf, -torch.inf
+    with vitops.use_backend("reference"):
+        expected = Biased()(x.double(), rows.double(), columns.double(), slopes, offsets)
+    torch.testing.assert_close(dict(model(*arguments)), expected, check_dtype=False, atol=1e-5, rtol=1e-5)
+    with pytest.raises(Exception, match="at most as many tokens"):
+        model(*inputs(1500, [0, 1231, 1500]))
 
 
 def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):

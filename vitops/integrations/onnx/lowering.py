@@ -20,7 +20,8 @@ from vitops.meta.grid import checked_output
 _library = torch.library.Library("_vitops", "FRAGMENT")
 _library.define("require(Tensor x, Tensor condition, str message) -> Tensor")
 _library.define(
-    "attend(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor key_offsets, int left, int right) -> (Tensor, Tensor)"
+    "attend(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor key_offsets, int left, int right, "
+    "float cap, Tensor? slopes, Tensor? row_bias, Tensor? column_bias) -> (Tensor, Tensor)"
 )
 _library.define("constant(float[] values) -> Tensor")
 _library.define("as_long_as(Tensor x, Tensor places) -> Tensor")
@@ -112,14 +113,35 @@ def _attention(
     scale: float | None = None,
     causal: bool = False,
     window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    tables: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """In float32 at least, as our kernels sum."""
     wide, (left, right) = torch.promote_types(q.dtype, torch.float32), window or (-1, -1)
     offsets = _checked_offsets(cu_seqlens.to(q.device), q)
     key_offsets = offsets if cu_seqlens_k is None else _checked_offsets(cu_seqlens_k.to(q.device), k)
     scaled = q.to(wide) * (q.shape[2] ** -0.5 if scale is None else scale)
-    out, lse = _private.attend(scaled, k.to(wide), v.to(wide), offsets, key_offsets, left, 0 if causal else right)
+    slopes = None if alibi_slopes is None else alibi_slopes.to(q.device).expand(offsets.shape[0] - 1, q.shape[1])
+    biases = (None if x is None else x.to(wide) for x in (slopes, *(tables or (None, None))))
+    band = left, 0 if causal else right
+    out, lse = _private.attend(scaled, k.to(wide), v.to(wide), offsets, key_offsets, *band, softcap or 0.0, *biases)
     return out.to(q.dtype), lse
+
+
+def _grid_bias_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    row_bias: Tensor,
+    column_bias: Tensor,
+    cu_seqlens: Tensor,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    offsets = cu_seqlens.to(q.device).long()
+    fits = (offsets[1:] - offsets[:-1] > row_bias.shape[2] * column_bias.shape[2]).long().sum() == 0
+    offsets = _private.require(offsets, fits, "a segment may have at most as many tokens as the bias's grid has places")
+    return _attention(q, k, v, offsets, scale=scale, tables=(row_bias, column_bias))
 
 
 def _checked_offsets(offsets: Tensor, x: Tensor) -> Any:
@@ -185,6 +207,7 @@ _DECOMPOSITIONS: Any = {
     _ops.rotary_qk.default: _rotary_qk,
     _ops.varlen_attention.default: _attention,
     _ops.rotary_attention.default: _rotary_attention,
+    _ops.grid_bias_attention.default: _grid_bias_attention,
     _ops.grid_checked.default: _checked,
     _ops.grid_positions.default: _on_a_checked_grid(grids.positions),
     _ops.grid_cu_seqlens.default: _on_a_checked_grid(grids.offsets),

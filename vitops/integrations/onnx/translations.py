@@ -10,6 +10,7 @@ comes from a value is that of one `Range`, and no `Expand` or `Reshape` takes su
 the rank of a `ReduceMax` along an axis.
 """
 
+from functools import cache
 from typing import Any, TypeVar, Union
 
 import torch
@@ -50,26 +51,59 @@ def _owners(starts: Any, places: Any) -> Any:
     return op.Sub(op.CumSum(op.Slice(marks, [0], [-1]), 0), 1)
 
 
-def _loop(is_banded: bool, gives_lse: bool) -> Any:
-    """Two loops, so that the one whose result is not used is dropped. `chunks` is `[steps, chunks, 5]`."""
+@cache
+def _loop(gives_lse: bool, is_banded: bool, is_capped: bool, has_slopes: bool, has_tables: bool) -> Any:
+    """Two loops, so that the one whose result is not used is dropped. `chunks` is `[steps, chunks, 5]`.
 
-    @script(Opset(f"vitops.{is_banded:d}{gives_lse:d}", 1), default_opset=op)  # the exporter tells functions by name
-    def loop(q: _Real, k: _Real, v: _Real, chunks: INT64, lanes: INT64, left: INT64, right: INT64) -> _Real:
+    The slopes and the two tables have a row for each query. A loop never reads what its flags leave out.
+    """
+    # The exporter tells functions by name.
+    name = f"vitops.{is_banded:d}{gives_lse:d}{is_capped:d}{has_slopes:d}{has_tables:d}"
+
+    @script(Opset(name, 1), default_opset=op)
+    def loop(
+        q: _Real,
+        k: _Real,
+        v: _Real,
+        chunks: INT64,
+        lanes: INT64,
+        left: INT64,
+        right: INT64,
+        cap: _Real,
+        slopes: _Real,
+        row_bias: _Real,
+        column_bias: _Real,
+    ) -> _Real:
         @graph()
         def step(index: INT64, goes_on: BOOL):  # type: ignore[no-untyped-def]
             first, last, first_key, keys, own_key = op.Split(op.Gather(chunks, index), axis=1, num_outputs=5)
             columns = op.Range(0, op.Max(op.ReduceMax(keys, keepdims=0), 1), 1)
             # Padding repeats the segment's own rows, so that no other's NaN is multiplied by zero.
             key_rows = first_key + op.Min(columns, op.Max(keys - 1, 0))
-            queries = op.Transpose(op.Gather(q, op.Min(first + lanes, last)), perm=[0, 2, 1, 3])
+            query_rows = op.Min(first + lanes, last)
+            queries = op.Transpose(op.Gather(q, query_rows), perm=[0, 2, 1, 3])
             scores = op.MatMul(queries, op.Transpose(op.Gather(k, key_rows), perm=[0, 2, 3, 1]))
+            ahead = columns - op.Unsqueeze(own_key + lanes, [2])
+            if is_capped:
+                scores = op.Tanh(scores / cap) * cap
+            if has_slopes:
+                slope = op.Transpose(op.Gather(slopes, query_rows), perm=[0, 2, 1, 3])
+                scores = scores - slope * op.Unsqueeze(op.CastLike(op.Abs(ahead), scores), [1])
+            if has_tables:
+                by_row = op.Transpose(op.Gather(row_bias, query_rows), perm=[0, 2, 1, 3])
+                by_column = op.Transpose(op.Gather(column_bias, query_rows), perm=[0, 2, 1, 3])
+                width = op.Gather(op.Shape(column_bias), 2)
+                column = op.Mod(columns, width)
+                row = op.Div(columns - column, width)
+                scores = scores + (op.Gather(by_row, row, axis=3) + op.Gather(by_column, column, axis=3))
             visible = op.Unsqueeze(columns < keys, [1])
             if is_banded:
-                ahead = columns - op.Unsqueeze(own_key + lanes, [2])
                 visible = op.And(visible, op.And(ahead <= right, op.Neg(ahead) <= left))
             visible = op.Unsqueeze(visible, [1])
             hidden = op.CastLike(op.Constant(value_float=float("-inf")), scores)
             scores = op.Where(visible, scores, hidden)
+            if has_tables:
+                visible = op.Not(op.Equal(scores, hidden))
             sees = op.ReduceSum(op.Cast(visible, to=1), [3]) > 0.0
             if gives_lse:
                 highest = op.GatherElements(scores, op.ArgMax(scores, axis=3), axis=3)
@@ -89,10 +123,19 @@ def _loop(is_banded: bool, gives_lse: bool) -> Any:
     return loop
 
 
-_LOOPS = {(banded, lse): _loop(banded, lse) for banded in (False, True) for lse in (False, True)}
-
-
-def _attend(q: Any, k: Any, v: Any, offsets: Any, key_offsets: Any, left: int, right: int) -> tuple[Any, Any]:
+def _attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    offsets: Any,
+    key_offsets: Any,
+    left: int,
+    right: int,
+    cap: float,
+    slopes: Any,
+    row_bias: Any,
+    column_bias: Any,
+) -> tuple[Any, Any]:
     heads, group, tokens = q.shape[1], q.shape[1] // k.shape[1], op.Gather(op.Shape(q), 0)
     # A row of zeros, and an empty segment that owns all that is past the end, leave no index out of range.
     q, k, v = (op.Pad(x, [0, 0, 0, 1, 0, 0]) for x in (q, k, v))
@@ -128,10 +171,12 @@ def _attend(q: Any, k: Any, v: Any, offsets: Any, key_offsets: Any, left: int, r
     within = op.Mul(op.Sub(rows, op.Gather(offsets, owner)), op.Min(op.Gather(lengths, owner), 1))
     slots = op.Add(op.Mul(op.Gather(first_chunks, owner), size), within)
     sides = [op.Constant(value_int=_FAR if side < 0 else min(side, _FAR)) for side in (left, right)]
-    out, lse = (
-        _LOOPS[left >= 0 or right >= 0, gives_lse](q, k, v, chunks, op.Range(0, size, 1), *sides)
-        for gives_lse in (False, True)
-    )
+    if slopes is not None:
+        slopes = op.Unsqueeze(op.Gather(op.Pad(slopes, [0, 0, 1, 0]), owner), [2])
+    biases = [q if x is None else op.Pad(x, [0, 0, 0, 1, 0, 0]) for x in (slopes, row_bias, column_bias)]
+    flags = left >= 0 or right >= 0, cap > 0, slopes is not None, row_bias is not None
+    inputs = q, k, v, chunks, op.Range(0, size, 1), *sides, op.CastLike(op.Constant(value_float=cap), q), *biases
+    out, lse = (_loop(gives_lse, *flags)(*inputs) for gives_lse in (False, True))
     out = op.Gather(
         op.Reshape(out, op.Concat(any_count, op.Shape(q, start=1, end=2), op.Shape(v, start=2), axis=0)), slots
     )
