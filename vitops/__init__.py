@@ -4,7 +4,7 @@ The names below are the public interface. Every other module is private.
 """
 
 from vitops import compat, testing
-from vitops.integrations.api import compile, describe, export, patch, quantize, register_attention, unpatch
+from vitops.integrations.api import compile, describe, export, patch, quantize, register_attention, split, unpatch
 from vitops.integrations.onnx.api import export_onnx
 from vitops.kernels.adapt.external import register_backend
 from vitops.kernels.choice.explain import explain
@@ -34,6 +34,7 @@ __all__ = [
     "rotary",
     "rotary_attention",
     "rotary_qk",
+    "split",
     "testing",
     "unpatch",
     "use_backend",

@@ -1,4 +1,4 @@
-"""Checks that test_two_ranks.py runs in each of two processes. Each prints its name once it has passed.
+"""Checks that test_ranks.py runs in each of two processes. Each prints its name once it has passed.
 
 The ranks are forked once all is imported, so that they do not both spend seconds on that.
 """

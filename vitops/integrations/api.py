@@ -26,7 +26,7 @@ def patch(model: Model, *, attention_only: bool = False) -> Model:
 
 
 def unpatch(model: Model) -> Model:
-    """Undo `patch` and `compile` on `model` and all that it holds, but not `quantize`. Returns `model`."""
+    """Undo `patch`, `compile` and `split` on `model` and all that it holds, but not `quantize`. Returns `model`."""
     _check_module(model)
     from vitops.integrations import serving
 
@@ -62,6 +62,25 @@ def quantize(
     from vitops.integrations.int8 import quantizing
 
     quantizing.quantize(model, samples, max_error)
+    return model
+
+
+def split(model: Model, *, max_patches: int | None = None, group: Any = None) -> Model:
+    """Patch each tower in `model`, and have it run in pieces that never see each other. Returns `model`.
+
+    With `max_patches`, pieces of at most that many patches run in turn, so working memory stops growing with the input.
+    An image, or a clip that cannot be cut between its frames, runs whole however large it is.
+
+    With `group`, a `torch.distributed` process group, its ranks share the work. Each passes the same input and gets the
+    whole output. The mean over the ranks of each gradient is the unsplit one, as DDP and FSDP compute it.
+
+    The outputs are those of the whole input. A later call keeps the setting that it does not name, and `unpatch` undoes
+    both. A tower that cannot be split raises `ValueError`, before anything changes.
+    """
+    _check_module(model)
+    from vitops.integrations.transformers.split import splitting
+
+    splitting.split(model, max_patches, group)
     return model
 
 

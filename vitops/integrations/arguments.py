@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Arguments = dict[str, Any]
@@ -36,7 +37,24 @@ def map_tensors(function: Callable[[Tensor], Tensor], outputs: Any) -> Any:
         return type(outputs)([map_tensors(function, each) for each in outputs])
     if outputs is None:
         return None
-    return type(outputs)(**{name: map_tensors(function, each) for name, each in outputs.items()})
+    return model_output(type(outputs), {name: map_tensors(function, each) for name, each in outputs.items()})
+
+
+def model_output(kind: type, values: Arguments) -> Any:
+    """One with its values in this order. Its class has another where transformers adds hidden states last."""
+    outputs = kind(**values)
+    if not torch.compiler.is_dynamo_compiling() and list(outputs) != list(values):
+        for name in filter(outputs.__contains__, values):
+            outputs.move_to_end(name)
+    return outputs
+
+
+def tensors_of(outputs: Any) -> list[Tensor]:
+    """In the order of `map_tensors`."""
+    if isinstance(outputs, Tensor) or outputs is None:
+        return [] if outputs is None else [outputs]
+    values = outputs if isinstance(outputs, (tuple, list)) else outputs.values()
+    return [x for each in values for x in tensors_of(each)]
 
 
 def is_set(value: Any) -> bool:

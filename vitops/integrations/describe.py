@@ -59,6 +59,8 @@ def _tower_lines(tower: Tower) -> Iterator[str]:
     yield from lines
     if (state := overrides.state_of(tower.module)) and state.watch.graphs:
         yield f"CUDA graphs: {len(state.watch.graphs.recorded)} recorded"
+    if state and state.splitter:
+        yield f"split: {state.splitter}"
     yield from _warnings(tower.module.modules(), lines)
 
 

@@ -18,6 +18,7 @@ WORKS = {
     "memory": "working memory",
     "tower": "whole tower",
     "tower-training": "whole tower, forward and backward",
+    "tower-video": "whole tower, in pieces",
 }
 # These bring their own inputs.
 _FIXED_WORKLOADS = {"call": ("16 tokens",), "memory": ("4,000 tokens", "40,000 tokens")}
@@ -32,7 +33,7 @@ class Job(NamedTuple):
 
     @property
     def has_peers(self) -> bool:
-        return self.work not in ("memory", "tower-training")
+        return self.work not in ("memory", "tower-training", "tower-video")
 
     @property
     def is_tower(self) -> bool:
@@ -56,6 +57,7 @@ _GPU_PLAN = (
     Job("call", "16 tokens"),
     *(Job("fused", workload, patches=count) for workload in ("windows", "page") for count in (256, 1000)),
     *(Job("tower", "page", patches=count) for count in (256, 1000, 4000, None)),
+    Job("tower-video", workloads.LONG_VIDEO),
 )
 
 
@@ -74,7 +76,9 @@ def plan(
             raise UsageError(f"2-D rotary needs a head size that is a multiple of 4, got {size}")
         if workloads.TILES in (names or ()) and not work.startswith("tower"):
             raise UsageError(f"--workload {workloads.TILES} is a tower, so it does not go with --work {work}")
-        if work.startswith("tower"):  # whose head size is the model's
+        if work == "tower-video":
+            jobs.append(Job(work, workloads.LONG_VIDEO, dtype))
+        elif work.startswith("tower"):  # whose head size is the model's
             jobs += [Job(work, workload, dtype) for workload in names or ["page"]]
         else:
             jobs += [Job(work, name, dtype, size) for name in _FIXED_WORKLOADS.get(work) or names or workloads.NAMES]

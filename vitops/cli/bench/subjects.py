@@ -35,7 +35,9 @@ def of(workload: str, dtype: torch.dtype, device: torch.device, depth: int, patc
         tiles = 2 if patches is None else max(round(patches / (side // stock.config.patch_size) ** 2), 1)
         pixels = noise_for(stock, (tiles, channels, side, side))
         return of_tiles(stock, pixels, [pixels.flip(-1)])
-    return _qwen(towers.random_tower(depth, dtype, device), workloads.scaled(workloads.GPU_GRIDS[workload], patches))
+    is_long = workload == workloads.LONG_VIDEO
+    grids = workloads.long_video(patches) if is_long else workloads.scaled(workloads.GPU_GRIDS[workload], patches)
+    return _qwen(towers.random_tower(depth, dtype, device), grids)
 
 
 def _flops(width: int, lengths: Sequence[Sequence[int]], rows: dict[nn.Module, int]) -> float:

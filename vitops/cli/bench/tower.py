@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -32,6 +33,7 @@ INT8 = f"{OURS} int8"
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 2e-3}
 _INT8_TOLERANCE = 0.15
 _SECONDS_EACH = 20
+_PIECE_ON_A_GPU = 16_384
 
 
 def is_int8(name: str) -> bool:
@@ -55,14 +57,15 @@ def measure(
 
 def race(job: Job, subject: "Subject", peers: Mapping[str, Peer], runs: int) -> Result:
     dtype, device, trains = DTYPES[job.dtype], subject.inputs[0].device, job.work == "tower-training"
+    changes = _splits(device) if job.work == "tower-video" else _changes(device, trains)
     contenders: dict[str, Settings] = {
-        name: {"": partial(_prepare, subject, change, trains)} for name, change in _changes(device, trains).items()
+        name: {"": partial(_prepare, subject, change, trains)} for name, change in changes.items()
     }
     subject = replace(subject, fixed=cache(subject.fixed))  # The peers share one.
-    for name, peer in peers.items():
-        if peer.whole_model and not trains:
+    for name, peer in peers.items() if job.has_peers else ():
+        if peer.whole_model:
             contenders[name] = {"": partial(_prepare_peer, subject, peer.whole_model)}
-        if peer.int8_model and not trains:
+        if peer.int8_model:
             contenders[f"{name} int8"] = {"": partial(_prepare_peer, subject, peer.int8_model, subject.calibration)}
     # A peer's int8 is timed whatever its error, which is shown beside it.
     tolerances = {name: math.inf for name in contenders if is_int8(name)} | {INT8: _INT8_TOLERANCE}
@@ -98,6 +101,17 @@ def _changes(device: torch.device, trains: bool) -> dict[str, Callable[[Any], An
         if find_spec("torchao"):
             changes["torchao int8"] = _with_torchao
     return changes
+
+
+def _splits(device: torch.device) -> dict[str, Callable[[Any], Any]]:
+    def split(tower: Any) -> Any:  # On a CPU, `compile` cuts a long video by itself.
+        return vitops.compile(tower if device.type == "cpu" else vitops.split(tower, max_patches=_PIECE_ON_A_GPU))
+
+    return {STOCK: lambda tower: tower, OURS: split, f"{OURS} unsplit": unsplit}
+
+
+def unsplit(tower: Any) -> Any:
+    return vitops.split(vitops.compile(tower), max_patches=sys.maxsize)
 
 
 def _using(implementation: str, tower: Any) -> Any:

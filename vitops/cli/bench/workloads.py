@@ -11,6 +11,7 @@ import vitops
 NAMES = ("windows", "page", "mixed", "video")
 TRAINED = "trained tiles"  # granite-docling's own weights, which only `make bench-int8` loads
 TILES = "tiles"  # granite-docling's tower, in place of Qwen's
+LONG_VIDEO = "long video"  # Its count of patches sets its length, and not the size of its frames.
 
 Grid = tuple[int, int, int]  # frames, rows and columns of patches
 
@@ -56,6 +57,10 @@ def scaled(grids: list[Grid], patches: int | None) -> list[Grid]:
         return max(round(size * factor / _MERGE), 1) * _MERGE
 
     return [(frames, side(rows), side(columns)) for frames, rows, columns in grids]
+
+
+def long_video(patches: int | None) -> list[Grid]:
+    return [(max(round((patches or 40_000) / 32**2), 1), 32, 32)]
 
 
 def pack(name: str, heads: int, head_size: int, dtype: torch.dtype, device: torch.device, patches: int | None) -> Pack:

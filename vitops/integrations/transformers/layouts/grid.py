@@ -14,7 +14,17 @@ from vitops.integrations.arguments import Arguments, map_tensors
 from vitops.integrations.tracing import dispatch_modes, in_func_transform, is_readable
 from vitops.integrations.transformers.graphs import BUCKETS
 from vitops.integrations.transformers.layouts.dummy_image import filled, with_dummy_image, without_dummy_image
-from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, Size, patch_shape
+from vitops.integrations.transformers.layouts.layout import (
+    Exported,
+    Image,
+    Images,
+    Layout,
+    Pass,
+    Program,
+    Size,
+    patch_shape,
+    rows_of,
+)
 from vitops.integrations.transformers.marks import Vouched
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.watch import Watch
@@ -83,6 +93,15 @@ class Grid(Layout):
         run = call.run_traced if self.resampler and not call.is_readable and _OFFSETS in missing else call.run
         outputs = run(pixels, self._with_hints(call, keywords, is_vouched))
         return without_dummy_image(outputs, patches, merge_size) if is_padded else outputs
+
+    def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
+        grid, count = rows_of(keywords.get("grid_thw"), 3), self._count(pixels, math.prod(patch_shape))
+        if grid is None or pixels.numel() != count * math.prod(patch_shape):
+            return None
+        by_patch = (
+            pixels.flatten(0, 1).unsqueeze(0) if self.patch_dim else pixels.reshape(count, math.prod(patch_shape))
+        )
+        return Images(by_patch, self.patch_dim, [Image(frames, h * w, h * w) for frames, h, w in grid])
 
     def route(self) -> tuple[str, ...]:
         return (self.position_table,) if self.position_table else ()

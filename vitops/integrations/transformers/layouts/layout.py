@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,22 @@ class Program:
     dynamic_dims: tuple[tuple[int, ...], ...]
 
 
+class Image(NamedTuple):
+    """An image, a tile or a clip."""
+
+    frames: int
+    extent: int  # This and the next are of one frame: its length in the pixels, and its patches.
+    patches: int
+
+
+class Images(NamedTuple):
+    """An input as images that lie one after another, along `dim` of its pixels."""
+
+    pixels: Tensor
+    dim: int
+    sizes: list[Image]
+
+
 class Layout(ABC):
     names: ClassVar[tuple[str, ...]]  # These name the tower's inputs after the first.
     dynamic_dims: ClassVar[tuple[tuple[int, ...], ...]]  # There is one tuple for each input.
@@ -56,6 +72,10 @@ class Layout(ABC):
     @abstractmethod
     def forward(self, call: Pass) -> Any:
         """The tower's own `forward`, handed what it cannot work out in a trace."""
+
+    def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
+        """Where the input may be cut, or None if it has an unusual form. Each of `names` has a row an image."""
+        return None
 
     def route(self) -> tuple[str, ...]:
         """The modules that see what `forward` hands over, besides the rotary one and those around the blocks."""
@@ -85,6 +105,17 @@ class Layout(ABC):
 
     def program(self, tower: Any) -> Program:
         return Program(Exported(tower, self.names), self.inputs(tower, [(1, 2, 3), (1, 4, 2)]), self.dynamic_dims)
+
+
+def rows_of(sizes: Any, columns: int) -> list[list[int]] | None:
+    """The values of a tower's grid or sizes, if they are integers in that many columns."""
+    sizes = torch.as_tensor(sizes) if isinstance(sizes, list | tuple) else sizes
+    is_table = isinstance(sizes, Tensor) and sizes.shape[1:] == (columns,) and not sizes.is_floating_point()
+    return sizes.tolist() if is_table else None
+
+
+def batch_of(pixels: Tensor, patches: int) -> Images:
+    return Images(pixels, 0, [Image(1, 1, patches)] * len(pixels))
 
 
 def frames_of(sizes: list[Size], scale: int = 1) -> list[tuple[int, int]]:

@@ -9,7 +9,17 @@ from torch import Tensor
 
 from vitops._internals.torch import assert_on_device
 from vitops.integrations.arguments import Arguments
-from vitops.integrations.transformers.layouts.layout import Pass, Size, StockBookkeeping, image_of, patch_shape, starts
+from vitops.integrations.transformers.layouts.layout import (
+    Image,
+    Images,
+    Pass,
+    Size,
+    StockBookkeeping,
+    image_of,
+    patch_shape,
+    rows_of,
+    starts,
+)
 from vitops.integrations.transformers.miniature import noise_for
 
 ops = torch.ops.vitops
@@ -31,6 +41,13 @@ class StockGrid(StockBookkeeping):
             rows = [(1, height, width) for frames, height, width in rows for _ in range(frames)]
         pixels = noise_for(tower, (sum(map(math.prod, rows)), math.prod(patch_shape(tower))))
         return pixels, torch.tensor(rows, device=pixels.device)
+
+    def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
+        grid = rows_of(keywords.get(self.names[0]), 3)
+        if grid is None or pixels.dim() < 2:
+            return None
+        patches = max(pixels.shape[1:].numel() // math.prod(patch_shape), 1)  # A row of pixels may be a merged token.
+        return Images(pixels, 0, [Image(frames, h * w, h * w * patches) for frames, h, w in grid])
 
     def grid(self, call: Pass, merge_size: int | None = None) -> tuple[Tensor, int, int]:
         """The first three arguments of every grid op."""

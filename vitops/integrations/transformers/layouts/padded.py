@@ -13,7 +13,7 @@ from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers import marks
 from vitops.integrations.transformers.implementations import implementation_of
 from vitops.integrations.transformers.inspection import is_recording
-from vitops.integrations.transformers.layouts.layout import Layout, Pass, Size, frames_of
+from vitops.integrations.transformers.layouts.layout import Images, Layout, Pass, Size, batch_of, frames_of
 from vitops.integrations.transformers.layouts.tiles import Tiles, encode
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.watch import Watch
@@ -51,6 +51,9 @@ class Positioned(Layout):
 
     def forward(self, call: Pass) -> Any:
         return call.run(call.pixels, call.keywords)
+
+    def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
+        return batch_of(pixels, pixels.shape[1]) if pixels.dim() == 3 else None
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
         return {"encoder": _encode_positioned}

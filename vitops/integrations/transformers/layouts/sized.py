@@ -10,7 +10,16 @@ from torch import Tensor
 
 from vitops.integrations.arguments import Arguments, is_set
 from vitops.integrations.transformers.implementations import SELECTED_PACKED_NAME, Renamed
-from vitops.integrations.transformers.layouts.layout import Pass, Size, StockBookkeeping, frames_of, image_of
+from vitops.integrations.transformers.layouts.layout import (
+    Image,
+    Images,
+    Pass,
+    Size,
+    StockBookkeeping,
+    frames_of,
+    image_of,
+    rows_of,
+)
 from vitops.integrations.transformers.miniature import noise_for
 
 
@@ -26,6 +35,10 @@ class Strip(StockBookkeeping):
         width = sum(rows * columns for rows, columns in images) * config.patch_size
         pixels = noise_for(tower, (1, config.num_channels, config.patch_size, width))
         return pixels, torch.tensor(images, device=pixels.device)
+
+    def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
+        sizes, side = rows_of(keywords.get("target_sizes"), 2), tower.config.patch_size
+        return None if sizes is None else Images(pixels, 3, [Image(1, h * w * side, h * w) for h, w in sizes])
 
     def bookkeeping(self, call: Pass) -> list[Arguments]:
         ops, tower, sizes = torch.ops.vitops, call.tower, call.keywords["target_sizes"].to(call.pixels.device)
@@ -64,6 +77,10 @@ class Cropped(StockBookkeeping):
         vars(twin).update(vars(tower), config=Renamed(tower.config, self))
         return type(tower).forward(twin, call.pixels, **keywords)
 
+    def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
+        sizes, side = rows_of(keywords.get("image_sizes"), 2), tower.config.patch_size
+        return None if sizes is None else Images(pixels, 0, [Image(1, 1, (h // side) * (w // side)) for h, w in sizes])
+
     def name_for(self, stock_name: str) -> str:
         """Under this name in its config, the tower hands on offsets, and builds no mask."""
         return SELECTED_PACKED_NAME
@@ -82,6 +99,10 @@ class PackedOrWhole(StockBookkeeping):
     """The tower takes patches with `image_grid_hw`, or without it a batch of whole images."""
 
     names: ClassVar[tuple[str, ...]] = ("image_grid_hw",)
+
+    def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
+        sizes = rows_of(keywords.get("image_grid_hw"), 2)
+        return None if sizes is None else Images(pixels, 0, [Image(1, h * w, h * w) for h, w in sizes])
 
     def examples(self, tower: Any) -> list[tuple[Tensor, Arguments]]:
         side = tower.config.patch_size

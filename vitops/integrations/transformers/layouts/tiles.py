@@ -1,5 +1,6 @@
 """A batch of tiles of one size, `[B, channels, height, width]`, with a mask of the patches that are not padding."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,7 +16,16 @@ from vitops.integrations.transformers import marks
 from vitops.integrations.transformers.graphs import BUCKETS
 from vitops.integrations.transformers.implementations import implementation_of
 from vitops.integrations.transformers.inspection import is_recording
-from vitops.integrations.transformers.layouts.layout import Exported, Layout, Pass, Program, Size, frames_of
+from vitops.integrations.transformers.layouts.layout import (
+    Exported,
+    Images,
+    Layout,
+    Pass,
+    Program,
+    Size,
+    batch_of,
+    frames_of,
+)
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.watch import Watch
 from vitops.kernels.choice import registry
@@ -28,6 +38,10 @@ class Tiles(Layout):
 
     def forward(self, call: Pass) -> Any:
         return call.run(call.pixels, call.keywords) if call.is_readable else call.run_traced(call.pixels, call.keywords)
+
+    def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
+        # A tile is an image, or a row of patches.
+        return batch_of(pixels, pixels.shape[1:].numel() // math.prod(patch_shape)) if pixels.dim() > 2 else None
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
         return {"encoder": encode}

@@ -1,5 +1,6 @@
 """A patched tower's forward: the class's own, through its layout."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ class PatchedTower:
     watch: Watch
     notices: Notices
     attention: Patched
+    splitter: Callable[[Pass], Any] | None = None  # This runs a pass in pieces. A trace does without it.
 
 
 def forward(tower: Any, patched: PatchedTower, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +39,5 @@ def forward(tower: Any, patched: PatchedTower, /, *args: Any, **kwargs: Any) -> 
         for name in ("output_hidden_states", "output_attentions"):
             if is_set(keywords.get(name, getattr(tower.config, name))):
                 patched.watch.install_output_hooks()
-    return patched.layout.forward(
-        Pass(tower, pixels, keywords, patched.watch, patched.patch_shape, is_readable(pixels))
-    )
+    call = Pass(tower, pixels, keywords, patched.watch, patched.patch_shape, is_readable(pixels))
+    return patched.splitter(call) if call.is_readable and patched.splitter else patched.layout.forward(call)
