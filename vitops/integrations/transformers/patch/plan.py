@@ -106,11 +106,7 @@ def proved_plan(tower: Tower) -> Plan:
     Version numbers and signatures would miss a changed formula. Whatever goes wrong is raised as it is.
     """
     with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad(), use_backend("reference"):
-        config = miniature.tiny_config(
-            tower.module.config, attn_implementation="eager" if why_foreign("sdpa") else "sdpa"
-        )
-        module = miniature.tiny_tower(tower.stock_class, config)
-        module.double()  # This puts it out of reach of the settings that narrow float32 matrix products.
+        module = tiny_copy(tower)
         probe, layout = Tower(module, tower.family, tower.stock_class), tower.family.layout
         examples = layout.examples(module)
         expected = [module(pixels, **keywords) for pixels, keywords in examples]
@@ -132,3 +128,10 @@ def _agree(ours: Any, stock: Any) -> bool:
     if isinstance(stock, Tensor):
         return ours.shape == stock.shape and bool((ours - stock).norm() <= _TOLERANCE * stock.norm())
     return len(ours) == len(stock) and all(_agree(ours[index], stock[index]) for index in range(len(stock)))
+
+
+def tiny_copy(tower: Tower) -> nn.Module:
+    """A stock tower in float64, which is out of reach of the settings that narrow float32 matrix products."""
+    name = "eager" if why_foreign("sdpa") else "sdpa"
+    config = miniature.tiny_config(tower.module.config, attn_implementation=name)
+    return miniature.tiny_tower(tower.stock_class, config).double()

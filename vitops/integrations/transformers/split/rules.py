@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from vitops.integrations.arguments import tensors_of
-from vitops.integrations.transformers import miniature
 from vitops.integrations.transformers.families import Tower
-from vitops.integrations.transformers.implementations import why_foreign
 from vitops.integrations.transformers.layouts.layout import Layout, Size, patch_shape
-from vitops.integrations.transformers.split.joining import Dims, joined, stretches_of, taken_apart
+from vitops.integrations.transformers.patch.plan import tiny_copy
+from vitops.integrations.transformers.split.joining import Dims, Stretch, joined, stretches_of, taken_apart
 from vitops.integrations.transformers.split.parts import Part, Parts
 
 _TOLERANCE = 1e-4
@@ -39,13 +38,9 @@ def proved_rules(tower: Tower) -> Rules:
     """Cut a tiny stock tower in each way, and keep those that give its outputs. What goes wrong is raised as it is."""
     with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        name = "eager" if why_foreign("sdpa") else "sdpa"
-        module = miniature.tiny_tower(
-            tower.stock_class, miniature.tiny_config(tower.module.config, attn_implementation=name)
-        )
         layout = tower.family.layout
         has_clips = not getattr(layout, "resampler", None)  # The models of those towers hand them single frames.
-        trial = _Trial(module.double(), layout, _WITH_A_CLIP if has_clips else _IMAGES)
+        trial = _Trial(tiny_copy(tower), layout, _WITH_A_CLIP if has_clips else _IMAGES)
         rules = Rules({name: _dim_of(value) for name, value in trial.expected.items()}, False, False, *_costs(tower))
         count = len(trial.parts(rules).all)
         if not trial.agrees(rules, [[index] for index in range(count)]):
@@ -76,7 +71,8 @@ class _Trial:
         return Parts(images, self._keywords, self._layout.names, by_frame=rules.by_frame)
 
     def agrees(self, rules: Rules, pieces: Sequence[Sequence[int]]) -> bool:
-        parts, stretches = self.parts(rules), []
+        parts = self.parts(rules)
+        stretches: list[Stretch] = []
         try:
             for piece in pieces:
                 form, tensors = self._run(rules, piece)
@@ -103,7 +99,8 @@ class _Trial:
 
 def _costs(tower: Tower) -> tuple[int, int]:
     """For each patch, and for each pair of patches in a segment. Windows cost little beside the linear layers."""
-    blocks, config = tower.attention_blocks(), tower.module.config
+    blocks = tower.attention_blocks()
+    config: Any = tower.module.config
     layers: list[Any] = [each for block in tower.blocks() for each in block.modules() if _is_innermost_linear(each)]
     if hasattr(config, "fullatt_block_indexes"):
         full = len(config.fullatt_block_indexes)
