@@ -6,6 +6,7 @@
 import ast
 import importlib.util
 import inspect
+import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,8 @@ from unittest import mock
 
 import pytest
 import torch
+
+from vitops.kernels import devices
 
 LAYERS = Path(__file__).parents[2] / "build" / "flash-layers"
 
@@ -40,18 +43,23 @@ def layer(path):
 
 
 def version_2(kernel):
+    def changes(q, softcap, alibi):
+        return 0 if devices.is_rocm(q.device) else softcap, alibi  # The kernels for ROCm never read the cap.
+
     # The parameters are those of the C++ extension.
     def varlen_fwd(q, k, v, out, cu_q, cu_k, seqused, leftpad, table, alibi, max_q, max_k, dropout, scale, zero,
                    causal, left, right, softcap, return_softmax, generator):  # fmt: skip
-        assert (out, seqused, leftpad, table, alibi, dropout, softcap, return_softmax) == (*[None] * 5, 0, 0, False)
-        results = kernel.forward(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right)
+        assert (out, seqused, leftpad, table, dropout, return_softmax) == (*[None] * 4, 0, False)
+        options = scale, causal, left, right, *changes(q, softcap, alibi)
+        results = kernel.forward(q, k, v, cu_q, cu_k, max_q, max_k, *options)
         return *results, torch.empty(0), torch.empty(2)
 
     def varlen_bwd(grad, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, alibi, max_q, max_k, dropout, scale, zero,
                    causal, left, right, softcap, deterministic, generator, rng_state):  # fmt: skip
-        assert (alibi, dropout, softcap) == (None, 0, 0)
+        assert dropout == 0
         kernel.deterministic = deterministic
-        grads = kernel.backward(grad, q, k, v, out, lse, (dq, dk, dv), cu_q, cu_k, max_q, max_k, scale, causal, left, right)  # fmt: skip # noqa: E501
+        options = scale, causal, left, right, *changes(q, softcap, alibi)
+        grads = kernel.backward(grad, q, k, v, out, lse, (dq, dk, dv), cu_q, cu_k, max_q, max_k, *options)
         return *grads, torch.empty(0)
 
     module = layer("2/flash_attn/flash_attn_interface.py")
@@ -63,12 +71,12 @@ def version_3(kernel):
     def fwd(q, k, v, k_new, v_new, qv, out, cu_q, cu_k, cu_new, used_q, used_k, max_q, max_k, *rest):
         *unused, scale, causal, left, right, chunk, softcap, _, metadata, splits, _, _ = rest
         assert all(x is None for x in (k_new, v_new, qv, out, cu_new, used_q, used_k, metadata, *unused))
-        assert (chunk, softcap, splits) == (0, 0, 1)
-        return *kernel.forward(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right), None, None
+        assert (chunk, splits) == (0, 1)
+        return *kernel.forward(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap), None, None
 
     def bwd(grad, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, used_q, used_k, *rest):
-        *options, softcap, _, _ = rest
-        assert (used_q, used_k, softcap) == (None, None, 0)
+        *options, _, _ = rest
+        assert (used_q, used_k) == (None, None)
         return *kernel.backward(grad, q, k, v, out, lse, (dq, dk, dv), cu_q, cu_k, *options), None
 
     module = layer("2/hopper/flash_attn_interface.py")
@@ -88,20 +96,25 @@ def _version_4_signatures():
     return signatures
 
 
+@cache
+def _version_4_utilities():
+    return re.findall(r"^def (\w+)", _source("4/flash_attn/cute/utils.py").read_text(), re.MULTILINE)
+
+
 def version_4(kernel):
     def options(given):
         sides = given.window_size_left, given.window_size_right
         assert all(side is None or side >= 0 for side in sides), "an open side is None"
-        assert not given.softcap
         bounds = given.cu_seqlens_q, given.cu_seqlens_k, given.max_seqlen_q, given.max_seqlen_k
         return *bounds, given.softmax_scale, given.causal, *(-1 if side is None else side for side in sides)
 
     def forward(given):
         assert (given.qv, given.out, given.lse) == (None, None, None)
-        out, lse = kernel.forward(given.q, given.k, given.v, *options(given))
+        out, lse = kernel.forward(given.q, given.k, given.v, *options(given), given.softcap or 0)
         return out, lse if given.return_lse else None, None, None, None
 
     def backward(given):
+        assert not given.softcap, "some releases give wrong gradients under a cap"
         tensors = given.dout, given.q, given.k, given.v, given.out, given.lse
         return kernel.backward(*tensors, (given.dq, given.dk, given.dv), *options(given))
 
@@ -115,6 +128,7 @@ def version_4(kernel):
         return function
 
     module = ModuleType("flash_attn.cute.interface")
+    module.utils = SimpleNamespace(**dict.fromkeys(_version_4_utilities()))
     for name, body in (("_flash_attn_fwd", forward), ("_flash_attn_bwd", backward)):
         setattr(module, name, with_signature(body, _version_4_signatures()[name]))
     return {module.__name__: module}

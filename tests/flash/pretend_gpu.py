@@ -43,6 +43,7 @@ class PretendGpu:
         """Install "aten", "4 behind aten" or a version of flash-attn. Returns its kernel, which records its calls."""
         newer, is_version_4 = library in (3, 4, "4 behind aten"), library in (4, "4 behind aten")
         kernel = StrictKernel(-inf if newer else inf, newer, backward_multiple=32 if is_version_4 else 8)
+        kernel.rounds_after_the_caps_factor = library == 2
         if library == "4 behind aten":
             self._monkeypatch.setattr(torch.nn.attention, "current_flash_attention_impl", lambda: "FA4", raising=False)
         if library in ("aten", "4 behind aten"):

@@ -124,11 +124,12 @@ def test_later_releases_of_version_3(gpu, monkeypatch):
         mask = is_causal, window_size_left, window_size_right
         kernel.backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), *bounds, softmax_scale, *mask)
 
-    module = SimpleNamespace(_flash_attn_forward=forward, _flash_attn_backward=backward)
+    module = SimpleNamespace(__name__="later", _flash_attn_forward=forward, _flash_attn_backward=backward)
     monkeypatch.setitem(sys.modules, "flash_attn_3.flash_attn_interface", module)
     for mask in ({"causal": True}, {"window": (3, 1)}):
         AttentionCase("later", (20, 9), **mask).check("flash_attn", torch.bfloat16, backward=True)
     assert "version 3 is loaded" in registry.find("flash_attn").describe()
+    assert "version 3 takes no softcap" in explain(softcap=2.0).reasons["flash_attn"]
 
 
 def test_version_2_before_2_7_is_refused(gpu, monkeypatch):

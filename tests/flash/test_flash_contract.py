@@ -23,9 +23,12 @@ def backend_of(library):
     return "torch_flash" if library == "aten" else "flash_attn"
 
 
-def must_decline(case, backward, max_head_size=256):
-    too_wide = max(case.head_size, case.v_size or 0) > max_head_size
-    return too_wide or len(case.lengths) > 65_535 or (backward and case.lse_grad)
+def must_decline(case, library, dtype, backward):
+    head_size = case.head_size + sum(getattr(case, "grid", ()))  # A grid's tables join the heads.
+    too_wide = max(head_size, case.v_size or 0) > (128 if library == 4 else 256)
+    lacks_cap = backward and (library == 4 or (library, dtype) == (2, torch.float16))
+    lacks = (case.slopes and library != 2) or (case.softcap and lacks_cap)
+    return too_wide or lacks or len(case.lengths) > 65_535 or (backward and case.lse_grad)
 
 
 def check_both_ways(case, library):
@@ -44,7 +47,7 @@ def test_conformance(gpu, library, dtype, case, shared_oracle):
         pytest.skip("once is enough for a large case")
     gpu.install(library)
     for backward in (False, True):
-        if must_decline(case, backward, 128 if library == 4 else 256):
+        if must_decline(case, library, dtype, backward) and not case.lacking_in(backend_of(library)):
             with pytest.raises(BackendDeclinedError):
                 case.check(backend_of(library), dtype, backward=backward)
         else:

@@ -1,7 +1,7 @@
 """Bring any flash kernel to the contract: what it can take, and what is done before and after it runs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
 from typing import Any
@@ -14,6 +14,7 @@ from vitops.kernels import devices
 from vitops.kernels.adapt import adapters
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall, Call, RotaryAttentionCall, widest_head
 from vitops.kernels.devices import MAX_GRID_SIDE
+from vitops.kernels.flash.scores import Lacks
 from vitops.kernels.flash.segments import FEW_SEGMENTS, Segments, has_usable_hint, known_offsets_of, segments_of
 from vitops.kernels.known_offsets import Known
 
@@ -42,6 +43,8 @@ class FlashKernels:
     reads_past_segments: bool = False
     source: str = ""  # if not the usual package
     backward_multiple: int = HEAD_MULTIPLE  # The backward kernel's head size is a multiple of this.
+    forward_lacks: Lacks = field(default_factory=dict)
+    backward_lacks: Lacks = field(default_factory=dict)
 
 
 def declines(call: Call) -> str | None:
@@ -121,9 +124,12 @@ def _forward(kernels: FlashKernels, call: AttentionCall) -> tuple[Tensor, Tensor
 def _backward(kernels: FlashKernels, call: AttentionBackwardCall) -> tuple[Tensor, Tensor, Tensor]:
     segments = segments_of(call)
     queries, keys = segments.blank_queries, segments.blank_keys
+    key_marks = None
     if kernels.reads_past_segments and not segments.is_whole:
         # A NaN moves to its row's lse, which is read by segment and spreads it to all three gradients.
         marks = _nan_unless_finite(call.out) + _nan_unless_finite(call.grad_out)
+        if call.softcap is not None:  # An infinite q or k then gives a finite output, which would hide an overflow.
+            marks, key_marks = marks + _nan_unless_finite(call.q), _nan_unless_finite(call.k)
         lse = _fill_lse(call.lse + rearrange(marks, "token head 1 -> head token"), segments, 0)
         q, grad_out = _finite(call.q, queries), _finite(call.grad_out, queries)
         call = replace(call, q=q, k=_finite(call.k, keys), v=_finite(call.v, keys), grad_out=grad_out, lse=lse)
@@ -134,6 +140,8 @@ def _backward(kernels: FlashKernels, call: AttentionBackwardCall) -> tuple[Tenso
     assert kernels.backward is not None
     grads = kernels.backward(replace(call, lse=call.lse.contiguous()), segments)
     grad_q, grad_k, grad_v = (grad.contiguous() for grad in grads)
+    if key_marks is not None:
+        grad_k += key_marks
     return _fill(grad_q, queries, 0), _fill(grad_k, keys, 0), _fill(grad_v, keys, 0)
 
 

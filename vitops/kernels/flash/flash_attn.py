@@ -4,9 +4,9 @@ from typing import Any, cast
 
 from vitops.kernels import devices
 from vitops.kernels.backend import Backend
-from vitops.kernels.calls import AttentionCall, Call, widest_head
+from vitops.kernels.calls import AttentionCall, Call, features_of, widest_head
 from vitops.kernels.choice import registry
-from vitops.kernels.flash import contract
+from vitops.kernels.flash import contract, scores
 from vitops.kernels.flash.contract import FlashKernels
 from vitops.kernels.flash.versions import ALL, VERSION_2, VERSION_3, VERSION_4, Version, load
 
@@ -34,14 +34,16 @@ def _kernels_for(call: AttentionCall) -> FlashKernels | str:
 
 
 def _refusal(version: Version, kernels: FlashKernels, call: AttentionCall) -> str | None:
-    """Where the real kernel would raise."""
+    """Where the real kernel would raise, or be wrong."""
     if widest_head(call) > version.max_head_size:
         return f"takes head sizes up to {version.max_head_size}"
-    if call.kernel == "attention":
-        return None
-    if kernels.backward is None:
+    is_backward = call.kernel == "attention_backward"
+    if is_backward and kernels.backward is None:
         return f"from {kernels.source} has no backward"
-    if devices.must_be_deterministic():
+    lacks = kernels.backward_lacks if is_backward else kernels.forward_lacks
+    if reason := next(filter(None, map(lacks.get, features_of(call))), scores.why_unsuited(version.number, call)):
+        return reason
+    if is_backward and devices.must_be_deterministic():
         if version is VERSION_3 and widest_head(call) > 192:
             return "has no deterministic backward past head size 192"
         if version is VERSION_4 and devices.cuda_generation(call.device) == 12:
@@ -89,6 +91,7 @@ registry.add(
         40,
         attention=_run,
         attention_backward=_run,
+        features=scores.FEATURES,
         unavailable=_unavailable,
         declines=_declines,
         yields_to=_yields_to,

@@ -1,4 +1,7 @@
-"""The `torch_flash` backend: the varlen flash kernel that is built into PyTorch."""
+"""The `torch_flash` backend: the varlen flash kernel that is built into PyTorch.
+
+It has no soft cap. Its forward op has a parameter for ALiBi's slopes, but the kernels are built without them.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -2,22 +2,25 @@
 
 The public functions cannot run a backward pass from an `out` and `lse` made elsewhere, so we call the private
 ones. Their parameters move and change names between releases. So every argument goes by name, and a release
-that lacks a name which matters is refused when it is loaded.
+that lacks a name which matters is refused when it is loaded. One that lacks an option's name declines the calls
+that use it.
 """
 
 import importlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vitops.kernels import devices
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
+from vitops.kernels.flash import scores
 from vitops.kernels.flash.contract import HEAD_MULTIPLE, MAX_HEAD_SIZE, VERSION_4_BACKWARD_MULTIPLE, FlashKernels
 from vitops.kernels.flash.segments import Segments
 from vitops.meta.attention import attention_gradients
@@ -95,7 +98,17 @@ def _from_module(version: Version, module: Any, source: str = "") -> FlashKernel
         return "is the Triton build for ROCm, some releases of which ignore a window"
     forward = partial(_forward, version, _by_name(module, version.forward, _NEEDS + version.forward_needs))
     backward = partial(_backward, version, _by_name(module, version.backward, _NEEDS + _BACKWARD_NEEDS))
-    return FlashKernels(forward, backward, version.reads_past_segments, source, version.backward_multiple)
+    lacks = (
+        scores.lacks_of(version.number, module, _parameters(module, version.forward)),
+        scores.lacks_of(version.number, module, _parameters(module, version.backward), is_backward=True),
+    )
+    return FlashKernels(forward, backward, version.reads_past_segments, source, version.backward_multiple, *lacks)
+
+
+def _forward_alone(version: Version, module: Any, name: str, source: str, **fixed: Any) -> FlashKernels:
+    function = partial(_by_name(module, name, (*_NEEDS, *fixed)), **fixed)
+    lacks = scores.lacks_of(version.number, module, _parameters(module, name))
+    return FlashKernels(partial(_forward, version, function), None, True, source, forward_lacks=lacks)
 
 
 def _from_the_hub(version: Version) -> FlashKernels | str:
@@ -105,8 +118,7 @@ def _from_the_hub(version: Version) -> FlashKernels | str:
     if module is None and version.number == 3:  # transformers picks vLLM's fork, whose forward alone is used
         pattern = re.compile(r"_?vllm_flash_attn3_\w+\.flash_attn_interface")
         fork = next((module for name, module in list(sys.modules.items()) if pattern.fullmatch(name)), None)
-        forward = fork and partial(_forward, version, _by_name(fork, version.forward, _NEEDS))
-        return FlashKernels(forward, None, True, "the hub") if forward else "is not loaded"
+        return _forward_alone(version, fork, version.forward, "the hub") if fork else "is not loaded"
     return _from_module(version, module, "the hub")
 
 
@@ -117,9 +129,8 @@ def _from_vllm(version: Version) -> FlashKernels | str:
     module = importlib.import_module("vllm.vllm_flash_attn.flash_attn_interface")
     if not module.is_fa_version_supported(version.number):
         return "does not suit this GPU"
-    function = _by_name(module, "flash_attn_varlen_func", (*_NEEDS, "return_softmax_lse", "fa_version"))
-    function = partial(function, return_softmax_lse=True, fa_version=version.number)
-    return FlashKernels(partial(_forward, replace(version, open_side=-1), function), None, True, "vLLM")
+    fixed = {"return_softmax_lse": True, "fa_version": version.number}
+    return _forward_alone(replace(version, open_side=-1), module, "flash_attn_varlen_func", "vLLM", **fixed)
 
 
 def first_installed(names: Sequence[str]) -> Any:
@@ -132,11 +143,15 @@ def first_installed(names: Sequence[str]) -> Any:
     return None
 
 
-def _by_name(module: Any, name: str, needs: Sequence[str]) -> Callable[..., Any]:
-    """The function `name`, made to ignore arguments that it lacks, and given None for the others that it requires."""
+def _parameters(module: Any, name: str) -> Mapping[str, inspect.Parameter]:
     function = getattr(module, name)
     # A custom op hides the signature of the function that it wraps.
-    parameters = inspect.signature(getattr(function, "_init_fn", function)).parameters
+    return inspect.signature(getattr(function, "_init_fn", function)).parameters
+
+
+def _by_name(module: Any, name: str, needs: Sequence[str]) -> Callable[..., Any]:
+    """The function `name`, made to ignore arguments that it lacks, and given None for the others that it requires."""
+    function, parameters = getattr(module, name), _parameters(module, name)
     for need in needs:
         if parameters.keys().isdisjoint(need.split(" or ")):
             raise TypeError(f"{name} of this release has no parameter {need}")
@@ -145,8 +160,9 @@ def _by_name(module: Any, name: str, needs: Sequence[str]) -> Callable[..., Any]
 
 
 def _shared_arguments(version: Version, call: AttentionCall, segments: Segments) -> dict[str, Any]:
-    causal = call.window == (-1, 0)
-    left, right = (version.open_side if side < 0 or causal else side for side in call.window)
+    window, slopes = scores.window_for(call, segments.longest), call.alibi_slopes
+    causal = window == (-1, 0)
+    left, right = (version.open_side if side < 0 or causal else side for side in window)
     return {
         "q": call.q,
         "k": call.k,
@@ -162,7 +178,9 @@ def _shared_arguments(version: Version, call: AttentionCall, segments: Segments)
         "window_size_left": left,
         "window_size_right": right,
         "dropout_p": 0.0,
-        "softcap": 0.0,
+        "softcap": call.softcap or 0.0,
+        # `contiguous` would leave the stride of a lone head as it is, and the kernel demands that it be 1.
+        "alibi_slopes": None if slopes is None else slopes.clone(memory_format=torch.contiguous_format),
     }
 
 
