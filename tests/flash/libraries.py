@@ -85,15 +85,15 @@ def version_3(kernel):
 
 
 @cache
-def _version_4_signatures():
-    """Read from the source: to import it takes a 300 MB compiler. `make test-flash-4` does that."""
-    signatures = {}
-    for node in ast.parse(_source("4/flash_attn/cute/interface.py").read_text()).body:
-        if isinstance(node, ast.FunctionDef) and node.name in ("_flash_attn_fwd", "_flash_attn_bwd"):
+def signatures(path, *names):
+    """Read from the source: to import version 4 takes a 300 MB compiler. `make test-flash-4` does that."""
+    found = {}
+    for node in ast.parse(_source(path).read_text()).body:
+        if isinstance(node, ast.FunctionDef) and node.name in names:
             scope = {}
             exec(f"from __future__ import annotations\ndef function({ast.unparse(node.args)}): ...", scope)
-            signatures[node.name] = inspect.signature(scope["function"])
-    return signatures
+            found[node.name] = inspect.signature(scope["function"])
+    return found
 
 
 @cache
@@ -130,7 +130,7 @@ def version_4(kernel):
     module = ModuleType("flash_attn.cute.interface")
     module.utils = SimpleNamespace(**dict.fromkeys(_version_4_utilities()))
     for name, body in (("_flash_attn_fwd", forward), ("_flash_attn_bwd", backward)):
-        setattr(module, name, with_signature(body, _version_4_signatures()[name]))
+        setattr(module, name, with_signature(body, signatures("4/flash_attn/cute/interface.py", name)[name]))
     return {module.__name__: module}
 
 

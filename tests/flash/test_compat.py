@@ -77,11 +77,46 @@ def test_attention(name, compiled):
     torch.testing.assert_close(function(*given).reshape(plain.shape), plain.float())
 
 
-@pytest.mark.parametrize("option", [{"dropout_p": 0.1}, {"softcap": 30.0}, {"alibi_slopes": torch.ones(4)}])
+@pytest.mark.parametrize(("slopes", "compiled"), [((4,), False), ((2, 4), False), ((2, 4), True)])
 @pytest.mark.parametrize("name", ATTENTION)
-def test_what_we_lack_is_refused(name, option):
-    with pytest.raises(NotImplementedError, match=f"vitops has no {next(iter(option))}"):
-        getattr(compat, name)(*calls()[name][0], **option)
+def test_soft_cap_and_alibi(name, slopes, compiled):
+    function, (given, (q, k, v, *lengths)) = getattr(compat, name), calls()[name]
+    if compiled:
+        torch._dynamo.reset()
+        function = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
+    slopes = noise(*slopes).abs().requires_grad_()  # flash-attn takes such slopes, and gives them no gradient.
+    out = function(*given, 0.0, 0.4, True, (-1, -1), 1.5, slopes)
+    exact = oracle.attention(q.double(), k.double(), v.double(), *lengths, 0.4, True, softcap=1.5, slopes=slopes)[0]
+    torch.testing.assert_close(out.reshape(exact.shape), exact.float())
+    assert not out.requires_grad
+
+
+def test_a_cap_that_is_not_positive_is_none():
+    given = calls()["flash_attn_func"][0]
+    for softcap in (-1.0, None):
+        assert torch.equal(compat.flash_attn_func(*given, softcap=softcap), compat.flash_attn_func(*given))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"dropout_p": 0.1, "softcap": 30.0}, NotImplementedError, "softcap=30.0 needs dropout_p=0, got 0.1"),
+        ({"dropout_p": 0.1, "return_attn_probs": True}, NotImplementedError, "return_attn_probs=True needs"),
+        ({"dropout_p": 1.0}, ValueError, "less than 1, got 1.0"),
+        ({"dropout_p": -0.1}, ValueError, "at least 0"),
+        ({"alibi_slopes": noise(3, 4)}, ValueError, r"\[4\] or \[2, 4\], got \[3, 4\]"),
+        ({"dropout_p": 0.1, "alibi_slopes": noise(1)}, ValueError, r"\[4\] or \[2, 4\], got \[1\]"),
+    ],
+)
+@pytest.mark.parametrize("name", ATTENTION)
+def test_no_option_is_ignored(name, options, error, message):
+    with pytest.raises(error, match=message):
+        getattr(compat, name)(*calls()[name][0], **options)
+
+
+def test_a_block_table_is_refused():
+    with pytest.raises(NotImplementedError, match="vitops has no block_table"):
+        compat.flash_attn_varlen_func(*calls()["flash_attn_varlen_func"][0], block_table=offsets(0))
 
 
 def test_bad_shapes():
@@ -132,7 +167,8 @@ REMOTE_MODEL = """
 import torch
 from flash_attn import flash_attn_varlen_func
 from flash_attn.bert_padding import pad_input, unpad_input
-from flash_attn.layers.rotary import apply_rotary_emb
+from flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
+from flash_attn.ops.triton.rotary import apply_rotary
 from transformers import PreTrainedConfig, PreTrainedModel
 
 
@@ -194,6 +230,37 @@ def test_a_real_package_is_left_alone_if_it_loads(source, stands_in, tmp_path, m
     with mock.patch.dict(sys.modules):
         compat.install()
         assert (sys.modules["flash_attn"].flash_attn_func is compat.flash_attn_func) == stands_in
+
+
+@pytest.mark.parametrize("has_version_4", [False, True])
+def test_the_stand_in_says_whose_it_is(has_version_4, tmp_path, monkeypatch):
+    if has_version_4:
+        (tmp_path / "flash_attn" / "cute").mkdir(parents=True)
+        monkeypatch.syspath_prepend(tmp_path)
+    hooks = list(sys.meta_path), list(sys.path_hooks)
+    with mock.patch.dict(sys.modules):
+        compat.install()
+        if sys.modules["flash_attn"].flash_attn_func is not compat.flash_attn_func:
+            pytest.skip("the real package is installed")
+        names = [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]
+        assert len(names) == 8
+        for name in names:
+            assert "vitops.compat" in repr(sys.modules[name])
+            with pytest.raises(AttributeError, match=rf"'{name}' has no attribute 'absent'.*vitops\.compat"):
+                _ = sys.modules[name].absent
+            with pytest.raises(ImportError, match=r"cannot import name 'absent'.*vitops\.compat"):
+                exec(f"from {name} import absent")
+            exec(f"from {name} import *")
+        if has_version_4:
+            exec("import flash_attn.cute")
+
+        def model(q):
+            import flash_attn
+
+            return flash_attn.flash_attn_interface.flash_attn_func(q, q, q)
+
+        torch.compile(model, fullgraph=True, backend="eager")(noise(1, 3, 2, 8))
+    assert (sys.meta_path, sys.path_hooks) == hooks
 
 
 def test_a_tensor_as_the_scale_and_any_negative_window():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitops.compat import _dropout
 from vitops.ops.attention import varlen_attention
 from vitops.ops.batches import batch_attention
 
@@ -29,9 +30,14 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """q, k and v are `[T, H, D]`. The longest lengths are not needed, so a wrong one does no harm."""
-    _check_options(q, dropout_p, softcap, deterministic, alibi_slopes=alibi_slopes, block_table=block_table)
+    if block_table is not None:
+        raise NotImplementedError("vitops has no block_table, so it must be None")
+    _check_determinism(q, deterministic)
+    options = _ours(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if dropout_p:
+        dropping = _with_dropout(dropout_p, return_attn_probs, **options)
+        return _dropout.over_segments(q, k, v, cu_seqlens_q, cu_seqlens_k, dropping)
     key_offsets = None if cu_seqlens_k is cu_seqlens_q and k.shape[0] == q.shape[0] else cu_seqlens_k
-    options = _ours(softmax_scale, causal, window_size)
     out, lse = varlen_attention(q, k, v, cu_seqlens_q, key_offsets, return_lse=True, **options)
     return _with_lse(out, lse) if return_attn_probs else out
 
@@ -91,8 +97,11 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k and v are `[B, T, H, D]`."""
-    _check_options(q, dropout_p, softcap, deterministic, alibi_slopes=alibi_slopes)
-    out, lse = batch_attention(q, k, v, **_ours(softmax_scale, causal, window_size))
+    _check_determinism(q, deterministic)
+    options = _ours(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if dropout_p:
+        return _dropout.over_rows(q, k, v, _with_dropout(dropout_p, return_attn_probs, **options))
+    out, lse = batch_attention(q, k, v, **options)
     return _with_lse(out, lse) if return_attn_probs else out
 
 
@@ -131,10 +140,26 @@ def flash_attn_qkvpacked_func(
     return flash_attn_func(q, k, v, *options)
 
 
-def _ours(scale: Any, causal: bool, window: Sequence[int]) -> dict[str, Any]:
-    """flash-attn reads a tensor's value as the scale, and any negative side of a window as open."""
-    scale = scale.item() if isinstance(scale, Tensor) else scale
-    return {"scale": scale, "causal": causal, "window": [max(side, -1) for side in window]}
+def _ours(scale: Any, causal: bool, window: Sequence[int], softcap: Any, slopes: Tensor | None) -> dict[str, Any]:
+    """flash-attn reads a tensor as a number, a negative side or cap as none, and gives the slopes no gradient."""
+    scale, softcap = (x.item() if isinstance(x, Tensor) else x for x in (scale, softcap))
+    return {
+        "scale": scale,
+        "causal": causal,
+        "window": [max(side, -1) for side in window],
+        "softcap": None if softcap is None or softcap <= 0 else softcap,
+        "alibi_slopes": None if slopes is None else slopes.detach(),
+    }
+
+
+def _with_dropout(dropout_p: float, return_attn_probs: bool, softcap: float | None, **rest: Any) -> _dropout.Options:
+    if softcap is not None:
+        raise NotImplementedError(f"as in flash-attn, softcap={softcap} needs dropout_p=0, got {dropout_p}")
+    if return_attn_probs:
+        raise NotImplementedError(
+            f"SDPA does not show what it drops, so return_attn_probs=True needs dropout_p=0, got {dropout_p}"
+        )
+    return _dropout.Options(dropout_p, **rest)
 
 
 def _unpacked(name: str, x: Tensor, *dims: str) -> tuple[Tensor, ...]:
@@ -143,13 +168,7 @@ def _unpacked(name: str, x: Tensor, *dims: str) -> tuple[Tensor, ...]:
     return x.unbind(-3)
 
 
-def _check_options(q: Tensor, dropout_p: float, softcap: float, deterministic: bool, **tensors: Tensor | None) -> None:
-    for name, number in (("dropout_p", dropout_p), ("softcap", softcap)):
-        if number:
-            raise NotImplementedError(f"vitops has no {name}, so it must be 0, got {number}")
-    for name, x in tensors.items():
-        if x is not None:
-            raise NotImplementedError(f"vitops has no {name}, so it must be None")
+def _check_determinism(q: Tensor, deterministic: bool) -> None:
     if deterministic and not q.is_cpu and not torch.are_deterministic_algorithms_enabled():
         raise NotImplementedError("off a CPU, deterministic=True also needs torch.use_deterministic_algorithms(True)")
 

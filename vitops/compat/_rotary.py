@@ -1,4 +1,4 @@
-"""flash-attn 2's rotary function."""
+"""flash-attn 2's rotary functions."""
 
 import torch
 from torch import Tensor
@@ -22,16 +22,45 @@ def apply_rotary_emb(
     """
     if x.dim() != (4 if cu_seqlens is None else 3):
         raise ValueError(f"x must be [B, T, H, D], or [T, H, D] with cu_seqlens, got shape {list(x.shape)}")
+    # The tables' gradients need x as it was.
+    source = x.clone() if inplace and (cos.requires_grad or sin.requires_grad) else x
     if cu_seqlens is None and not isinstance(seqlen_offsets, Tensor):
         end = seqlen_offsets + x.shape[1]
         if seqlen_offsets < 0 or end > cos.shape[0]:
             raise ValueError(f"positions {seqlen_offsets} to {end - 1} are not within the {cos.shape[0]} rows of cos")
-        out = rotary(x, cos[seqlen_offsets:end], sin[seqlen_offsets:end], interleaved=interleaved)
+        out = rotary(source, cos[seqlen_offsets:end], sin[seqlen_offsets:end], interleaved=interleaved)
     else:
         positions = _positions(x, seqlen_offsets, cu_seqlens)
         cos, sin = (torch.nn.functional.embedding(positions, table) for table in (cos, sin))
-        out = rotary(x, cos, sin, interleaved=interleaved)
-    return x.copy_(out) if inplace else out
+        out = rotary(source, cos, sin, interleaved=interleaved)
+    return overwritten(x, out) if inplace else out
+
+
+def apply_rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+    interleaved: bool = False,
+    inplace: bool = False,
+    conjugate: bool = False,
+) -> Tensor:
+    """`apply_rotary_emb` as model code calls it from autograd functions of its own. `conjugate` rotates backwards."""
+    sin = -sin if conjugate else sin
+    return apply_rotary_emb(x, cos, sin, interleaved, inplace, seqlen_offsets, cu_seqlens, max_seqlen)
+
+
+def overwritten(x: Tensor, values: Tensor) -> Tensor:
+    """Write `values` into `x`, and return a tensor that holds them and has their gradient."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return x.copy_(values)
+    try:
+        return x.copy_(values)
+    except RuntimeError:  # Autograd refuses a leaf or a result of `unbind`. flash-attn writes behind its back.
+        x.data.copy_(values.detach())
+        return values
 
 
 def _positions(x: Tensor, first: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:

@@ -11,12 +11,16 @@ from vitops.ops.attention import varlen_attention
 
 def batch_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
     """q, k, v and the output are `[B, T, H, D]`, and lse is `[B, H, T]`."""
-    if any(x.dim() != 4 or x.shape[0] != q.shape[0] for x in (q, k, v)) or k.shape[1] != v.shape[1]:
-        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
-        raise ValueError(f"q, k and v must be [B, T, H, D], with one B, and one T for k and v, got {shapes}")
+    check_batch(q, k, v)
     offsets = row_offsets(q), None if k.shape[1] == q.shape[1] else row_offsets(k)
     out, lse = varlen_attention(*(x.flatten(0, 1) for x in (q, k, v)), *offsets, return_lse=True, **options)
     return out.view(*q.shape[:3], v.shape[3]), lse.view(q.shape[2], *q.shape[:2]).transpose(0, 1)
+
+
+def check_batch(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if any(x.dim() != 4 or x.shape[0] != q.shape[0] for x in (q, k, v)) or k.shape[1] != v.shape[1]:
+        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
+        raise ValueError(f"q, k and v must be [B, T, H, D], with one B, and one T for k and v, got {shapes}")
 
 
 def row_offsets(x: Tensor) -> Tensor:
