@@ -1,4 +1,4 @@
-"""The stand-in's rotary layer against flash-attn's own, which runs here on its PyTorch formula in the kernel's place."""
+"""The stand-in's rotary layer against flash-attn's own, with its PyTorch formula in the place of its kernel."""
 
 import copy
 import sys

@@ -141,7 +141,6 @@ def test_one_graph(name, way, our_calls):
 @pytest.mark.parametrize(
     ("name", "options", "reference", "cause"),
     [
-        ("gemma2", DECODER | {"head_dim": 8, "attn_logit_softcapping": 1.0}, "eager", "softcap"),
         ("gpt_oss", DECODER | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1}, "eager", "s_aux"),
         ("bert", {"attention_probs_dropout_prob": 0.5}, "sdpa", "attention_dropout"),
     ],

@@ -69,7 +69,9 @@ def attention(*args: Any, **kwargs: Any) -> Tensor:
     return with_sdpa_strides(out.transpose(1, 2), query)
 
 
-def unmasked(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None) -> Tensor | None:
+def unmasked(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, softcap: float | None = None
+) -> Tensor | None:
     """The output as `[B, T, H, D]`, or None for a causal call that our op cannot express."""
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if is_causal and not is_known(k.shape[1] == q.shape[1]):
@@ -77,30 +79,40 @@ def unmasked(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: 
         if not is_known(k.shape[1] >= q.shape[1]):
             return None
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-    return batch_attention(q, k, v, scale=scale, causal=is_causal)[0]
+    return batch_attention(q, k, v, scale=scale, causal=is_causal, softcap=softcap)[0]
 
 
-def read(mask: Tensor, query: Tensor, key: Tensor, *, if_it_pays: bool = True) -> Packing | str | None:
-    """The mask's packing, or why it has none, or None where SDPA is faster. The mask must pass `may_be_packed`."""
+def read(
+    mask: Tensor, query: Tensor, key: Tensor, *, if_it_pays: bool = True, softcap: float | None = None
+) -> Packing | str | None:
+    """The mask's packing, or why it has none, or None where stock is faster. The mask must pass `may_be_packed`."""
     mask, (rows, _, queries, _) = mask[(None,) * (4 - mask.dim())], query.shape
     real = masks.real_keys(mask)
     if real is not None and (packing := masks.padding(real.expand(rows, -1), queries)):
         return packing
-    if if_it_pays and choice.is_sdpa_faster(query, key, choice.PATTERNED):
+    if if_it_pays and choice.is_stock_faster(query, key, choice.PATTERNED, softcap):
         return None
     if (packing := masks.packing_of(mask, rows, queries)) is None:
         return "its attention_mask is more than padding, segments and a window"
     least = 0 if packing.strays is None else int(packing.strays.any(1).sum()) * choice.FOR_EACH_ROW_WITH_STRAYS
-    return None if if_it_pays and choice.is_sdpa_faster(query, key, least) else packing
+    return None if if_it_pays and choice.is_stock_faster(query, key, least, softcap) else packing
 
 
 def packed(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, packing: Packing, scale: float | None, stock: Stock
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    packing: Packing,
+    scale: float | None,
+    stock: Stock,
+    softcap: float | None = None,
 ) -> Tensor:
     """The output as `[B, T, H, D]`. The queries that follow no pattern go to `stock`, one row at a time."""
     rows, _, queries, _ = query.shape
     q, k, v = tokens(query, packing.queries), tokens(key, packing.keys), tokens(value, packing.keys)
-    out = varlen_attention(q, k, v, packing.offsets, packing.key_offsets, scale=scale, window=packing.window)
+    offsets = packing.offsets, packing.key_offsets
+    out = varlen_attention(q, k, v, *offsets, scale=scale, window=packing.window, softcap=softcap)
     if packing.queries is not None:
         out = out.new_zeros(rows * queries, *out.shape[1:]).index_copy_(0, packing.queries, out)
     if packing.strays is not None:

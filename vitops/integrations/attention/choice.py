@@ -8,13 +8,14 @@ from vitops._internals.torch import in_forward_mode
 from vitops.integrations.tracing import in_func_transform
 from vitops.kernels import devices
 from vitops.kernels.choice import registry
-from vitops.kernels.cpu import defers
+from vitops.kernels.cpu import defers, library
 
 # Below these, SDPA is done before we have made up for our time in Python. They were measured on one Zen 5 core,
 # with AVX-512 and capped at AVX2.
 _FEW_QUERIES = 16
 UNMASKED, PADDED, PATTERNED = 1 << 22, 1 << 25, 1 << 26  # These count the multiplications in q times k.
 FOR_EACH_ROW_WITH_STRAYS = 1 << 25
+_EAGER_SLOWNESS = 4  # Eager attention with a soft cap falls behind at sizes this many times smaller.
 
 
 def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:
@@ -25,6 +26,20 @@ def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:
     if not query.is_cpu or is_known(query.shape[-2] < _FEW_QUERIES) or is_known(query.numel() * key.shape[-2] < least):
         return True
     return not _leads_sdpa(autocast_dtype(query))
+
+
+def is_stock_faster(query: Tensor, key: Tensor, least: int, softcap: float | None) -> bool:
+    """As `is_sdpa_faster`. SDPA has no soft cap, so under one the rival is eager attention, which stores its scores."""
+    if softcap is None:
+        return is_sdpa_faster(query, key, least)
+    if is_steered():
+        return False
+    if not query.is_cpu:  # To read a mask would wait for the device.
+        return least != UNMASKED or not has_fused_kernel(query, but="sdpa")
+    rows, heads, queries, size = query.shape
+    # In a decoding step eager attention spends its time on copies of the keys, so it costs as much as a few queries.
+    works = [rows * heads * count * size * key.shape[2] * _EAGER_SLOWNESS for count in (queries, _FEW_QUERIES)]
+    return all(is_known(work < least) for work in works) or not _has_cpu_kernel(autocast_dtype(query))
 
 
 def has_fused_kernel(x: Tensor, but: str | None = None) -> bool:
@@ -80,6 +95,11 @@ def is_steered() -> bool:
 @torch.compiler.assume_constant_result
 def _has_fused_kernel(device: torch.device, dtype: torch.dtype, but: str | None) -> bool:
     return devices.architecture(device) == "cpu" or registry.has_fused_attention(device, dtype, but)
+
+
+@torch.compiler.assume_constant_result
+def _has_cpu_kernel(dtype: torch.dtype) -> bool:
+    return not registry.why_unavailable(registry.find("cpu")) and dtype in library.DTYPES
 
 
 @torch.compiler.assume_constant_result

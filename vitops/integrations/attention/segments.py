@@ -21,18 +21,25 @@ _SDPA = F.scaled_dot_product_attention
 
 
 def segment_attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor | None, scale: float | None, causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    key_offsets: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    softcap: float | None = None,
 ) -> Tensor:
     """It takes and returns what `varlen_attention` does."""
-    # SDPA lines up a causal call's first query and key, where the op lines up the last ones.
-    if not choice.has_fused_kernel(q, but="sdpa") and not (causal and key_offsets is not None):
+    # SDPA has no cap, and lines up a causal call's first query and key, where the op lines up the last ones.
+    if softcap is None and not choice.has_fused_kernel(q, but="sdpa") and not (causal and key_offsets is not None):
         if is_readable(q):
             return _by_runs(q, k, v, offsets, key_offsets, scale, causal)
         # The private op's backward pass repeats the forward one, which the kernels that give lse have no need to do.
         if is_compiled() and not choice.has_fused_kernel(q):
             q, k, v = (x.to(choice.autocast_dtype(x)) for x in (q, k, v))
             return _in_graph(q, k, v, offsets, key_offsets, scale, causal)  # type: ignore[no-any-return]
-    return varlen_attention(q, k, v, offsets, key_offsets, scale=scale, causal=causal)
+    return varlen_attention(q, k, v, offsets, key_offsets, scale=scale, causal=causal, softcap=softcap)
 
 
 def _by_runs(

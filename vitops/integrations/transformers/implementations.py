@@ -20,10 +20,11 @@ OUR_NAME, SELECTED_NAME = "vitops", "vitops_selected"
 # With "flash" in the name, attention modules pass their offsets on rather than slice by them.
 SELECTED_PACKED_NAME = "vitops_flash"
 
-# These keywords change what an attention function computes, and it ignores any other. Each list holds the one before.
+# These keywords change what an attention function computes, and it ignores any other.
 NOT_IN_SDPA = ("softcap", "s_aux", "sinks")
-NOT_IN_OUR_OPS = (*NOT_IN_SDPA, "position_bias", "block_indices")
-KEYWORDS = (*NOT_IN_OUR_OPS, "dropout", "is_causal", "scaling", "sliding_window", "cu_seq_lens_q", "attention_mask")
+NOT_IN_OUR_OPS = ("s_aux", "sinks", "position_bias", "block_indices")
+_IN_OUR_OPS = ("softcap", "is_causal", "scaling", "sliding_window", "cu_seq_lens_q", "attention_mask")
+KEYWORDS = (*NOT_IN_OUR_OPS, "dropout", *_IN_OUR_OPS)
 
 
 def why_keywords_matter(given: Arguments, names: tuple[str, ...] = KEYWORDS, but: tuple[str, ...] = ()) -> str | None:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from vitops.integrations.arguments import Arguments, is_set
-from vitops.integrations.attention import call, choice, graph
+from vitops.integrations.attention import call, capped, choice, graph
 from vitops.integrations.attention.masks import Packing
 from vitops.integrations.attention.segments import segment_attention
 from vitops.integrations.tracing import is_compiled, is_readable
 from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.implementations import NO_DROPOUT, NO_WEIGHTS, RUNS_AS_STOCK, is_flash
 from vitops.integrations.transformers.interface.habits import habits_of
-from vitops.integrations.transformers.interface.stock import Offsets, Stock
+from vitops.integrations.transformers.interface.stock import Offsets, Stock, as_floats
 from vitops.integrations.transformers.marks import UNCOVERED, Segments, checked, mark_among
 from vitops.ops.batches import batch_attention
 
@@ -41,6 +41,11 @@ def attend(
     return one.as_stock(NO_WEIGHTS) if may_be_seen or is_set(options.get("output_attentions")) else one.run()
 
 
+def _is_a_cap(value: Any) -> bool:
+    """Eager attention would also take a tensor that learns, or a negative number, and would divide by 0."""
+    return isinstance(value, (int, float)) and 1e-30 <= value <= 1e30
+
+
 @dataclass(frozen=True)
 class _Call:
     stock: Stock
@@ -52,6 +57,10 @@ class _Call:
     options: Arguments
     mark: Any
     offsets: Offsets | None
+
+    @property
+    def softcap(self) -> Any:
+        return self.options.get("softcap")
 
     def run(self) -> tuple[Tensor, Any]:
         out = self._why_inexpressible() or self._by_our_ops()
@@ -69,6 +78,8 @@ class _Call:
         if options.get("dropout"):
             return NO_DROPOUT
         unknown: tuple[str, ...] = implementations.NOT_IN_OUR_OPS
+        if self.softcap is not None and not (_is_a_cap(self.softcap) and self.stock.applies_a_cap(self.module)):
+            return "it was given softcap"
         # A flash kernel takes from these keywords what the others take from the mask.
         if self.mask is None and (is_flash(name) or (self.offsets is not None and self.stock.config is not None)):
             unknown = *unknown, "sliding_window", "indices"
@@ -86,8 +97,7 @@ class _Call:
         query, key, value, scale = self.query, self.key, self.value, self.options.get("scaling")
         if isinstance(self.mark, Segments):
             return self._over_segments(self.mark.after_a_move(), causal=False)
-        least = choice.UNMASKED if self.mask is None else choice.PADDED
-        if self.offsets is None and (choice.is_sdpa_faster(query, key, least) or choice.is_sdpa_wanted()):
+        if self.offsets is None and (self._is_stock_faster() or choice.is_sdpa_wanted()):
             return None
         if self.mask is not None:
             return self._under_the_mask()
@@ -96,8 +106,15 @@ class _Call:
             segments = self._checked(*self.offsets)
             return UNCOVERED if segments is None else self._over_segments(segments, causal=causal)
         if is_flash(self.stock.name):  # It lines up the last query with the last key, as our op does.
-            return batch_attention(*(x.transpose(1, 2) for x in (query, key, value)), scale=scale, causal=causal)[0]
-        return call.unmasked(query, key, value, causal and query.shape[2] > 1, scale)
+            q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+            return batch_attention(q, k, v, scale=scale, causal=causal, softcap=self.softcap)[0]
+        return call.unmasked(query, key, value, causal and query.shape[2] > 1, scale, self.softcap)
+
+    def _is_stock_faster(self) -> bool:
+        least = choice.UNMASKED if self.mask is None else choice.PADDED
+        if self.softcap is None or self.stock.name not in ("eager", "sdpa"):  # The others cap in a fused kernel.
+            return choice.is_sdpa_faster(self.query, self.key, least)
+        return choice.is_stock_faster(self.query, self.key, least, self.softcap)
 
     def _checked(self, offsets: Tensor, key_offsets: Tensor) -> Segments | None:
         is_shared = key_offsets is offsets and self.key.shape[2] == self.query.shape[2]
@@ -109,7 +126,7 @@ class _Call:
     def _over_segments(self, segments: Segments, *, causal: bool) -> Tensor:
         order, scale = segments.key_order, self.options.get("scaling")
         q, k, v = call.tokens(self.query), call.tokens(self.key, order), call.tokens(self.value, order)
-        out = segment_attention(q, k, v, segments.offsets, segments.key_offsets, scale, causal)
+        out = segment_attention(q, k, v, segments.offsets, segments.key_offsets, scale, causal, self.softcap)
         if segments.kept is not None:
             out = torch.where(segments.kept, out, 0)
         return out.view(self.query.shape[0], self.query.shape[2], *out.shape[1:])
@@ -122,17 +139,21 @@ class _Call:
         hides = self.stock.name == "sdpa" or mask.is_floating_point()
         if not (hides and mask.dim() == 4 and choice.may_be_packed(mask, query, key) and query.numel() and key.numel()):
             return "its attention_mask is more than padding, segments and a window"
+        if self.softcap is not None:  # Stock is then eager, under which a query that sees no key gets equal weights.
+            mask = as_floats(mask, query, key, is_causal=False)
         if not is_readable(mask):
+            if is_compiled() and self.softcap is not None and self.offsets is None:
+                return capped.in_graph(query, key, value, mask, scale, self.softcap)
             if is_compiled() and self.stock.name == "sdpa" and self.offsets is None:
                 is_grouped = bool(query.shape[1] != key.shape[1])
                 return graph.in_graph(query, key, value, mask, scale=scale, enable_gqa=is_grouped).transpose(1, 2)
             return "a mask cannot be read while it is traced"
-        packing = call.read(mask, query, key, if_it_pays=self.offsets is None)
+        packing = call.read(mask, query, key, if_it_pays=self.offsets is None, softcap=self.softcap)
         if isinstance(packing, Packing) and self.offsets is not None:
             packing = self._cut_further(packing, *self.offsets)
         if not isinstance(packing, Packing):
             return packing
-        return call.packed(query, key, value, mask, packing, scale, self._strays)
+        return call.packed(query, key, value, mask, packing, scale, self._strays, self.softcap)
 
     def _cut_further(self, packing: Packing, offsets: Tensor, key_offsets: Tensor) -> Packing | str:
         """Apply offsets that the mask may know nothing of."""

@@ -19,6 +19,7 @@ class Habits(NamedTuple):
     compares_the_name: bool  # Its `forward` does something for "sdpa" alone, as several do in transformers 5.17.
     builds_top_k_masks: bool
     collects_weights: bool  # Its model gathers attention weights by hand, so no hook shows when they are wanted.
+    eager_takes_a_cap: bool  # Otherwise its eager function ignores `softcap`, like any keyword that it does not know.
     eager_home: str  # These two name the function that it falls back on. One file may hold several.
     eager_name: str
 
@@ -51,5 +52,8 @@ def _read(kind: type) -> tuple[Any, ...]:
     builds_top_k_masks = "topk_indices" in names
     constants = [each for f in forwards(kind) for each in f.__code__.co_consts]
     compares_the_name = any(each == "sdpa" or (isinstance(each, tuple) and "sdpa" in each) for each in constants)
-    flags = "cu_seqlens" in parameters, compares_the_name, builds_top_k_masks, collects_weights
+    takes_a_cap = (
+        bool(eager) and "softcap" in inspect.signature(getattr(sys.modules[eager[0][0]], eager[0][1])).parameters
+    )
+    flags = "cu_seqlens" in parameters, compares_the_name, builds_top_k_masks, collects_weights, takes_a_cap
     return *flags, *(eager[0] if eager else _SDPA_FUNCTION)

@@ -69,6 +69,12 @@ class Stock:
         """Whether a call with no mask is causal. The other implementations go by the mask alone."""
         return (self.name == "sdpa" or is_flash(self.name)) and self.says_causal(module, options)
 
+    def applies_a_cap(self, module: Any) -> bool:
+        """SDPA's function ignores `softcap` in transformers 5.17, and raises in 5.27. By name, eager's stands in."""
+        if self.name == "eager" or (self.name == "sdpa" and self.config is None):
+            return habits_of(module).eager_takes_a_cap
+        return self.name != "sdpa"
+
     def attend(
         self, module: Any, qkv: tuple[Tensor, ...], mask: Any, options: Arguments, offsets: Offsets | None
     ) -> tuple[Tensor, Any]:
@@ -86,7 +92,7 @@ class Stock:
             return self._by_segment(module, qkv, mask, options, offsets)
         visible = _within_segments(qkv[0], qkv[1], offsets, mask is None and self.is_causal(module, options))
         if mask is None:
-            mask = visible if self.name == "sdpa" else _as_floats(visible, qkv[0], qkv[1], is_causal=False)
+            mask = visible if self.name == "sdpa" else as_floats(visible, qkv[0], qkv[1], is_causal=False)
         else:
             mask = mask.where(visible, torch.finfo(mask.dtype).min) if mask.is_floating_point() else mask & visible
         return self._call(module, qkv, mask, options)
@@ -107,7 +113,7 @@ class Stock:
     def _call(self, module: Any, qkv: tuple[Tensor, ...], mask: Any, options: Arguments) -> tuple[Tensor, Any]:
         name = self.name
         if self.config is None and name == "sdpa" and why_keywords_matter(options, NOT_IN_SDPA):
-            name, mask = "eager", _as_floats(mask, qkv[0], qkv[1], self.is_causal(module, options))
+            name, mask = "eager", as_floats(mask, qkv[0], qkv[1], self.is_causal(module, options))
         if name == "eager":
             habits = habits_of(module)
             kernel = getattr(sys.modules[habits.eager_home], habits.eager_name)
@@ -137,7 +143,7 @@ def _within_segments(query: Tensor, key: Tensor, offsets: Offsets, is_causal: bo
     return (queries[0] == keys[0]) & (queries[1] <= keys[1]) if is_causal else queries[0] == keys[0]
 
 
-def _as_floats(mask: Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Tensor | None:
+def as_floats(mask: Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Tensor | None:
     """SDPA's mask, as eager attention takes it."""
     if mask is None and is_causal and query.shape[2] > 1:
         mask = query.new_ones((1, 1, query.shape[2], key.shape[2]), dtype=torch.bool).tril()
