@@ -9,10 +9,14 @@ import vitops
 from tests.interface.test_models import DECODER, IDS, PADDINGS, WAYS, build, packed, states_and_gradients
 from tests.support.towers import assert_near, one_warning
 from vitops.integrations.attention import capped, choice
+from vitops.integrations.notices import Notices
 from vitops.integrations.transformers.interface import naming
+from vitops.integrations.transformers.interface.call import attend
+from vitops.integrations.transformers.interface.stock import Stock
+from vitops.testing import _oracle as oracle
 
 CAP = 0.25  # This is low enough to change every answer.
-GEMMA = DECODER | {"head_dim": 8, "attn_logit_softcapping": CAP, "sliding_window": 5, "query_pre_attn_scalar": 4}
+GEMMA = DECODER | {"head_dim": 8, "attn_logit_softcapping": CAP, "sliding_window": 5, "query_pre_attn_scalar": 64}
 
 
 def gemma(name="gemma2", head="AutoModel", **changes):
@@ -127,6 +131,16 @@ def test_autocast(our_calls):
     with torch.autocast("cpu"):
         assert_near(*(each(IDS, PADDINGS["left"])[0] for each in (by_name(stock), stock)), 0.05)
     assert_capped(our_calls, 2)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_attention_only_over_a_flash_kernel(is_packed, our_calls):
+    torch.manual_seed(0)
+    model, (q, k, v) = gemma(), torch.randn(3, 20, 4, 8, dtype=torch.float64)
+    lengths, offsets = ((12, 8), {"cu_seq_lens_q": torch.tensor([0, 12, 20])}) if is_packed else ((20,), {})
+    stock, qkv = Stock("flash_attention_2", Notices(), True, model.config), [x.transpose(0, 1)[None] for x in (q, k, v)]
+    out, _ = attend(stock, model.layers[1].self_attn, qkv, None, {"softcap": CAP, **offsets})
+    torch.testing.assert_close(out[0], oracle.attention(q, k, v, lengths, lengths, None, True, softcap=CAP)[0])
 
 
 def outcome(model, **options):

@@ -15,7 +15,9 @@ from vitops.kernels.cpu import defers, library
 _FEW_QUERIES = 16
 UNMASKED, PADDED, PATTERNED = 1 << 22, 1 << 25, 1 << 26  # These count the multiplications in q times k.
 FOR_EACH_ROW_WITH_STRAYS = 1 << 25
-_EAGER_SLOWNESS = 4  # Eager attention with a soft cap falls behind at sizes this many times smaller.
+# Eager attention with a soft cap falls behind at sizes this many times smaller. In a decoding step it spends its time
+# on copies of the keys, and so takes as long as a few queries would.
+_EAGER_SLOWNESS, _QUERIES_IN_A_STEP = 4, 4
 
 
 def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:
@@ -37,8 +39,7 @@ def is_stock_faster(query: Tensor, key: Tensor, least: int, softcap: float | Non
     if not query.is_cpu:  # To read a mask would wait for the device.
         return least != UNMASKED or not has_fused_kernel(query, but="sdpa")
     rows, heads, queries, size = query.shape
-    # In a decoding step eager attention spends its time on copies of the keys, so it costs as much as a few queries.
-    works = [rows * heads * count * size * key.shape[2] * _EAGER_SLOWNESS for count in (queries, _FEW_QUERIES)]
+    works = [rows * heads * count * size * key.shape[2] * _EAGER_SLOWNESS for count in (queries, _QUERIES_IN_A_STEP)]
     return all(is_known(work < least) for work in works) or not _has_cpu_kernel(autocast_dtype(query))
 
 
