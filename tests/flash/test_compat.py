@@ -77,7 +77,9 @@ def test_attention(name, compiled):
     torch.testing.assert_close(function(*given).reshape(plain.shape), plain.float())
 
 
-@pytest.mark.parametrize(("slopes", "compiled"), [((4,), False), ((2, 4), False), ((2, 4), True)])
+@pytest.mark.parametrize(
+    ("slopes", "compiled"), [((4,), False), ((2, 4), False), pytest.param((2, 4), True, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", ATTENTION)
 def test_soft_cap_and_alibi(name, slopes, compiled):
     function, (given, (q, k, v, *lengths)) = getattr(compat, name), calls()[name]

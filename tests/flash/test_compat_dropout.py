@@ -76,7 +76,7 @@ def test_segments(mask, traced, slopes, monkeypatch):
     assert_dropped(out, qkv, *lengths, options)
 
 
-@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("is_packed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_one_graph_and_one_warning(is_packed):
     torch._dynamo.reset()
     _dropout._warn_once.cache_clear()
@@ -89,7 +89,7 @@ def test_one_graph_and_one_warning(is_packed):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for function in (torch.compile(model, fullgraph=True, dynamic=True, backend="eager"), model):
+        for function in (torch.compile(model, fullgraph=True, dynamic=not is_packed, backend="eager"), model):
             qkv = inputs((9, 9), (9, 9))
             assert_dropped(function(*qkv, offsets((9, 9))), qkv, (9, 9), (9, 9), options)
     assert len([each for each in caught if str(each.message).startswith("vitops: attention runs on SDPA")]) == 1

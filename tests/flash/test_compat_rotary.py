@@ -70,6 +70,7 @@ def test_the_module(theirs, form, settings, given_as):
         torch.testing.assert_close(*(results(each, shapes, given_as, **options, **place) for each in modules))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_the_module_in_one_graph(form):
     torch._dynamo.reset()

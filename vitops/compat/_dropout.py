@@ -24,10 +24,6 @@ class Options(NamedTuple):
     window: Sequence[int]
     alibi_slopes: Tensor | None
 
-    @property
-    def sides(self) -> tuple[int, int]:
-        return self.window[0], 0 if self.causal else self.window[1]
-
 
 def over_rows(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """q, k, v and the output are `[B, T, H, D]`."""
@@ -99,7 +95,8 @@ def _equal_segments(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor
     if q.numel() == 0 or keys == 0:
         return _zeros(q, k, v)
     # SDPA lines up a causal call's first query and key, where flash-attn lines up the last ones.
-    if slopes is None and (options.sides == (-1, -1) or (options.sides == (-1, 0) and queries == keys)):
+    left, right = _sides(options)
+    if slopes is None and left < 0 and (right < 0 or (right == 0 and queries == keys)):
         return _sdpa(q, k, v, None, options)
     distance = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
     slopes = None if slopes is None else slopes.reshape(-1, q.shape[2], 1, 1)
@@ -127,8 +124,12 @@ def _places(x: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     return segment, rows - ends[(segment + 1).clamp(max=ends.shape[0] - 1)]
 
 
+def _sides(options: Options) -> tuple[int, int]:
+    return options.window[0], 0 if options.causal else options.window[1]
+
+
 def _in_window(distance: Tensor, options: Options) -> Tensor:
-    left, right = options.sides
+    left, right = _sides(options)
     visible = torch.ones_like(distance, dtype=torch.bool) if left < 0 else distance >= -left
     return visible if right < 0 else visible & (distance <= right)
 
@@ -158,7 +159,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
     if group > 1:  # Under a mask, SDPA's fused kernels take no grouped heads.
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    is_causal = mask is None and options.sides[1] == 0
+    is_causal = mask is None and _sides(options)[1] == 0
     out = F.scaled_dot_product_attention(q, k, v, mask, options.dropout_p, is_causal, scale=scale)
     return out.transpose(1, 2).contiguous()
 
