@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -234,13 +235,25 @@ def test_a_real_package_is_left_alone_if_it_loads(source, stands_in, tmp_path, m
         assert (sys.modules["flash_attn"].flash_attn_func is compat.flash_attn_func) == stands_in
 
 
+@contextmanager
+def only_for_now():
+    """Forget flash-attn's new modules alone. Those that Dynamo imports meanwhile cannot be imported twice."""
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in set(sys.modules) - before:
+            if name.partition(".")[0] == "flash_attn":
+                del sys.modules[name]
+
+
 @pytest.mark.parametrize("has_version_4", [False, True])
 def test_the_stand_in_says_whose_it_is(has_version_4, tmp_path, monkeypatch):
     if has_version_4:
         (tmp_path / "flash_attn" / "cute").mkdir(parents=True)
         monkeypatch.syspath_prepend(tmp_path)
     hooks = list(sys.meta_path), list(sys.path_hooks)
-    with mock.patch.dict(sys.modules):
+    with only_for_now():
         compat.install()
         if sys.modules["flash_attn"].flash_attn_func is not compat.flash_attn_func:
             pytest.skip("the real package is installed")
