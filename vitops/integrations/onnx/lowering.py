@@ -21,7 +21,7 @@ _library = torch.library.Library("_vitops", "FRAGMENT")
 _library.define("require(Tensor x, Tensor condition, str message) -> Tensor")
 _library.define(
     "attend(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor key_offsets, int left, int right, "
-    "float cap, Tensor? slopes, Tensor? row_bias, Tensor? column_bias) -> (Tensor, Tensor)"
+    "float[] cap, Tensor? slopes, Tensor? row_bias, Tensor? column_bias) -> (Tensor, Tensor)"
 )
 _library.define("constant(float[] values) -> Tensor")
 _library.define("as_long_as(Tensor x, Tensor places) -> Tensor")
@@ -121,11 +121,13 @@ def _attention(
     wide, (left, right) = torch.promote_types(q.dtype, torch.float32), window or (-1, -1)
     offsets = _checked_offsets(cu_seqlens.to(q.device), q)
     key_offsets = offsets if cu_seqlens_k is None else _checked_offsets(cu_seqlens_k.to(q.device), k)
-    scaled = q.to(wide) * (q.shape[2] ** -0.5 if scale is None else scale)
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    # A cap takes a factor before its tanh and one after, so q need not be rounded by the scale.
+    scaled, cap = (q.to(wide), [scale / softcap, softcap]) if softcap else (q.to(wide) * scale, [])
     slopes = None if alibi_slopes is None else alibi_slopes.to(q.device).expand(offsets.shape[0] - 1, q.shape[1])
     biases = (None if x is None else x.to(wide) for x in (slopes, *(tables or (None, None))))
     band = left, 0 if causal else right
-    out, lse = _private.attend(scaled, k.to(wide), v.to(wide), offsets, key_offsets, *band, softcap or 0.0, *biases)
+    out, lse = _private.attend(scaled, k.to(wide), v.to(wide), offsets, key_offsets, *band, cap, *biases)
     return out.to(q.dtype), lse
 
 

@@ -85,7 +85,7 @@ def _loop(gives_lse: bool, is_banded: bool, is_capped: bool, has_slopes: bool, h
             scores = op.MatMul(queries, op.Transpose(op.Gather(k, key_rows), perm=[0, 2, 3, 1]))
             ahead = columns - op.Unsqueeze(own_key + lanes, [2])
             if is_capped:
-                scores = op.Tanh(scores / cap) * cap
+                scores = op.Tanh(scores * op.Gather(cap, 0)) * op.Gather(cap, 1)
             if has_slopes:
                 slope = op.Transpose(op.Gather(slopes, query_rows), perm=[0, 2, 1, 3])
                 scores = scores - slope * op.Unsqueeze(op.CastLike(op.Abs(ahead), scores), [1])
@@ -131,7 +131,7 @@ def _attend(
     key_offsets: Any,
     left: int,
     right: int,
-    cap: float,
+    cap: list[float],
     slopes: Any,
     row_bias: Any,
     column_bias: Any,
@@ -174,8 +174,8 @@ def _attend(
     if slopes is not None:
         slopes = op.Unsqueeze(op.Gather(op.Pad(slopes, [0, 0, 1, 0]), owner), [2])
     biases = [q if x is None else op.Pad(x, [0, 0, 0, 1, 0, 0]) for x in (slopes, row_bias, column_bias)]
-    flags = left >= 0 or right >= 0, cap > 0, slopes is not None, row_bias is not None
-    inputs = q, k, v, chunks, op.Range(0, size, 1), *sides, op.CastLike(op.Constant(value_float=cap), q), *biases
+    flags = left >= 0 or right >= 0, bool(cap), slopes is not None, row_bias is not None
+    inputs = q, k, v, chunks, op.Range(0, size, 1), *sides, op.CastLike(_constant(cap), q) if cap else q, *biases
     out, lse = (_loop(gives_lse, *flags)(*inputs) for gives_lse in (False, True))
     out = op.Gather(
         op.Reshape(out, op.Concat(any_count, op.Shape(q, start=1, end=2), op.Shape(v, start=2), axis=0)), slots
