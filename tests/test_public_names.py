@@ -50,6 +50,7 @@ register_backend(name, *, attention=None, rotary_attention=None, attention_backw
 rotary(x, cos, sin, *, interleaved=False)
 rotary_attention(q, k, v, cos, sin, cu_seqlens, *, interleaved=False, max_seqlen=None, scale=None, causal=False, window=None, return_lse=False, softcap=None, alibi_slopes=None)
 rotary_qk(q, k, cos, sin, *, interleaved=False)
+split(model, *, max_patches=None, group=None)
 unpatch(model)
 use_backend(name)
 varlen_attention(q, k, v, cu_seqlens, cu_seqlens_k=None, *, max_seqlen=None, scale=None, causal=False, window=None, return_lse=False, softcap=None, alibi_slopes=None)

@@ -1,5 +1,6 @@
 """The `sdpa` backend off the CPU, and a patched model where the op has nothing better."""
 
+from contextlib import nullcontext
 from itertools import accumulate
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import vitops
-from tests.support.towers import assert_near, every_family, gradients, make_inputs, run, stock_and_copy
+from tests.support.towers import assert_near, every_family, gradients, loss_of, make_inputs, run, stock_and_copy
 from tests.support.work import Counting, Work
+from vitops.integrations.attention import segments
 from vitops.integrations.attention.segments import segment_attention
 from vitops.kernels import dispatch, sdpa
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
@@ -52,7 +54,7 @@ def test_with_no_kernel_for_lse_sdpa_still_gets_a_whole_segment(gpu, monkeypatch
     shapes = []
     monkeypatch.setattr(sdpa.F, "scaled_dot_product_attention", lambda q, *rest, scale: shapes.append(q.shape) or q)
     q, offsets = torch.empty(8192, 16, 80, device="meta"), known_offsets([0, 8192], CPU)
-    monkeypatch.setattr(sdpa.reference, "log_sum_exp", lambda call: None)
+    monkeypatch.setattr(sdpa.reference, "log_sum_exp", lambda call: q[..., 0].T)
     sdpa.attention(AttentionCall(q, q, q, offsets, offsets, None, 0.1, (-1, -1)))
     assert shapes == [(1, 16, 8192, 80)]
 
@@ -86,6 +88,39 @@ def test_a_patched_model_calls_sdpa_and_not_the_op(apple, name, compiled):
         inputs = make_inputs(stock, grid)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert_near(gradients(tower, inputs), gradients(stock, inputs), 2e-5)
+
+
+@pytest.mark.parametrize(("architecture", "batch", "calls"), [("mps", 13, 1), ("mps", 1, 13), ("sm_75", 1, 1)])
+def test_segments_share_a_call_unless_that_stores_more_than_stock(gpu, monkeypatch, architecture, batch, calls):
+    gpu.become(architecture)
+    shapes = []
+    monkeypatch.setattr(segments, "_SDPA", lambda q, k, v, **options: shapes.append(q.shape) or q)
+    q = torch.empty(13 * 1024, 12, 8)
+    segment_attention(q, q, q, torch.arange(14) * 1024, None, None, False, batch=batch)
+    assert shapes == [(13 // calls, 12, 1024, 8)] * calls
+
+
+@pytest.mark.parametrize("architecture", ["mps", "sm_75"])
+def test_a_checkpoint_is_recomputed_after_use_backend_has_ended(gpu, architecture):
+    gpu.become(architecture)
+    stock, tower = stock_and_copy()
+    vitops.patch(tower).train().gradient_checkpointing_enable({"use_reentrant": False})
+    with vitops.use_backend("reference"):
+        loss = loss_of(run(tower, make_inputs(stock)))
+    loss.backward()
+    loss_of(run(stock, make_inputs(stock))).backward()
+    assert_near(*({name: x.grad for name, x in each.named_parameters()} for each in (tower, stock)), 2e-5)
+
+
+def test_a_graph_follows_use_backend(gpu, monkeypatch):
+    gpu.become("mps")
+    tower, chosen = vitops.compile(stock_and_copy()[1], backend="aot_eager"), []
+    monkeypatch.setattr(dispatch, "choose", lambda call: chosen.append(call.kernel) or registry.choose(call))
+    for is_forced in (True, False, True):
+        chosen.clear()
+        with vitops.use_backend("reference") if is_forced else nullcontext(), torch.no_grad():
+            run(tower, make_inputs(tower))
+        assert chosen.count("attention") == 2 * is_forced
 
 
 def test_an_exported_program_names_the_public_op(gpu):
@@ -124,4 +159,4 @@ def test_segments_on_sdpa(apple, lengths, key_lengths, tail, causal):
     out = segment_attention(q, k, v, *offsets, 0.3, causal)
     torch.testing.assert_close(out, oracle.attention(q, k, v, lengths, keys, 0.3, causal=causal)[0])
     if len(q):
-        torch.library.opcheck(torch.ops._vitops.segment_attention.default, (q, k, v, *offsets, 0.3, causal))
+        torch.library.opcheck(torch.ops._vitops.segment_attention.default, (q, k, v, *offsets, 0.3, causal, 1))

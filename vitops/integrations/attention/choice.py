@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
 from vitops._internals.torch import in_forward_mode
-from vitops.integrations.tracing import in_func_transform
+from vitops.integrations.tracing import as_in_the_forward_pass, in_func_transform
 from vitops.kernels import devices
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import defers, library
@@ -45,7 +45,12 @@ def is_stock_faster(query: Tensor, key: Tensor, least: int, softcap: float | Non
 
 def has_fused_kernel(x: Tensor, but: str | None = None) -> bool:
     """Whether a backend other than `but` attends on the device and in the dtype of `x` without storing scores."""
-    return x.is_meta or is_steered() or _has_fused_kernel(x.device, autocast_dtype(x), but)
+    return x.is_meta or _has_fused_kernel(x.device, autocast_dtype(x), but)
+
+
+def was_steered() -> bool:
+    """As `is_steered`, for eager code. A checkpoint may be recomputed after `use_backend` has ended."""
+    return as_in_the_forward_pass(registry, registry.is_steered())
 
 
 def are_heads(query: Tensor, key: Tensor, value: Tensor, may_group: bool) -> bool:

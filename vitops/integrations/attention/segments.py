@@ -15,7 +15,7 @@ from vitops.kernels.blocks import joined
 from vitops.kernels.calls import lengths_of
 from vitops.ops.attention import varlen_attention
 
-# SDPA may store its scores, so segments share a call only up to this many, and long ones take stock's memory.
+# Where SDPA may store its scores, segments share a call up to this many, or as stock's batch does.
 _MAX_SCORES = 1 << 24
 _SDPA = F.scaled_dot_product_attention
 
@@ -29,27 +29,38 @@ def segment_attention(
     scale: float | None,
     causal: bool,
     softcap: float | None = None,
+    batch: int = 1,
 ) -> Tensor:
-    """It takes and returns what `varlen_attention` does."""
+    """As `varlen_attention`. Stock would attend to `batch` segments in one call."""
     # SDPA has no cap, and lines up a causal call's first query and key, where the op lines up the last ones.
     if softcap is None and not choice.has_fused_kernel(q, but="sdpa") and not (causal and key_offsets is not None):
         if is_readable(q):
-            return _by_runs(q, k, v, offsets, key_offsets, scale, causal)
+            return _by_runs(q, k, v, offsets, key_offsets, scale, causal, batch)
         # The private op's backward pass repeats the forward one, which the kernels that give lse have no need to do.
         if is_compiled() and not choice.has_fused_kernel(q):
             q, k, v = (x.to(choice.autocast_dtype(x)) for x in (q, k, v))
-            return _in_graph(q, k, v, offsets, key_offsets, scale, causal)  # type: ignore[no-any-return]
+            return _in_graph(q, k, v, offsets, key_offsets, scale, causal, batch)  # type: ignore[no-any-return]
     return varlen_attention(q, k, v, offsets, key_offsets, scale=scale, causal=causal, softcap=softcap)
 
 
 def _by_runs(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor | None, scale: float | None, causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    key_offsets: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    least: int,
 ) -> Tensor:
+    if choice.was_steered():  # This is asked at run time, so that a graph follows `use_backend`.
+        return varlen_attention(q, k, v, offsets, key_offsets, scale=scale, causal=causal)
     lengths = lengths_of(offsets)
+    least = len(lengths) if choice.has_fused_kernel(q) else least
     key_lengths = lengths if key_offsets is None else lengths_of(key_offsets)
     batches = []  # Each has a count of segments, and the queries and keys of one.
     for (queries, keys), run in groupby(zip(lengths, key_lengths, strict=True)):
-        count, most = len(list(run)), max(_MAX_SCORES // max(q.shape[1] * queries * keys, 1), 1)
+        count, most = len(list(run)), max(_MAX_SCORES // max(q.shape[1] * queries * keys, 1), least, 1)
         batches += [(min(most, count - first), queries, keys) for first in range(0, count, most)]
     batches.append((1, len(q) - sum(lengths), 0))
 
@@ -75,7 +86,7 @@ def _by_runs(
 
 _in_graph = recomputed.define(
     "segment_attention",
-    "Tensor offsets, Tensor? key_offsets, float? scale, bool causal",
+    "Tensor offsets, Tensor? key_offsets, float? scale, bool causal, SymInt least",
     _by_runs,
     lambda q, k, v, *rest: q.new_empty(*q.shape[:2], v.shape[2]),
 )

@@ -126,7 +126,8 @@ class _Call:
     def _over_segments(self, segments: Segments, *, causal: bool) -> Tensor:
         order, scale = segments.key_order, self.options.get("scaling")
         q, k, v = call.tokens(self.query), call.tokens(self.key, order), call.tokens(self.value, order)
-        out = segment_attention(q, k, v, segments.offsets, segments.key_offsets, scale, causal, self.softcap)
+        offsets, batch = (segments.offsets, segments.key_offsets), self.query.shape[0]
+        out = segment_attention(q, k, v, *offsets, scale, causal, self.softcap, batch)
         if segments.kept is not None:
             out = torch.where(segments.kept, out, 0)
         return out.view(self.query.shape[0], self.query.shape[2], *out.shape[1:])

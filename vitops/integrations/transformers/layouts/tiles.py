@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vitops._internals.torch import assert_on_device
 from vitops.integrations.arguments import Arguments
+from vitops.integrations.attention.choice import was_steered
 from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers import marks
 from vitops.integrations.transformers.graphs import BUCKETS
@@ -102,7 +103,7 @@ def encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask:
 
 def _is_sdpa_less_work(states: Tensor) -> bool:
     """On a GPU it takes all the tiles in one call, where to read their mask would wait and to drop keys would copy."""
-    return not states.is_cpu and is_readable(states) and not registry.is_steered() and not registry.has_plugin()
+    return not states.is_cpu and is_readable(states) and not was_steered() and not registry.has_plugin()
 
 
 def _real_tokens_in_a_trace(mask: Tensor) -> Tensor:
