@@ -28,7 +28,8 @@ def main() -> None:
     pixels = torch.randn(int(grid_thw.prod()), 1176).to(device)
 
     tower = vitops.split(copy.deepcopy(stock), max_patches=256, group=dist.group.WORLD)
-    features = DistributedDataParallel(tower)(pixels, grid_thw).pooler_output
+    wrapped = DistributedDataParallel(tower)
+    features = wrapped(pixels, grid_thw).pooler_output
     features.square().mean().backward()
 
     expected = stock(pixels, grid_thw).pooler_output

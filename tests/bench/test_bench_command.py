@@ -203,6 +203,17 @@ def test_tower_is_checked_against_the_stock_one(bench, monkeypatch):
     assert (status, statuses(run.results[0])["vitops"]) == (1, "failed")
 
 
+def test_a_video_shows_time_and_memory_split_and_whole(bench, monkeypatch):
+    towers = pytest.importorskip("vitops.cli.towers")
+    monkeypatch.setattr(towers, "random_tower", lambda depth, dtype, device: towers.tiny_tower())
+    monkeypatch.setattr(vitops, "compile", vitops.patch)  # Inductor is slow.
+    status, run, output = bench("--work tower-video --dtype float32 --patches 2000 --peer sdpa-loop")
+    (result,) = run.results
+    assert (status, statuses(result)) == (0, dict.fromkeys(["stock sdpa", "vitops", "vitops unsplit"], "timed"))
+    assert "2,048 tokens" in output
+    assert "MB" in output
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

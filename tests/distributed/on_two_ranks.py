@@ -120,7 +120,12 @@ def fsdp2():
 def the_docs():
     tower = make_tower()
     pixels, grid_thw = make_inputs(tower, [[], GRIDS[0]][RANK])
-    variables = run_samples("docs/distributed.md", tower=tower, pixels=pixels, grid_thw=grid_thw)
+    model = make_tower()
+    clip, clip_grid_thw = make_inputs(model, [(4, 2, 3)])
+    expected = model(clip, clip_grid_thw).pooler_output
+    inputs = {"pixels": pixels, "grid_thw": grid_thw, "clip": clip, "clip_grid_thw": clip_grid_thw}
+    variables = run_samples("docs/distributed.md", tower=tower, model=model, **inputs)
+    torch.testing.assert_close(variables["features"], expected, rtol=1e-4, atol=1e-4)
     assert variables["out"].placements == (Shard(1),)
     assert all(each.grad.full_tensor().any() for each in tower.merger.parameters())
 
