@@ -15,7 +15,7 @@ $(PEERS): make/bench.mk | $(INSTALLED)
 	touch $@
 
 .PHONY: peers bench-cpu bench-tower bench-encoders bench-onnx bench-avx2 bench-int8 int8-error performance-page
-.PHONY: test-peers test-onnx
+.PHONY: bench-sam test-peers test-onnx
 peers: $(PEERS)
 
 # Time the kernels beside their peers on one core, into docs/results.
@@ -43,6 +43,10 @@ int8-error: $(PEERS)
 
 bench-onnx: $(PEERS)
 	$(WITH_PEERS) -m tools.onnx_bench
+
+# SAM-base's encoder beside stock and OpenVINO, with its peak memory. It needs about 14 GB.
+bench-sam: $(PEERS)
+	$(WITH_PEERS) -m tools.sam_bench $(SAM_OPTIONS)
 
 # Time float32 with vitops, PyTorch and OpenVINO all capped at AVX2, into docs/results.
 AT_AVX2 := VITOPS_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2

@@ -23,6 +23,20 @@ def our_calls(monkeypatch):
 
 
 @pytest.fixture
+def biased_calls(monkeypatch):
+    """The same for calls with a grid's bias, but for those of `patch`'s own proof, which are in float64."""
+    calls, attention = [], dispatch.attention
+
+    def noting(call):
+        if call.row_bias is not None and call.dtype != torch.float64:
+            calls.append(call)
+        return attention(call)
+
+    monkeypatch.setattr(dispatch, "attention", noting)
+    return calls
+
+
+@pytest.fixture
 def gpu(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the real kernels are tested instead")

@@ -125,6 +125,15 @@ def passes_in_turn(first: Any, second: Any) -> Any:
     return lambda graph: (first(graph), second(graph))  # Older releases take no list.
 
 
+def is_marked_for_partitioner(node: torch.fx.Node) -> bool:
+    return "recompute" in node.meta
+
+
+def mark_for_recomputing(node: torch.fx.Node) -> None:
+    """This is how a checkpoint marks its nodes. A release that ignores the mark only keeps more memory."""
+    node.meta.update(recompute=torch.utils.checkpoint.CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=0)
+
+
 def is_from_compiling(error: BaseException, dynamo_error: Any) -> bool:
     """Dynamo wraps most of what goes wrong while it compiles, and lets the rest through as it is."""
     trace = error.__traceback__

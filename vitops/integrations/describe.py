@@ -17,6 +17,7 @@ from vitops.integrations.transformers.implementations import OUR_NAME, implement
 from vitops.integrations.transformers.interface.selecting import attention_modules, selection_of
 from vitops.integrations.transformers.parts.attention import Patched
 from vitops.integrations.transformers.patch.patching import packed_attention_with_no_row
+from vitops.integrations.transformers.sam import patching as sam
 
 
 def account_of(model: nn.Module) -> str:
@@ -97,6 +98,8 @@ def _family_attention(tower: Tower, block: nn.Module) -> str:
 
 
 def _general_attention(stack: Stack, block: nn.Module) -> str:
+    if status := sam.status(block):
+        return status
     callers = [each for each in block.modules() if each in stack.sdpa_callers]
     if not callers:
         return "attention left as it is, because it shows no call of SDPA"

@@ -14,6 +14,7 @@ from vitops.integrations.notices import Notices
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.interface import selecting
 from vitops.integrations.transformers.patch import patching
+from vitops.integrations.transformers.sam import patching as sam
 from vitops.integrations.transformers.split.splitting import split_where_unnoticed
 
 
@@ -30,6 +31,7 @@ def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
         patching.serve_towers(model, None if options is None else partial(Compiler, options))
         if options is not None:
             split_where_unnoticed(model)
+    sam.patch(encoders)
     for module in [each for stack in encoders for each in stack.sdpa_callers]:
         if overrides.state_of(module) is None and not overrides.has_foreign_forward(module):
             overrides.override(module, mode.forward, mode.SWAPPED)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as transformers_internals
@@ -34,9 +34,15 @@ class CompiledBlock:
     ) -> tuple[Any, str | None]:
         """The block's output and, if that came from `uncompiled`, the cause."""
         # Tokens often come as a transposed view, which is slow. A user's own code may count on those strides.
-        if args and getattr(args[0], "ndim", 0) == 3 and type(block).__module__.startswith("transformers."):
+        if args and _holds_tokens(args[0]) and type(block).__module__.startswith("transformers."):
             args = args[0].contiguous(), *args[1:]
         return self.compiler.run(block, args, kwargs, uncompiled)
+
+
+def _holds_tokens(x: Any) -> bool:
+    """Whether it is `[B, T, C]`, or a convolution's output that has been permuted to `[B, H, W, C]`."""
+    dims = getattr(x, "ndim", 0)
+    return dims == 3 or (dims == 4 and isinstance(x, Tensor) and x.permute(0, 3, 1, 2).is_contiguous())
 
 
 def install(block: nn.Module, state: CompiledBlock) -> None:

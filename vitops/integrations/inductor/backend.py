@@ -11,13 +11,13 @@ from torch.fx import Graph, GraphModule
 
 from vitops._internals import torch as internals
 from vitops.integrations.attention.graph import swap_attention
-from vitops.integrations.inductor import arithmetic, endings, int8, linear
+from vitops.integrations.inductor import arithmetic, endings, int8, linear, recompute
 from vitops.kernels.cpu import products
 from vitops.kernels.cpu.int8 import runs_our_kernel
 from vitops.kernels.cpu.linear import has_kernel
 
 _ANY_ROW_COUNT = "triton.mix_order_reduction_non_strict_mode"
-_PASS = "post_grad_custom_post_pass"
+_PASS, _JOINT_PASS = "post_grad_custom_post_pass", "joint_custom_post_pass"
 
 
 def backend(
@@ -33,6 +33,9 @@ def backend(
         base.register(_Pass)  # Inductor caches a graph only if its passes are of this class.
         users_pass = settings.get(_PASS, getattr(internals.inductor_config.get(), _PASS))
         settings[_PASS] = internals.passes_in_turn(users_pass, _Pass())
+        if any(node.target is torch.ops.vitops.grid_bias_attention.default for node in graph.graph.nodes):
+            users_pass = settings.get(_JOINT_PASS, getattr(internals.inductor_config.get(), _JOINT_PASS))
+            settings[_JOINT_PASS] = internals.passes_in_turn(users_pass, _JointPass())
     if _ANY_ROW_COUNT in internals.list_options.or_else(list)():
         settings.setdefault(_ANY_ROW_COUNT, True)  # Without it, training on a GPU compiles again at 4,096 patches.
     # Guards have checked the inputs, and our ops are held to their fakes by tests. Other libraries' ops may not be.
@@ -85,3 +88,10 @@ class _Pass:
     def uuid(self) -> bytes:
         sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         return sha256(b"".join(sources) + str(vars(self)).encode()).digest()
+
+
+class _JointPass(_Pass):
+    """It sees the forward and the backward pass as one graph, before they are cut apart."""
+
+    def __call__(self, graph: Graph) -> None:
+        recompute.keep_little(graph)

@@ -1,0 +1,109 @@
+"""Towers with SAM's attention, compiled. Each test also fails on any warning of ours."""
+
+import copy
+
+import pytest
+import torch
+
+import vitops
+from tests.support.encoders import features, features_and_gradients, noise
+from tests.support.sam import EVERY_KIND, make_sam, sam_inputs
+from tests.support.towers import DEVICE, assert_near, one_warning
+from vitops.integrations.inductor import recompute
+
+pytestmark = [
+    pytest.mark.usefixtures("small_calls_reach_our_op"),
+    pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, small calls in float32 stay with stock"),
+]
+QUICK = [("sam", "sdpa"), ("vitdet", "eager")]
+KINDS = [pytest.param(*kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in EVERY_KIND]
+
+
+def pair(*kind, backend="eager", **changes):
+    stock = make_sam(*kind, **changes)
+    return stock, vitops.compile(copy.deepcopy(stock), backend=backend, fullgraph=True)
+
+
+@pytest.mark.parametrize(("name", "implementation"), KINDS)
+def test_blocks_of_one_kind_share_a_graph(name, implementation, biased_calls, graphs):
+    stock, model = pair(name, implementation)
+    for batch in (2, 3):
+        inputs = sam_inputs(name, batch)
+        assert_near(features_and_gradients(model, inputs), features_and_gradients(stock, inputs))
+    assert len(biased_calls) == 6
+    # SegGPT halves its batch after a block, and the first input of VitDet's has other strides than the rest.
+    assert graphs() <= (3 if name in ("seggpt", "vitdet") else 2)
+    assert "blocks 0-2: attention patched, with its bias as two tables; compiled" in vitops.describe(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation"), [("sam", "eager"), *(pytest.param(*each, marks=pytest.mark.slow) for each in QUICK)]
+)
+@torch.no_grad()
+def test_one_graph(name, implementation, biased_calls):
+    stock = make_sam(name, implementation)
+    model = torch.compile(vitops.patch(copy.deepcopy(stock)), backend="aot_eager", fullgraph=True)
+    assert_near(features(model, sam_inputs(name)), features(stock, sam_inputs(name)))
+    assert len(biased_calls) == 3
+
+
+@torch.no_grad()
+def test_attention_maps_between_compiled_calls(biased_calls):
+    stock, model = pair(num_hidden_layers=1)
+    model(**sam_inputs())
+    with pytest.warns(UserWarning, match="vitops"):
+        found = features(model, sam_inputs(), output_attentions=True)
+    assert_near(found, features(stock, sam_inputs(), output_attentions=True), tolerance=0)
+    model(**sam_inputs(), output_hidden_states=True)
+    assert len(biased_calls) == 2
+
+
+@pytest.mark.parametrize("name", ["scale", "get_rel_pos"])
+@torch.no_grad()
+def test_a_shared_graph_does_not_hide_an_edit(name, biased_calls):
+    stock, model = pair(num_hidden_layers=2, global_attn_indexes=[])
+    model(**sam_inputs())
+    for each in (stock, model):
+        setattr(each.layers[1].attn, name, 0.7 if name == "scale" else lambda q, k, table: table[:q].expand(k, -1, -1))
+    with one_warning(name):
+        assert_near(features(model, sam_inputs()), features(stock, sam_inputs()))
+    assert len(biased_calls) == 3
+
+
+def saved_for_backward(block, states):
+    """The values that are kept, less the weights, in units of the block's input."""
+    kept, weights = {}, {each.untyped_storage().data_ptr() for each in block.parameters()}
+
+    def note(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        block(states)
+    return sum(size for address, size in kept.items() if address not in weights) / states.nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_large", "most"), [(False, 10.5), (True, 7.5)])
+def test_training_under_inductor_keeps_little(is_large, most, monkeypatch):
+    """A block keeps its input, its attention's output and that projected, and the MLP's hidden layer, 4 times as wide.
+
+    A small one keeps q, k and v too.
+    """
+    monkeypatch.setattr(recompute, "_MANY_TOKENS", 1 if is_large else 4096)
+    stock, model = pair("sam", "sdpa", backend="inductor", mlp_dim=128, num_hidden_layers=2)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert_near(features_and_gradients(model, sam_inputs()), features_and_gradients(stock, sam_inputs()))
+        assert saved_for_backward(model.layers[1], noise(2, 5, 5, 32).requires_grad_()) < most
+
+
+@pytest.mark.slow
+def test_what_is_recomputed_draws_no_new_numbers(monkeypatch):
+    peft = pytest.importorskip("peft")
+    monkeypatch.setattr(recompute, "_MANY_TOKENS", 1)
+    torch.manual_seed(0)
+    tower = make_sam("vitdet", num_hidden_layers=2, drop_path_rate=0.5, dropout_prob=0.2)
+    lora = peft.LoraConfig(target_modules=["qkv"], init_lora_weights=False, lora_dropout=0.3)
+    stock = peft.get_peft_model(tower, lora).train()
+    model = vitops.compile(copy.deepcopy(stock), fullgraph=True)
+    assert_near(features_and_gradients(model, sam_inputs()), features_and_gradients(stock, sam_inputs()))

@@ -1,0 +1,88 @@
+"""The `forward` of a patched attention module: our formula, or stock's code wherever someone could tell them apart."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitops._internals import torch as internals
+from vitops._internals.private import MissingNameError
+from vitops._internals.transformers import only_moves_tensors
+from vitops.integrations import overrides
+from vitops.integrations.arguments import Arguments, bind, is_set
+from vitops.integrations.notices import Notices
+from vitops.integrations.tracing import as_in_the_forward_pass
+from vitops.integrations.transformers import inspection
+from vitops.integrations.transformers.implementations import NO_DROPOUT, NO_WEIGHTS, RUNS_AS_STOCK, are_weights_wanted
+from vitops.integrations.transformers.sam import choice, formula
+from vitops.integrations.transformers.sam.proof import Proof
+
+
+@dataclass
+class GridBiased:
+    """What the `forward` below is given."""
+
+    proof: Proof
+    notices: Notices
+    calls_sdpa: bool
+
+
+def forward(module: Any, state: GridBiased, /, *args: Any, **kwargs: Any) -> Any:
+    proof = state.proof
+    arguments = bind(proof.names, args, kwargs)
+    states = None if arguments is None else arguments.pop(proof.names[0])
+    if arguments is None or not isinstance(states, Tensor) or any(name not in proof.names for name in arguments):
+        return type(module).forward(module, *args, **kwargs)
+    # SDPA's fused kernel for a CPU gives no gradient to a bias.
+    stores_scores = not state.calls_sdpa or (states.is_cpu and torch.is_grad_enabled() and states.requires_grad)
+    cause = _why_stock(module, proof, arguments) if choice.suits_our_op(states, stores_scores) else True
+    if cause := as_in_the_forward_pass(state, cause):
+        if isinstance(cause, str):
+            state.notices.give(RUNS_AS_STOCK, cause)
+        return type(module).forward(module, *args, **kwargs)
+    return formula.attend(module, states, proof.heads, proof.scale), *[None] * (proof.outputs - 1)
+
+
+def why_outdated(module: Any, proof: Proof) -> str | None:
+    """Dynamo traces this, so its guards notice the same changes."""
+    for name, method in proof.methods:
+        if getattr(type(module), name, None) is not method or (name != "forward" and name in module.__dict__):
+            return f"{type(module).__name__}.{name} has been replaced"
+    for name, value in proof.settings:
+        if getattr(module, name, None) != value:
+            return f"{type(module).__name__}.{name} has changed since vitops.patch"
+    return None
+
+
+def _why_stock(module: Any, proof: Proof, options: Arguments) -> str | None:
+    if cause := why_outdated(module, proof):
+        return cause
+    if module.training and not proof.holds_in_training:
+        return NO_DROPOUT
+    for name, value in options.items():
+        if is_set(value):
+            return NO_WEIGHTS if name == "output_attentions" else f"it was given {name}"
+    return NO_WEIGHTS if proof.returns_weights and _may_be_seen(module) else None
+
+
+def _may_be_seen(module: Any) -> bool:
+    """Whether anything but the block gets what the module returns."""
+    if _has_unseen_hooks() or _is_wrapped(module):
+        return True
+    return are_weights_wanted(module, "eager")
+
+
+@torch.compiler.assume_constant_result
+def _has_unseen_hooks() -> bool:
+    try:
+        return internals.has_global_hooks()
+    except MissingNameError:
+        return True
+
+
+def _is_wrapped(module: Any) -> bool:
+    """Whether something stands between the module's caller and our `forward`, other than accelerate's device hook."""
+    if inspection.has_device_hook(module):
+        return overrides.has_foreign_forward(module) or not only_moves_tensors(module)
+    return getattr(module.forward, "func", None) is not forward

@@ -1,0 +1,69 @@
+"""Finds SAM's attention in the blocks of some stacks, and patches each module for which there is a proof."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+
+from torch import nn
+
+from vitops.integrations import overrides
+from vitops.integrations.blocks.stacks import Stack
+from vitops.integrations.notices import Notices
+from vitops.integrations.transformers import inspection
+from vitops.integrations.transformers.implementations import NO_WEIGHTS, RUNS_AS_STOCK
+from vitops.integrations.transformers.sam import forward
+from vitops.integrations.transformers.sam.forward import GridBiased
+from vitops.integrations.transformers.sam.proof import Proof, Settings, prove, settings_of
+
+_PARTS = ("rel_pos_h", "rel_pos_w", "qkv", "proj")
+
+Prover = Callable[[type[nn.Module], Settings], Proof | str]
+
+
+def candidates(block: nn.Module) -> list[nn.Module]:
+    """The modules that have SAM's parts, and a class of transformers' or a subclass of one."""
+    return [
+        module
+        for module in block.modules()
+        if all(getattr(module, name, None) is not None for name in _PARTS)
+        and any(base.__module__.startswith("transformers.") for base in type(module).__mro__)
+    ]
+
+
+def patch(stacks: Iterable[Stack]) -> None:
+    prover = cache(prove)
+    for stack in stacks:
+        found = [(block, module) for block in stack.blocks.values() for module in candidates(block)]
+        states = [overrides.state_of(module) for _, module in found]
+        notices = next((each.notices for each in states if isinstance(each, GridBiased)), Notices())
+        for (block, module), state in zip(found, states, strict=True):
+            proof = _proof_for(block, module, prover)
+            if isinstance(proof, str):
+                if isinstance(state, GridBiased):
+                    overrides.restore(module)
+                notices.give(RUNS_AS_STOCK, proof)
+            elif module is not block or state is None:  # A module that is its own block may have been compiled.
+                overrides.override(module, forward.forward, GridBiased(proof, notices, module in stack.sdpa_callers))
+
+
+def status(block: nn.Module) -> str | None:
+    """The words of `describe` for a block's attention, or None if it is not SAM's."""
+    for module in candidates(block):
+        state = overrides.state_of(module)
+        found = state.proof if isinstance(state, GridBiased) else _proof_for(block, module, prove)
+        if cause := found if isinstance(found, str) else forward.why_outdated(module, found):
+            return f"attention left as it is, because {cause}"
+        return "attention patched, with its bias as two tables" if isinstance(state, GridBiased) else "attention not patched"
+    return None
+
+
+def _proof_for(block: nn.Module, module: nn.Module, prover: Prover) -> Proof | str:
+    if overrides.has_foreign_forward(module):
+        return f"{type(module).__name__}.forward has been replaced"
+    proof = prover(type(module), settings_of(module))
+    if isinstance(proof, str):
+        return proof
+    # transformers' own blocks drop the weights that they are handed, and a user's may keep them.
+    callers = [each for each in block.modules() if each is not module and module in each.modules()]
+    if proof.returns_weights and not (callers and all(map(inspection.has_stock_forward, callers))):
+        return NO_WEIGHTS
+    return forward.why_outdated(module, proof) or proof
