@@ -8,7 +8,7 @@ import torch
 import vitops
 from tests.support.encoders import features, features_and_gradients, noise
 from tests.support.sam import EVERY_KIND, make_sam, sam_inputs
-from tests.support.towers import DEVICE, assert_near, one_warning
+from tests.support.towers import DEVICE, assert_near
 from vitops.integrations.inductor import recompute
 
 pytestmark = [
@@ -31,8 +31,7 @@ def test_blocks_of_one_kind_share_a_graph(name, implementation, biased_calls, gr
         inputs = sam_inputs(name, batch)
         assert_near(features_and_gradients(model, inputs), features_and_gradients(stock, inputs))
     assert len(biased_calls) == 6
-    # SegGPT halves its batch after a block, and the first input of VitDet's has other strides than the rest.
-    assert graphs() <= (3 if name in ("seggpt", "vitdet") else 2)
+    assert graphs() == (3 if name == "seggpt" else 2)  # SegGPT gives each of these blocks other arguments.
     assert "blocks 0-2: attention patched, with its bias as two tables; compiled" in vitops.describe(model)
 
 
@@ -65,7 +64,7 @@ def test_a_shared_graph_does_not_hide_an_edit(name, biased_calls):
     model(**sam_inputs())
     for each in (stock, model):
         setattr(each.layers[1].attn, name, 0.7 if name == "scale" else lambda q, k, table: table[:q].expand(k, -1, -1))
-    with one_warning(name):
+    with pytest.warns(UserWarning, match=f"vitops.*{name}"):
         assert_near(features(model, sam_inputs()), features(stock, sam_inputs()))
     assert len(biased_calls) == 3
 

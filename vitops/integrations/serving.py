@@ -14,6 +14,7 @@ from vitops.integrations.notices import Notices
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.interface import selecting
 from vitops.integrations.transformers.patch import patching
+from vitops.integrations.transformers.sam import forward as sam_forward
 from vitops.integrations.transformers.sam import patching as sam
 from vitops.integrations.transformers.split.splitting import split_where_unnoticed
 
@@ -75,4 +76,6 @@ def _compile(encoders: list[Stack], options: dict[str, Any]) -> None:
     blocks = {block: block in stack.sdpa_callers for stack in encoders for block in stack.blocks.values()}
     compilers, notices = {kind: Compiler(options, is_sparing=True) for kind in set(map(type, blocks))}, Notices()
     for block, calls_sdpa in blocks.items():
-        compiled_block.install(block, compiled_block.CompiledBlock(compilers[type(block)], notices, calls_sdpa))
+        obstacle = sam_forward.obstacle_in if sam.candidates(block) else None
+        state = compiled_block.CompiledBlock(compilers[type(block)], notices, calls_sdpa, own_obstacle=obstacle)
+        compiled_block.install(block, state)

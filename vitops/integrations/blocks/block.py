@@ -28,6 +28,7 @@ class CompiledBlock:
     notices: Notices
     calls_sdpa: bool = False  # This is true if the block's own code does, and not just a module inside it.
     why_uncompiled: str | None = None  # This is for `describe`, and tells of the last call.
+    own_obstacle: Callable[[nn.Module], str | None] | None = None  # This adds to `obstacle_in`, for some blocks.
 
     def run(
         self, block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, uncompiled: Callable[[], Any]
@@ -62,7 +63,8 @@ def _forward(block: Any, state: CompiledBlock, /, *args: Any, **kwargs: Any) -> 
     uncompiled = partial(own_forward, *args, **kwargs)
     if x.is_nested or x.shape[:-1].numel() < 2:  # A single token would get a graph of its own.
         return uncompiled()
-    if cause := as_in_the_forward_pass(block, _obstacle_in_the_process() or obstacle_in(block)):
+    cause = _obstacle_in_the_process() or obstacle_in(block) or (state.own_obstacle and state.own_obstacle(block))
+    if cause := as_in_the_forward_pass(block, cause):
         out = uncompiled()
     else:
         out, cause = state.run(block, args, kwargs, uncompiled)

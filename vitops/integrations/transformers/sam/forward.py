@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitops._internals import torch as internals
 from vitops._internals.private import MissingNameError
@@ -19,9 +19,9 @@ from vitops.integrations.transformers.sam import choice, formula
 from vitops.integrations.transformers.sam.proof import Proof
 
 
-@dataclass
+@dataclass(frozen=True)
 class GridBiased:
-    """What the `forward` below is given."""
+    """What the `forward` below is given. Dynamo pins it by identity, so blocks share a graph only if they share it."""
 
     proof: Proof
     notices: Notices
@@ -37,7 +37,7 @@ def forward(module: Any, state: GridBiased, /, *args: Any, **kwargs: Any) -> Any
     # SDPA's fused kernel for a CPU gives no gradient to a bias.
     stores_scores = not state.calls_sdpa or (states.is_cpu and torch.is_grad_enabled() and states.requires_grad)
     cause = _why_stock(module, proof, arguments) if choice.suits_our_op(states, stores_scores) else True
-    if cause := as_in_the_forward_pass(state, cause):
+    if cause := as_in_the_forward_pass(module, cause):
         if isinstance(cause, str):
             state.notices.give(RUNS_AS_STOCK, cause)
         return type(module).forward(module, *args, **kwargs)
@@ -45,13 +45,20 @@ def forward(module: Any, state: GridBiased, /, *args: Any, **kwargs: Any) -> Any
 
 
 def why_outdated(module: Any, proof: Proof) -> str | None:
-    """Dynamo traces this, so its guards notice the same changes."""
     for name, method in proof.methods:
         if getattr(type(module), name, None) is not method or (name != "forward" and name in module.__dict__):
             return f"{type(module).__name__}.{name} has been replaced"
     for name, value in proof.settings:
         if getattr(module, name, None) != value:
             return f"{type(module).__name__}.{name} has changed since vitops.patch"
+    return None
+
+
+def obstacle_in(block: nn.Module) -> str | None:
+    """Dynamo's guards miss a method that is set on an instance, unless the trace has called it."""
+    for module in internals.modules_inside(block):
+        if isinstance(state := overrides.state_of(module), GridBiased) and (cause := why_outdated(module, state.proof)):
+            return cause
     return None
 
 

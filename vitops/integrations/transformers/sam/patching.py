@@ -35,6 +35,8 @@ def patch(stacks: Iterable[Stack]) -> None:
         found = [(block, module) for block in stack.blocks.values() for module in candidates(block)]
         states = [overrides.state_of(module) for _, module in found]
         notices = next((each.notices for each in states if isinstance(each, GridBiased)), Notices())
+        # A second call keeps the first one's states, and so its graphs.
+        shared = {each: each for each in states if isinstance(each, GridBiased)}
         for (block, module), state in zip(found, states, strict=True):
             proof = _proof_for(block, module, prover)
             if isinstance(proof, str):
@@ -42,7 +44,8 @@ def patch(stacks: Iterable[Stack]) -> None:
                     overrides.restore(module)
                 notices.give(RUNS_AS_STOCK, proof)
             elif module is not block or state is None:  # A module that is its own block may have been compiled.
-                overrides.override(module, forward.forward, GridBiased(proof, notices, module in stack.sdpa_callers))
+                fresh = GridBiased(proof, notices, module in stack.sdpa_callers)
+                overrides.override(module, forward.forward, shared.setdefault(fresh, fresh))
 
 
 def status(block: nn.Module) -> str | None:
