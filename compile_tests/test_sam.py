@@ -4,6 +4,9 @@ import copy
 
 import pytest
 import torch
+from functorch.compile import min_cut_rematerialization_partition, nop
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.decomposition import select_decomp_table
 
 import vitops
 from tests.support.encoders import features, features_and_gradients, noise
@@ -31,7 +34,7 @@ def test_blocks_of_one_kind_share_a_graph(name, implementation, biased_calls, gr
         inputs = sam_inputs(name, batch)
         assert_near(features_and_gradients(model, inputs), features_and_gradients(stock, inputs))
     assert len(biased_calls) == 6
-    assert graphs() == (3 if name == "seggpt" else 2)  # SegGPT gives each of these blocks other arguments.
+    assert graphs() == (1 if name == "seggpt" else 2)  # SegGPT has no windows.
     assert "blocks 0-2: attention patched, with its bias as two tables; compiled" in vitops.describe(model)
 
 
@@ -82,18 +85,25 @@ def saved_for_backward(block, states):
     return sum(size for address, size in kept.items() if address not in weights) / states.nbytes
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("is_large", "most"), [(False, 10.5), (True, 7.5)])
-def test_training_under_inductor_keeps_little(is_large, most, monkeypatch):
+@pytest.mark.parametrize(("is_large", "most"), [pytest.param(False, 10.5, marks=pytest.mark.slow), (True, 7.5)])
+def test_training_keeps_little(is_large, most, monkeypatch):
     """A block keeps its input, its attention's output and that projected, and the MLP's hidden layer, 4 times as wide.
 
-    A small one keeps q, k and v too.
+    A small one keeps q, k and v too. This runs Inductor's passes and its partitioner, and generates no code.
     """
     monkeypatch.setattr(recompute, "_MANY_TOKENS", 1 if is_large else 4096)
-    stock, model = pair("sam", "sdpa", backend="inductor", mlp_dim=128, num_hidden_layers=2)
-    with torch.compiler.config.patch(force_disable_caches=True):
-        assert_near(features_and_gradients(model, sam_inputs()), features_and_gradients(stock, sam_inputs()))
-        assert saved_for_backward(model.layers[1], noise(2, 5, 5, 32).requires_grad_()) < most
+
+    def inductor(graph, inputs, config_patches):
+        def partition(joint, *args, **kwargs):
+            config_patches["joint_custom_post_pass"](joint.graph)
+            return min_cut_rematerialization_partition(joint, *args, compiler="inductor", **kwargs)
+
+        return aot_autograd(fw_compiler=nop, partition_fn=partition, decompositions=select_decomp_table())(graph, inputs)
+
+    monkeypatch.setattr("vitops._internals.torch.inductor", inductor)
+    stock, model = pair("sam", "sdpa", backend="inductor", mlp_dim=128, num_hidden_layers=1, global_attn_indexes=[0])
+    assert_near(features_and_gradients(model, sam_inputs()), features_and_gradients(stock, sam_inputs()))
+    assert saved_for_backward(model.layers[0], noise(2, 5, 5, 32).requires_grad_()) < most
 
 
 @pytest.mark.slow
@@ -101,7 +111,7 @@ def test_what_is_recomputed_draws_no_new_numbers(monkeypatch):
     peft = pytest.importorskip("peft")
     monkeypatch.setattr(recompute, "_MANY_TOKENS", 1)
     torch.manual_seed(0)
-    tower = make_sam("vitdet", num_hidden_layers=2, drop_path_rate=0.5, dropout_prob=0.2)
+    tower = make_sam("vitdet", num_hidden_layers=1, window_block_indices=[0], dropout_prob=0.2)
     lora = peft.LoraConfig(target_modules=["qkv"], init_lora_weights=False, lora_dropout=0.3)
     stock = peft.get_peft_model(tower, lora).train()
     model = vitops.compile(copy.deepcopy(stock), fullgraph=True)

@@ -3,6 +3,8 @@
 Once the scores are not stored, most of a training step's memory holds values that are quick to work out again.
 """
 
+from operator import getitem
+
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
@@ -37,8 +39,10 @@ def keep_little(graph: Graph) -> None:
 
 
 def _is_quick(node: Node) -> bool:
+    if node.target is getitem:
+        return _is_quick(node.all_input_nodes[0])
     tags = getattr(node.target, "tags", ())
-    if torch.Tag.nondeterministic_seeded in tags or not isinstance(node.meta.get("val"), torch.Tensor):
+    if torch.Tag.nondeterministic_seeded in tags:
         return False
     return torch.Tag.pointwise in tags or getattr(node.target, "is_view", False) or node.target in _COPIES
 
