@@ -38,21 +38,24 @@ def test_blocks_of_one_kind_share_a_graph(name, implementation, biased_calls, gr
     assert "blocks 0-2: attention patched, with its bias as two tables; compiled" in vitops.describe(model)
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("name", "implementation"), [("sam", "eager"), *(pytest.param(*each, marks=pytest.mark.slow) for each in QUICK)]
 )
 @torch.no_grad()
-def test_one_graph(name, implementation, biased_calls):
+def test_one_graph(name, implementation, dynamic, biased_calls):
     stock = make_sam(name, implementation)
-    model = torch.compile(vitops.patch(copy.deepcopy(stock)), backend="aot_eager", fullgraph=True)
+    model = torch.compile(vitops.patch(copy.deepcopy(stock)), backend="eager", fullgraph=True, dynamic=dynamic)
     assert_near(features(model, sam_inputs(name)), features(stock, sam_inputs(name)))
     assert len(biased_calls) == 3
 
 
+@pytest.mark.parametrize("has_hooks", [True, pytest.param(False, marks=pytest.mark.slow)])
 @torch.no_grad()
-def test_attention_maps_between_compiled_calls(biased_calls):
+def test_attention_maps_between_compiled_calls(has_hooks, biased_calls):
+    """transformers installs its output hooks at first use, which may come before the block compiles or after."""
     stock, model = pair(num_hidden_layers=1)
-    model(**sam_inputs())
+    model(**sam_inputs(), output_hidden_states=has_hooks)
     with pytest.warns(UserWarning, match="vitops"):
         found = features(model, sam_inputs(), output_attentions=True)
     assert_near(found, features(stock, sam_inputs(), output_attentions=True), tolerance=0)
@@ -60,7 +63,7 @@ def test_attention_maps_between_compiled_calls(biased_calls):
     assert len(biased_calls) == 2
 
 
-@pytest.mark.parametrize("name", ["scale", "get_rel_pos"])
+@pytest.mark.parametrize("name", [pytest.param("scale", marks=pytest.mark.slow), "get_rel_pos"])
 @torch.no_grad()
 def test_a_shared_graph_does_not_hide_an_edit(name, biased_calls):
     stock, model = pair(num_hidden_layers=2, global_attn_indexes=[])
@@ -70,6 +73,30 @@ def test_a_shared_graph_does_not_hide_an_edit(name, biased_calls):
     with pytest.warns(UserWarning, match=f"vitops.*{name}"):
         assert_near(features(model, sam_inputs()), features(stock, sam_inputs()))
     assert len(biased_calls) == 3
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_shared_graph_does_not_hide_a_wrapper():
+    _, model = pair(num_hidden_layers=2, global_attn_indexes=[])
+    model(**sam_inputs())
+    inner = model.layers[1].attn.forward
+    model.layers[1].attn.forward = lambda **given: ((outputs := inner(**given))[0] * outputs[1].max(), None)
+    with pytest.warns(UserWarning, match="vitops.*weights"):
+        model(**sam_inputs())
+
+
+@pytest.mark.slow
+def test_checkpointing_autocast_and_device_hooks(biased_calls):
+    hooks = pytest.importorskip("accelerate.hooks")
+    stock, model = pair(num_hidden_layers=1, backend="aot_eager")
+    hooks.attach_execution_device_hook(model, torch.device("cpu"))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_near(features_and_gradients(model.train(), sam_inputs()), features_and_gradients(stock, sam_inputs()))
+    assert len(biased_calls) == 2
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert_near(features(model.eval(), sam_inputs()), features(stock, sam_inputs()), tolerance=0.05)
+    assert biased_calls[2].dtype == torch.bfloat16
 
 
 def saved_for_backward(block, states):
@@ -98,7 +125,9 @@ def test_training_keeps_little(is_large, most, monkeypatch):
             config_patches["joint_custom_post_pass"](joint.graph)
             return min_cut_rematerialization_partition(joint, *args, compiler="inductor", **kwargs)
 
-        return aot_autograd(fw_compiler=nop, partition_fn=partition, decompositions=select_decomp_table())(graph, inputs)
+        return aot_autograd(fw_compiler=nop, partition_fn=partition, decompositions=select_decomp_table())(
+            graph, inputs
+        )
 
     monkeypatch.setattr("vitops._internals.torch.inductor", inductor)
     stock, model = pair("sam", "sdpa", backend="inductor", mlp_dim=128, num_hidden_layers=1, global_attn_indexes=[0])

@@ -108,18 +108,26 @@ def peaks(options, ways):
         return dict(zip(jobs, threads.map(in_a_fresh_process, jobs), strict=True))
 
 
-def show(options, entries, memory):
+def show_times(options, entries):
+    title = f"{options.depth} blocks, {options.size:,} px, {options.dtype}"
+    table = Table("SAM-base, one thread", "seconds", "over stock", "error", title=title, box=None)
+    for each in entries:
+        if each.seconds:
+            ratio = entries[0].seconds / each.seconds
+            table.add_row(each.name, f"{each.seconds:.2f}", f"{ratio:.2f}", f"{each.error:.1e}")
+        else:
+            table.add_row(each.name, each.note)
+    plain_console().print(table)
+
+
+def show_peaks(ways, memory):
     def peak(way, is_training):
-        ours, stock = memory.get((way, is_training)), memory.get((STOCK, is_training))
+        ours, stock = memory.get((way, is_training)), memory[STOCK, is_training]
         return f"{ours / 1e6:,.0f} ({ours / stock:.2f})" if ours and stock else ""
 
-    title = f"SAM-base's encoder: {options.depth} blocks, {options.size:,} px, {options.dtype}, one thread"
-    table = Table("", "seconds", "over stock", "error", "inference, MB", "training, MB", title=title, box=None)
-    for each in entries:
-        timing = [each.note, "", ""]
-        if each.seconds:
-            timing = [f"{each.seconds:.2f}", f"{entries[0].seconds / each.seconds:.2f}", f"{each.error:.1e}"]
-        table.add_row(each.name, *timing, peak(each.name, False), peak(each.name, True))
+    table = Table("peak MB (over stock)", "inference", "training", box=None)
+    for way in ways:
+        table.add_row(way, peak(way, False), peak(way, True))
     plain_console().print(table)
 
 
@@ -136,8 +144,10 @@ def main():
     torch.set_num_threads(1)
     ways = [STOCK, *[EAGER] * options.eager, PATCH, COMPILE, *[OPENVINO] * bool(find_spec("openvino"))]
     entries = race(options, ways)
-    timed = [each.name for each in entries if each.seconds]
-    show(options, entries, {} if options.no_memory else peaks(options, timed))
+    show_times(options, entries)
+    if not options.no_memory:
+        timed = [each.name for each in entries if each.seconds]
+        show_peaks(timed, peaks(options, timed))
 
 
 if __name__ == "__main__":

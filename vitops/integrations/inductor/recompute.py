@@ -14,7 +14,7 @@ from vitops.integrations.inductor.nodes import aten, convert, value
 
 # From this many tokens on, the time that attention has saved more than pays for projecting q, k and v a second time.
 _MANY_TOKENS = 4096
-_COPIES = (convert, aten.constant_pad_nd.default, aten.index.Tensor, aten._unsafe_view.default, aten.clone.default)
+_COPIES = (convert, aten.constant_pad_nd.default, aten.index.Tensor, aten.clone.default)
 _LINEAR = (aten.mm.default, aten.addmm.default)
 
 

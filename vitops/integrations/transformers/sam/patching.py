@@ -55,7 +55,11 @@ def status(block: nn.Module) -> str | None:
         found = state.proof if isinstance(state, GridBiased) else _proof_for(block, module, prove)
         if cause := found if isinstance(found, str) else forward.why_outdated(module, found):
             return f"attention left as it is, because {cause}"
-        return "attention patched, with its bias as two tables" if isinstance(state, GridBiased) else "attention not patched"
+        return (
+            "attention patched, with its bias as two tables"
+            if isinstance(state, GridBiased)
+            else "attention not patched"
+        )
     return None
 
 
