@@ -38,7 +38,8 @@ def code_of(name):
 
 def make_sam(name="sam", implementation="eager", **changes):
     tower, config, fields = TOWERS[name]
-    kind, configs = getattr(code_of(name), tower), importlib.import_module(f"transformers.models.{name}")
+    kind = getattr(code_of(name), tower)
+    configs = importlib.import_module(f"transformers.models.{name}.configuration_{name}")
     model = kind(getattr(configs, config)(**fields | changes, attn_implementation=implementation)).eval()
     miniature.randomise(model)
     return model.to(DEVICE)
