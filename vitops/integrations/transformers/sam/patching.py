@@ -12,11 +12,11 @@ from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.implementations import NO_WEIGHTS, RUNS_AS_STOCK
 from vitops.integrations.transformers.sam import forward
 from vitops.integrations.transformers.sam.forward import GridBiased
-from vitops.integrations.transformers.sam.proof import Proof, Settings, prove, settings_of
+from vitops.integrations.transformers.sam.proof import Proof, prove, settings_of
 
 _PARTS = ("rel_pos_h", "rel_pos_w", "qkv", "proj")
 
-Prover = Callable[[type[nn.Module], Settings], Proof | str]
+Prover = Callable[..., Proof | str]
 
 
 def candidates(block: nn.Module) -> list[nn.Module]:
