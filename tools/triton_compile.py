@@ -126,32 +126,44 @@ def _cuobjdump(kernel: Any, option: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def launch_all(dtype: torch.dtype, head_size: int, pairs: int, tokens: int = 256, segments: int = 64) -> None:
-    """Every launcher, as a tower calls it: views of a packed qkv, 16 heads, float32 tables."""
+def launch_all(
+    dtype: torch.dtype, head_size: int, pairs: int, tokens: int = 256, segments: int = 64,
+    *, softcap: float | None = None, alibi: bool = False, grid: tuple[int, int] | None = None,
+) -> None:  # fmt: skip
+    """Every launcher that takes these options, as a tower calls it: views of a packed qkv, 16 heads, float32 tables."""
     q, k, v = torch.empty(tokens, 3, 16, head_size, dtype=dtype).unbind(1)
     table, lse, out = torch.empty(tokens, pairs), torch.empty(16, tokens), q.contiguous()
     offsets = torch.empty(2 * segments + 1, dtype=torch.int32)[segments:]  # its alignment changes with S
     fields = q, k, v, offsets, offsets, None, head_size**-0.5, (-1, -1)
-    attention.run(AttentionCall(*fields))
-    attention.run(RotaryAttentionCall(*fields, table, table, False))
-    attention_backward.run(AttentionBackwardCall(*fields, out, lse, out, None))
-    rotary.run(RotaryCall((q[None], k[None]), table[None], table[None], False, False))
+    changes: dict[str, Any] = {"softcap": softcap}
+    if alibi:
+        changes["alibi_slopes"] = torch.empty(16).expand(segments, -1)
+    if grid:
+        changes["row_bias"], changes["column_bias"] = (torch.empty(tokens, 16, side, dtype=dtype) for side in grid)
+    attention.run(AttentionCall(*fields, **changes))
+    if not grid:
+        attention.run(RotaryAttentionCall(*fields, table, table, False, **changes))
+    attention_backward.run(AttentionBackwardCall(*fields, out, lse, out, None, **changes))
+    if not (softcap or alibi or grid):
+        rotary.run(RotaryCall((q[None], k[None]), table[None], table[None], False, False))
 
 
 def compile_all(
     architecture: str, dtype: torch.dtype, head_size: int, pairs: int | None = None, *, only: str | None = None,
-    disassemble: bool = False, float32_precision: str = "ieee",
+    disassemble: bool = False, float32_precision: str = "ieee", **changes: Any,
 ) -> list[Resources]:  # fmt: skip
-    """Each distinct kernel of `launch_all`, or those named `only`."""
+    """Each distinct kernel of `launch_all`, or those named `only`. `changes` are its options for the scores."""
     torch.backends.cuda.matmul.fp32_precision = float32_precision
     with compiling_for(architecture, only) as compiled:
-        launch_all(dtype, head_size, head_size // 2 if pairs is None else pairs)
+        launch_all(dtype, head_size, head_size // 2 if pairs is None else pairs, **changes)
     return [resources(kernel, disassemble=disassemble) for kernel in {x.hash: x for x in compiled}.values()]
 
 
-def count_kernels(architecture: str, dtype: torch.dtype, head_size: int, sizes: list[tuple[int, int]]) -> int:
+def count_kernels(
+    architecture: str, dtype: torch.dtype, head_size: int, sizes: list[tuple[int, int]], **changes: Any
+) -> int:
     """How many distinct kernels serve packs of these (tokens, segments)."""
     with compiling_for(architecture) as compiled:
         for tokens, segments in sizes:
-            launch_all(dtype, head_size, head_size // 2, tokens, segments)
+            launch_all(dtype, head_size, head_size // 2, tokens, segments, **changes)
     return len({kernel.hash for kernel in compiled})

@@ -9,13 +9,15 @@ from torch.torch_version import TorchVersion
 
 from vitops.kernels import devices
 from vitops.kernels.backend import Backend
-from vitops.kernels.calls import Call, RotaryCall, widest_head
+from vitops.kernels.calls import FEATURES, Call, RotaryCall, widest_head
 from vitops.kernels.choice import registry
 from vitops.kernels.triton import interpreter, proof
 
 MAX_HEAD_SIZE = 256
 # Kernels count rows and segments in 32 bits, and add up to three such counts. Addresses have 64.
 MAX_COUNT = 2**29
+# A step of a kernel passes up to 64 rows of a grid, which is one more such count.
+MAX_COLUMNS = MAX_COUNT // 64
 
 
 def _kernel(module: str) -> Any:
@@ -61,6 +63,8 @@ def _shape_limit(call: Call) -> str | None:
         count = sum(x.shape[:-1].numel() for x in call.xs)
     elif call.dtype == torch.float64:
         return "has no float64 attention"
+    elif call.column_bias is not None and call.column_bias.shape[2] > MAX_COLUMNS:
+        return f"takes grids of up to {MAX_COLUMNS} columns, got {call.column_bias.shape[2]}"
     else:
         count = max(max(call.q.shape[0], call.k.shape[0]) * call.q.shape[1], call.cu_seqlens.shape[0])
     if (size := widest_head(call)) > MAX_HEAD_SIZE:
@@ -85,6 +89,7 @@ _BACKEND = Backend(
     rotary_attention=_kernel("attention"),
     attention_backward=_kernel("attention_backward"),
     rotary=_kernel("rotary"),
+    features=FEATURES,
     takes_unbatched=True,
     unavailable=_unavailable,
     declines=_declines,

@@ -9,17 +9,16 @@ the other's segments.
 """
 
 from collections.abc import Iterator
-from math import e, log2
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
 from vitops.kernels.known_offsets import bounds
-from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program, whole_blocks
+from vitops.kernels.triton.chunks import Side, chunk_at, result_rows, tile_of_program, whole_blocks
+from vitops.kernels.triton.grid import Grid, column_slice, is_one_patch, keys_at, patch_bias, step_of, strip_count
 from vitops.kernels.triton.launch import (
     PACK_ARGUMENTS,
     Launch,
@@ -27,6 +26,9 @@ from vitops.kernels.triton.launch import (
     offsets_of,
     pack_arguments,
     precision,
+    score_arguments,
+    score_tensors,
+    sign_and_scale,
     tiles_for,
 )
 from vitops.kernels.triton.pieces import (
@@ -45,10 +47,10 @@ from vitops.kernels.triton.pieces import (
     zeros,
 )
 from vitops.kernels.triton.rotary import rotary_spans, rotate
+from vitops.kernels.triton.scores import LOG2_E, Change, scale_left, scores_of, slope_at
 from vitops.meta.attention import attention_outputs
 from vitops.meta.rotary import rotary_outputs
 
-LOG2_E = tl.constexpr(log2(e))
 # The running maximum starts here: from -inf, a row that has seen no key yet would give NaN.
 _LOWEST = tl.constexpr(-3e38)
 _EDGE_BLOCK = 32  # with more keys, the masks of an edge would spill registers
@@ -87,9 +89,11 @@ def _step(weighted, peak, total, scores, v_rows, scale, V_SPANS: tl.constexpr, P
 
 
 @triton.jit
-def _store_results(out, lse, weighted, peak, total, chunk, head, tokens, scale, V_SPANS: tl.constexpr):
+def _store_results(out, lse, weighted, peak, total, chunk, head, tokens, scale, grid, V_SPANS: tl.constexpr):
     rows = result_rows(chunk, peak.shape[0])
     inside, seeing = rows < chunk.end, rows >= chunk.first_seeing
+    if grid.row_bias is not None:
+        seeing &= ~(total == 0)  # A table may hide every key. A total of NaN must still show.
     total = tl.where(inside & seeing, total, 1.0)
     store(rows_at(out, (rows, head), inside), V_SPANS, zeroed_unless(scaled(weighted, 1 / total), seeing))
     row_lse = tl.where(seeing, peak * scale + tl.log(total), float("-inf"))
@@ -100,9 +104,12 @@ def _store_results(out, lse, weighted, peak, total, chunk, head, tokens, scale, 
 def short_kernel(
     q, k, v, out, lse, cos, sin, rotated_q, rotated_k,
     cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale,
+    softcap, slopes, row_bias, column_bias, grid_rows, grid_columns, WIDTH: tl.constexpr,
     SPANS: tl.constexpr, V_SPANS: tl.constexpr, TABLE_SPANS: tl.constexpr, INTERLEAVED: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """A grid must be one patch."""
+    grid, factor = Grid(row_bias, column_bias, grid_rows, grid_columns), scale_left(scale, softcap, slopes, row_bias)
     query_side, key_side = Side(cu_seqlens, tokens, left), Side(cu_seqlens_k, keys, right)
     row, tile_end, head, segment, count = tile_of_program(query_side, heads, segments, BLOCK)
     for _ in tl.range(count, num_stages=1, disable_licm=True):
@@ -112,8 +119,7 @@ def short_kernel(
             rows = chunk.first + tl.arange(0, BLOCK)
             inside = rows < chunk.end
             if cos is None:
-                key_rows = chunk.visit_first + tl.arange(0, BLOCK)
-                key_inside = key_rows < chunk.visit_end
+                key_rows, key_inside = keys_at(grid, chunk.visit_first, chunk.visit_end, 0, BLOCK, WIDTH)
             else:  # queries and keys share their offsets, and so their rows of the tables
                 key_rows, key_inside = rows, inside
             queries = load(rows_at(q, (rows, head), inside), SPANS)
@@ -128,10 +134,14 @@ def short_kernel(
                     queries = rotate(queries, cos_pieces, sin_pieces, INTERLEAVED, False)
                     keys_ = rotate(keys_, cos_pieces, sin_pieces, INTERLEAVED, False)
             if is_short:
-                scores = hide_unseen(inner_products(queries, keys_, PRECISION), chunk, chunk.visit_first)
-                peak, terms = _softmax_terms(scores, _LOWEST, scale)
+                change = Change(scale, softcap, slope_at(slopes, chunk, head, segments))
+                by_column = column_slice(grid, rows, head, inside, 0, WIDTH)
+                bias = patch_bias(grid, rows, head, inside, by_column, 0, BLOCK, False)
+                products = inner_products(queries, keys_, PRECISION)
+                scores = scores_of(products, change, chunk, chunk.visit_first, bias, grid, WIDTH, True)[0]
+                peak, terms = _softmax_terms(scores, _LOWEST, factor)
                 weighted = add_weighted(zeros(BLOCK, V_SPANS), terms, values, PRECISION)
-                _store_results(out, lse, weighted, peak, tl.sum(terms, 1), chunk, head, tokens, scale, V_SPANS)
+                _store_results(out, lse, weighted, peak, tl.sum(terms, 1), chunk, head, tokens, factor, grid, V_SPANS)
             elif cos is not None:
                 store(rows_at(rotated_q, (rows, head), inside), SPANS, queries)
                 store(rows_at(rotated_k, (rows, head // group), only_if(head % group == 0, inside)), SPANS, keys_)
@@ -142,9 +152,11 @@ def short_kernel(
 def long_kernel(
     q, k, v, out, lse,
     cu_seqlens, cu_seqlens_k, segments, tokens, keys, left, right, heads, group, scale,
+    softcap, slopes, row_bias, column_bias, grid_rows, grid_columns, WIDTH: tl.constexpr,
     SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr,
     SHORT: tl.constexpr, BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, EDGE_BLOCK: tl.constexpr,
 ):  # fmt: skip
+    grid, factor = Grid(row_bias, column_bias, grid_rows, grid_columns), scale_left(scale, softcap, slopes, row_bias)
     query_side, key_side = Side(cu_seqlens, tokens, left), Side(cu_seqlens_k, keys, right)
     row, tile_end, head, segment, count = tile_of_program(query_side, heads, segments, BLOCK)
     for _ in tl.range(count, num_stages=1, disable_licm=True):
@@ -155,60 +167,81 @@ def long_kernel(
             weighted = zeros(BLOCK, V_SPANS)
             peak = tl.full((BLOCK,), _LOWEST, tl.float32)
             total = tl.full((BLOCK,), 0.0, tl.float32)
-            # The blocks that every row sees whole need no mask, and their addresses differ by a constant.
-            whole_first, whole_end = whole_blocks(chunk, KEY_BLOCK)
-            first_rows = whole_first + tl.arange(0, KEY_BLOCK)
-            k_rows, v_rows = (
-                rows_at(k, (first_rows, head // group), None),
-                rows_at(v, (first_rows, head // group), None),
-            )
-            for ahead in tl.range(0, whole_end - whole_first, KEY_BLOCK):
-                scores = inner_products(queries, load(rows_after(k, k_rows, ahead), SPANS), PRECISION)
-                weighted, peak, total = _step(
-                    weighted, peak, total, scores, rows_after(v, v_rows, ahead), scale, V_SPANS, PRECISION
-                )
-            skipped = whole_end - whole_first
-            for edge in tl.range(
-                chunk.visit_first, chunk.visit_end - skipped, EDGE_BLOCK, num_stages=1, disable_licm=True
-            ):
-                visited = tl.where(edge < whole_first, edge, edge + skipped)
-                key_rows = visited + tl.arange(0, EDGE_BLOCK)
-                key_inside = key_rows < chunk.visit_end
-                keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
-                scores = hide_unseen(inner_products(queries, keys_, PRECISION), chunk, visited)
-                v_rows_ = rows_at(v, (key_rows, head // group), key_inside)
-                weighted, peak, total = _step(weighted, peak, total, scores, v_rows_, scale, V_SPANS, PRECISION)
-            _store_results(out, lse, weighted, peak, total, chunk, head, tokens, scale, V_SPANS)
+            change = Change(scale, softcap, slope_at(slopes, chunk, head, segments))
+            if row_bias is None:
+                # The blocks that every row sees whole need no mask, and their addresses differ by a constant.
+                whole_first, whole_end = whole_blocks(chunk, KEY_BLOCK)
+                first_rows = whole_first + tl.arange(0, KEY_BLOCK)
+                k_rows = rows_at(k, (first_rows, head // group), None)
+                v_rows = rows_at(v, (first_rows, head // group), None)
+                for ahead in tl.range(0, whole_end - whole_first, KEY_BLOCK):
+                    products = inner_products(queries, load(rows_after(k, k_rows, ahead), SPANS), PRECISION)
+                    scores = scores_of(products, change, chunk, whole_first + ahead, None, grid, WIDTH, False)[0]
+                    weighted, peak, total = _step(
+                        weighted, peak, total, scores, rows_after(v, v_rows, ahead), factor, V_SPANS, PRECISION
+                    )
+                skipped = whole_end - whole_first
+                for edge in tl.range(
+                    chunk.visit_first, chunk.visit_end - skipped, EDGE_BLOCK, num_stages=1, disable_licm=True
+                ):
+                    visited = tl.where(edge < whole_first, edge, edge + skipped)
+                    key_rows, key_inside = keys_at(grid, visited, chunk.visit_end, 0, EDGE_BLOCK, WIDTH)
+                    keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
+                    products = inner_products(queries, keys_, PRECISION)
+                    scores = scores_of(products, change, chunk, visited, None, grid, WIDTH, True)[0]
+                    v_rows_ = rows_at(v, (key_rows, head // group), key_inside)
+                    weighted, peak, total = _step(weighted, peak, total, scores, v_rows_, factor, V_SPANS, PRECISION)
+            else:
+                strips = strip_count(grid, chunk.visit_end - chunk.visit_first, WIDTH)
+                for strip in tl.range(strips, num_stages=1, disable_licm=True):
+                    by_column = column_slice(grid, rows, head, rows < chunk.end, strip, WIDTH)
+                    top = chunk.visit_first + strip * WIDTH
+                    for visited in range(top, chunk.visit_end, step_of(grid, KEY_BLOCK, WIDTH)):
+                        key_rows, key_inside = keys_at(grid, visited, chunk.visit_end, strip, KEY_BLOCK, WIDTH)
+                        keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
+                        bias = patch_bias(
+                            grid, rows, head, rows < chunk.end, by_column, visited - top, KEY_BLOCK, False
+                        )
+                        products = inner_products(queries, keys_, PRECISION)
+                        scores = scores_of(products, change, chunk, visited, bias, grid, WIDTH, True)[0]
+                        v_rows = rows_at(v, (key_rows, head // group), key_inside)
+                        weighted, peak, total = _step(weighted, peak, total, scores, v_rows, factor, V_SPANS, PRECISION)
+            _store_results(out, lse, weighted, peak, total, chunk, head, tokens, factor, grid, V_SPANS)
         row, segment = chunk.segment_end, chunk.segment + 1
 
 
 def run(call: AttentionCall) -> tuple[Tensor, Tensor]:
     q, k = call.q, call.k
     out, lse = attention_outputs(q, call.v)
-    sign, scale = sign_and_size(call.scale)
+    sign, scale = sign_and_scale(call)
     short, long, *_ = tiles_for(call)
-    has_short = has_long = True
+    changes = score_tensors(call)
+    # The short kernel takes one step, so it has no use where a grid is more than one patch.
+    has_one_step = call.row_bias is None or is_one_patch(changes[0].shape[2], changes[1].shape[2], short.rows)
+    limit = short.rows if has_one_step else 0
+    has_short, has_long = has_one_step, True
     if call.cu_seqlens_k is call.cu_seqlens and (found := bounds(call.cu_seqlens)) and found.end == q.shape[0]:
-        has_short, has_long = found.shortest <= short.rows, found.longest > short.rows
+        has_short, has_long = has_one_step and found.shortest <= limit, found.longest > limit
     rotary: tuple[Tensor, ...] = ()
     interleaved = False
     if isinstance(call, RotaryAttentionCall) and call.cos.shape[1]:
         scratch = rotary_outputs((q, k)) if has_long else ()
         rotary, interleaved, has_short = (call.cos, call.sin, *scratch), call.interleaved, True
-    tensors = q if sign == 1 else q * sign, k, call.v, out, lse, *rotary, *offsets_of(call)
-    options = len(rotary), interleaved, call.window, scale, precision(call), short, long, has_short, has_long
+    tensors = q if sign == 1 else q * sign, k, call.v, out, lse, *rotary, *changes, *offsets_of(call)
+    options = (
+        len(rotary), len(changes), interleaved, call.window, scale, call.softcap, precision(call),
+        short if has_short else None, long if has_long else None, limit,
+    )  # fmt: skip
     launch_all(_launches, tensors, options)
     return out, lse
 
 
 def _launches(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Iterator[Launch]:
-    *tensors, (rotary_count, interleaved, window, scale, dot_precision, short, long, has_short, has_long) = rest
+    *tensors, options = rest
+    rotary_count, change_count, interleaved, window, scale, softcap, dot_precision, short, long, limit = options
     tokens, heads, size = q.shape
-    pack, spans, v_spans = (
-        pack_arguments(q, k, tensors[rotary_count:], window),
-        spans_of(0, size),
-        spans_of(0, v.shape[2]),
-    )
+    changes, offsets = tensors[rotary_count:][:change_count], tensors[rotary_count + change_count :]
+    pack, spans, v_spans = pack_arguments(q, k, offsets, window), spans_of(0, size), spans_of(0, v.shape[2])
     rotary: list[View | None] = [None] * 4
     long_q, long_k, head_layout = q, k, (spans, v_spans, (), False)
     if rotary_count:
@@ -216,10 +249,13 @@ def _launches(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: 
         long_q, long_k = scratch or (q, k)  # with no long segment, nothing is written there
         rotary = [view_of(x) for x in (cos, sin, long_q, long_k)]
         head_layout = rotary_spans(size, cos.shape[1], interleaved), v_spans, spans_of(0, cos.shape[1]), interleaved
-    if has_short:
-        arguments = *map(view_of, (q, k, v, out)), lse, *rotary, *pack, scale, *head_layout, dot_precision, short.rows
+    if short:
+        scoring = scale, *score_arguments(softcap, changes, short.rows)
+        constants = *head_layout, dot_precision, short.rows
+        arguments = *map(view_of, (q, k, v, out)), lse, *rotary, *pack, *scoring, *constants
         yield Launch(short_kernel, -(-tokens // short.rows) * heads, short, arguments)
-    if has_long:
-        constants = spans, v_spans, dot_precision, short.rows, long.rows, long.visited, min(long.visited, _EDGE_BLOCK)
-        arguments = *map(view_of, (long_q, long_k, v, out)), lse, *pack, scale, *constants
+    if long:
+        scoring = scale, *score_arguments(softcap, changes, long.visited)
+        constants = spans, v_spans, dot_precision, limit, long.rows, long.visited, min(long.visited, _EDGE_BLOCK)
+        arguments = *map(view_of, (long_q, long_k, v, out)), lse, *pack, *scoring, *constants
         yield Launch(long_kernel, -(-tokens // long.rows) * heads, long, arguments)

@@ -29,6 +29,7 @@ class Side(NamedTuple):
 
 class Chunk(NamedTuple):
     segment: Any
+    segment_start: Any
     segment_end: Any
     segment_size: Any  # of the longer side
     first: Any  # its rows are [first, end): none, if no chunk of this segment starts in the tile
@@ -38,6 +39,7 @@ class Chunk(NamedTuple):
     visit_end: Any
     low: Any  # row r sees row c of the other side if low <= c - r <= high
     high: Any
+    diagonal: Any  # Row r lines up with row r + diagonal of the other side.
 
 
 @triton.jit
@@ -103,7 +105,9 @@ def chunk_at(row, tile_end, own, other, lowest_segment, segments, BLOCK: tl.cons
     visit_first = tl.maximum(other_start, first_seeing + low)
     visit_end = tl.where(first_seeing < chunk_end, tl.minimum(other_end, chunk_end + high), visit_first)
     size = tl.maximum(end - start, other_end - other_start)
-    return Chunk(segment, end, size, first, chunk_end, first_seeing, visit_first, visit_end, low, high)
+    return Chunk(
+        segment, start, end, size, first, chunk_end, first_seeing, visit_first, visit_end, low, high, other_end - end
+    )
 
 
 @triton.jit

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from vitops.kernels import devices
-from vitops.kernels.calls import AttentionCall, widest_head
+from vitops.kernels.adapt.adapters import sign_and_size
+from vitops.kernels.calls import AttentionCall, features_of, widest_head
 from vitops.kernels.choice import tiles, tuning
 from vitops.kernels.triton import interpreter
-from vitops.kernels.triton.pieces import View
+from vitops.kernels.triton.grid import patch_width
+from vitops.kernels.triton.pieces import View, view_of
 
 # The attention kernels' integers. Triton would otherwise compile again for 1 and for multiples of 16.
 PACK_ARGUMENTS = ["cu_seqlens", "cu_seqlens_k", "segments", "tokens", "keys", "left", "right", "heads", "group"]
@@ -115,6 +117,27 @@ def precision(call: AttentionCall) -> str:
     """Of float32 matrix products."""
     allowed = call.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allowed and tile_architecture(call.device).startswith(("sm_", "gfx942")) else "ieee"
+
+
+def sign_and_scale(call: AttentionCall) -> tuple[int, float]:
+    """A factor for q, and the scale that is left. Only unchanged scores are compared before they are scaled."""
+    sign, scale = sign_and_size(call.scale)
+    return (1, sign * scale) if features_of(call) else (sign, scale)
+
+
+def score_tensors(call: AttentionCall) -> tuple[Tensor, ...]:
+    """The slopes, or the two tables, or nothing."""
+    if call.row_bias is not None and call.column_bias is not None:
+        return call.row_bias, call.column_bias
+    return () if call.alibi_slopes is None else (call.alibi_slopes,)
+
+
+def score_arguments(softcap: float | None, tensors: Sequence[Tensor], block: int) -> tuple[Any, ...]:
+    """A kernel's `softcap` to `WIDTH`, from `score_tensors`, where it takes `block` keys at a time."""
+    if len(tensors) < 2:
+        return softcap, view_of(tensors[0]) if tensors else None, None, None, None, None, block
+    rows, columns = (table.shape[2] for table in tensors)
+    return None, None, *map(view_of, tensors), rows, columns, patch_width(rows, columns, block)
 
 
 def offsets_of(call: AttentionCall) -> tuple[Tensor, ...]:
