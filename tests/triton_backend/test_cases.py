@@ -8,6 +8,7 @@ from vitops.kernels.triton import MAX_HEAD_SIZE
 from vitops.kernels.triton.interpreter import is_interpreted
 from vitops.testing import CASES
 from vitops.testing._attention_case import AttentionCase
+from vitops.testing._grid_bias_case import GridBiasCase
 from vitops.testing._rotary_case import RotaryCase
 
 DEVICE = "cpu" if is_interpreted() else "cuda"
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("repairs", "shared_oracle")
 # Every case runs in bfloat16. The other dtypes run the same code, so `make test` has only these in them.
 IN_EVERY_DTYPE = {
     "ragged", "scores past float16", "gradient of lse", "window, separate keys", "fused, head size 72",
-    "NaN in a neighbour",
+    "NaN in a neighbour", "soft cap, negative scale", "grid bias, one column",
 }  # fmt: skip
 
 
@@ -52,6 +53,11 @@ def test_conformance(case, dtype):
         AttentionCase("fused, negative scale", (70, 9), heads=1, pairs=8, scale=-0.3),
         AttentionCase("NaN between long segments", (70, 90, 80), heads=1, nan_segment=1),
         AttentionCase("a search of three rounds", (*[0] * 700, 5, *[0] * 1500, 70, 0, 3, *[0] * 99), heads=1, tail=4),
+        GridBiasCase("a grid of one patch", (49, 0, 20, 1), heads=1, grid=(7, 7), hides=True, tail=70),
+        GridBiasCase("more patches than chunks", (51, 40), heads=1, grid=(3, 17), tail=2),
+        GridBiasCase("a grid far larger than its segments", (30, 3), heads=1, grid=(40, 64)),
+        AttentionCase("ALiBi, whole blocks, separate keys", (70,), (200,), heads=1, slopes="by head"),
+        AttentionCase("the largest cap", (40,), heads=1, softcap=1e30),
     ],
     ids=lambda case: case.name,
 )

@@ -1,6 +1,7 @@
 """The kernels compile for each GPU, through the real launchers, and the machine code is what we meant."""
 
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -67,6 +68,35 @@ def test_two_long_programs_share_a_multiprocessor(compiler, architecture, head_s
     assert 2 * kernel.shared_memory < SHARED_MEMORY[architecture]
 
 
+CHANGES = {
+    "global grid": {"grid": (64, 64)},
+    "windows": {"grid": (14, 14)},
+    "cap and ALiBi": {"softcap": 30.0, "alibi": True},
+}
+
+
+def changed_variants():
+    for architecture, name, head_size in product(["sm_80", "sm_90", "gfx942"], CHANGES, [64, 80]):
+        quick = (architecture, name, head_size) == ("sm_90", "global grid", 64)
+        yield pytest.param(architecture, name, head_size, marks=[] if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("architecture", "name", "head_size"), list(changed_variants()))
+def test_changed_scores_stay_in_registers(compiler, architecture, name, head_size):
+    kernels = compiler(compile_all, architecture, torch.bfloat16, head_size, disassemble=True, **CHANGES[name])
+    expected = ["long_kernel", "grad_q_kernel", "grad_kv_kernel"] if "grid" in CHANGES[name] else KERNELS[:-1]
+    assert [kernel.kernel for kernel in kernels] == expected
+    for kernel in kernels:
+        assert kernel.fits(architecture), kernel.kernel
+        assert "serialized" not in kernel.advice, kernel.kernel
+        assert not count(kernel, "ATOM|RED\\b|REDG|.*_atomic"), kernel.kernel
+        if TRITON >= "3.8":
+            assert kernel.spilled <= 160, kernel.kernel
+            assert sum("LDL" in each or "STL" in each for each in kernel.inner_loop) <= len(kernel.inner_loop) / 100
+        if kernel.kernel != "short_kernel":  # A bias that crossed shared memory whole would take 16 stores or more.
+            assert sum(bool(re.search(r"\bSTS", each)) for each in kernel.inner_loop) < 8, kernel.kernel
+
+
 def test_new_token_and_segment_counts_compile_nothing(compiler):
     sizes = [(256, 64), (1, 1), (17, 16), (64, 3), (1001, 250)]
     assert compiler(count_kernels, "sm_90", torch.bfloat16, 72, sizes) == len(KERNELS)
@@ -125,4 +155,12 @@ def table_rows():
 def test_every_row_of_the_table_fits_at_its_widest(compiler, architecture, dtype, precision, head_size, pairs):
     kernels = compiler(compile_all, architecture, dtype, head_size, pairs, float32_precision=precision)
     assert [kernel.kernel for kernel in kernels] == KERNELS
+    assert [kernel.kernel for kernel in kernels if not kernel.fits(architecture)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "dtype", "precision", "head_size", "pairs"), list(table_rows()), ids=str)
+def test_every_row_of_the_table_fits_a_grid(compiler, architecture, dtype, precision, head_size, pairs):
+    kernels = compiler(compile_all, architecture, dtype, head_size, float32_precision=precision, grid=(64, 64))
+    assert [kernel.kernel for kernel in kernels] == ["long_kernel", "grad_q_kernel", "grad_kv_kernel"]
     assert [kernel.kernel for kernel in kernels if not kernel.fits(architecture)] == []

@@ -1,5 +1,7 @@
 """The check that the kernels pass before they serve."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -12,6 +14,11 @@ from vitops.testing import CASES
 
 BY_NAME = {case.name: case for case in CASES}
 KERNELS = [(attention, "ragged"), (attention, "fused, tail"), (attention_backward, "ragged"), (rotary, "rotary")]
+CHANGED = [
+    (attention, "fused, soft cap and ALiBi", "softcap"),
+    (attention_backward, "ALiBi, equal segments", "alibi_slopes"),
+    (attention_backward, "grid bias, one row", "column_bias"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +56,25 @@ def test_a_kernel_that_is_wrong_or_raises_never_serves(monkeypatch, module, name
         for _ in range(2):
             BY_NAME[name].check(None, torch.bfloat16, DEVICE, backward=module is attention_backward)
     assert "failed its check against SDPA" in explained(BY_NAME["ragged"]).reasons["triton"]
+
+
+def call_of(module, name):
+    """The call that `module` gets in this case. The proof reads only its shapes."""
+    calls, case = [], BY_NAME[name]
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(proof, "why_failed", lambda call, kernel: calls.append(call) or "declined")
+        case.check(None, torch.bfloat16, DEVICE, backward=module is attention_backward)
+    return next(call for call in calls if call.kernel == module.__name__.rpartition(".")[2])
+
+
+@pytest.mark.parametrize(("module", "name", "option"), CHANGED)
+def test_each_change_to_the_scores_has_a_check_of_its_own(module, name, option):
+    call = call_of(module, name)
+    assert proof.why_failed(call, module.run) is None
+    plain = replace(call, softcap=None, alibi_slopes=None, row_bias=None, column_bias=None)
+    proof._proved = {proof._kind(plain)}
+    with one_warning("a result is off by"):
+        assert proof.why_failed(call, lambda each: module.run(replace(each, **{option: 2 * getattr(each, option)})))
 
 
 def test_a_capture_puts_the_check_off(monkeypatch):

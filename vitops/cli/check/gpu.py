@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import accumulate
 from math import nan
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 import vitops
 from vitops._internals import torch as internals
 from vitops.cli.check.tasks import NotApplicableError
+from vitops.kernels.calls import FEATURES
+from vitops.kernels.choice import registry
 from vitops.testing import _oracle as oracle
 from vitops.testing._accuracy import assert_accurate
 
@@ -17,13 +20,17 @@ _TOKENS, _HEADS, _HEAD_SIZE = 520, 2, 80
 # Two packs with as many offsets: one full, and one with an empty segment, a longer segment and a tail.
 _LENGTHS, _OTHER_LENGTHS = (64, 200, 56, 200), (300, 0, 5, 130)
 _BAD_OFFSETS = ((0, 2**30, 2**30 + 64, 2**31 - 1, 8), (-(2**30), 64, 3, -1, _TOKENS + 1))
+_SOFTCAP, _ROWS, _COLUMNS = 2.0, 20, 15  # The grid covers the longest segment.
 _HALF_A_SECOND = 10**9  # in clock cycles, roughly
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class _Step:
-    """Plain and fused attention, forward and backward, on buffers that stay in place."""
+    """Plain and fused attention, forward and backward, on buffers that stay in place.
+
+    A backend that has every feature also gets a soft cap with ALiBi, and a grid's bias.
+    """
 
     def __init__(self, backend: str, dtype: torch.dtype, device: torch.device) -> None:
         generator = torch.Generator().manual_seed(0)
@@ -33,16 +40,20 @@ class _Step:
         self.values = values.to(device, dtype)  # q, k, v and the output's gradient
         self.cos, self.sin = angles.cos().to(device), angles.sin().to(device)
         self.offsets = torch.tensor([0, *accumulate(_LENGTHS)], dtype=torch.int32, device=device)
+        self.slopes = (torch.rand(len(_LENGTHS), _HEADS, generator=generator) / 8).to(device)
 
     def set_offsets(self, offsets: tuple[int, ...]) -> None:
         self.offsets.copy_(torch.tensor(offsets))
 
     def __call__(self) -> dict[str, Tensor]:
+        offsets = self.offsets
         with vitops.use_backend(self.backend):
-            return _results(
+            return self._results(
                 self.values,
-                lambda q, k, v: vitops.varlen_attention(q, k, v, self.offsets),
-                lambda q, k, v: vitops.rotary_attention(q, k, v, self.cos, self.sin, self.offsets),
+                lambda q, k, v: vitops.varlen_attention(q, k, v, offsets),
+                lambda q, k, v: vitops.rotary_attention(q, k, v, self.cos, self.sin, offsets),
+                lambda q, k, v: vitops.varlen_attention(q, k, v, offsets, softcap=_SOFTCAP, alibi_slopes=self.slopes),
+                lambda q, k, v: vitops.grid_bias_attention(q, k, v, *_tables(q), offsets),
             )
 
     def assert_right(self, results: dict[str, Tensor], lengths: tuple[int, ...] = _LENGTHS) -> None:
@@ -51,24 +62,36 @@ class _Step:
             assert_accurate(name, result, exact[name], pytorch[name])
 
     def _expected(self, values: Tensor, lengths: tuple[int, ...]) -> dict[str, Tensor]:
-        def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return oracle.attention(q, k, v, lengths, lengths)[0]
+        def plain(q: Tensor, k: Tensor, v: Tensor, **changes: Any) -> Tensor:
+            return oracle.attention(q, k, v, lengths, lengths, **changes)[0]
 
         def rotated(x: Tensor) -> Tensor:
             return oracle.rotary(x, self.cos.to(x.device), self.sin.to(x.device), interleaved=False)
 
-        return _results(values, plain, lambda q, k, v: plain(rotated(q), rotated(k), v))
+        return self._results(
+            values,
+            plain,
+            lambda q, k, v: plain(rotated(q), rotated(k), v),
+            lambda q, k, v: plain(q, k, v, softcap=_SOFTCAP, slopes=self.slopes),
+            lambda q, k, v: plain(q, k, v, tables=_tables(q)),
+        )
+
+    def _results(self, values: Tensor, *attends: Attend) -> dict[str, Tensor]:
+        has_features = set(FEATURES) <= set(registry.find(self.backend).features)
+        prefixes = ["", "fused ", *(["capped ", "biased "] if has_features else [])]
+        names, results = ("out", "grad_q", "grad_k", "grad_v"), {}
+        for prefix, attend in zip(prefixes, attends, strict=False):
+            *inputs, grad_out = values.unbind(1)
+            leaves = [x.detach().requires_grad_() for x in inputs]
+            out = attend(*leaves)
+            tensors = out.detach(), *torch.autograd.grad(out, leaves, grad_out)
+            results |= {prefix + name: x for name, x in zip(names, tensors, strict=True)}
+        return results
 
 
-def _results(values: Tensor, plain: Attend, fused: Attend) -> dict[str, Tensor]:
-    results: dict[str, Tensor] = {}
-    for prefix, attend in (("", plain), ("fused ", fused)):
-        *inputs, grad_out = values.unbind(1)
-        leaves = [x.detach().requires_grad_() for x in inputs]
-        out = attend(*leaves)
-        tensors = out.detach(), *torch.autograd.grad(out, leaves, grad_out)
-        results |= {prefix + name: x for name, x in zip(("out", "grad_q", "grad_k", "grad_v"), tensors, strict=True)}
-    return results
+def _tables(q: Tensor) -> tuple[Tensor, Tensor]:
+    """Channels of q serve as a grid's tables, so their gradients are judged as a part of its own."""
+    return q[..., :_ROWS], q[..., -_COLUMNS:]
 
 
 def _warm_side_stream(step: _Step) -> torch.cuda.Stream:

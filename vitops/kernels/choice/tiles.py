@@ -63,6 +63,17 @@ _ROWS: dict[Key, tuple[tuple[int, ...], ...]] = {
 }
 TABLE = {row: Tiles(*[Tile(*tile) for tile in tiles]) for row, tiles in _ROWS.items()}
 
+# A soft cap, ALiBi and a grid's bias take more registers. With the tiles above, sm_90 would spill under its cap, and
+# gfx942 would hold one program where it held two.
+_FOR_CHANGED_SCORES: dict[Key, dict[str, Tile]] = {
+    ("sm_90", 16, 80): {"grad_q": Tile(64, 64, 4, 2)},
+    ("gfx942", 16, 80): {"long": Tile(128, 64, 8, 1)},
+}
+
+
+def for_changed_scores(row: Key) -> Tiles:
+    return TABLE[row]._replace(**_FOR_CHANGED_SCORES.get(row, {}))
+
 
 @cache
 def key(architecture: str, dtype: torch.dtype, head_size: int) -> Key:

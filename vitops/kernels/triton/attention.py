@@ -17,8 +17,17 @@ from torch import Tensor
 
 from vitops.kernels.calls import AttentionCall, RotaryAttentionCall
 from vitops.kernels.known_offsets import bounds
-from vitops.kernels.triton.chunks import Side, chunk_at, result_rows, tile_of_program, whole_blocks
-from vitops.kernels.triton.grid import Grid, column_slice, is_one_patch, keys_at, patch_bias, step_of, strip_count
+from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program, whole_blocks
+from vitops.kernels.triton.grid import (
+    Grid,
+    bands_of,
+    column_slice,
+    is_one_patch,
+    keys_at,
+    patch_bias,
+    step_of,
+    strip_count,
+)
 from vitops.kernels.triton.launch import (
     PACK_ARGUMENTS,
     Launch,
@@ -34,7 +43,6 @@ from vitops.kernels.triton.launch import (
 from vitops.kernels.triton.pieces import (
     View,
     add_weighted,
-    inner_products,
     load,
     only_if,
     rows_after,
@@ -47,7 +55,7 @@ from vitops.kernels.triton.pieces import (
     zeros,
 )
 from vitops.kernels.triton.rotary import rotary_spans, rotate
-from vitops.kernels.triton.scores import LOG2_E, Change, scale_left, scores_of, slope_at
+from vitops.kernels.triton.scores import LOG2_E, Change, masked, scale_left, scores_of, slope_at
 from vitops.meta.attention import attention_outputs
 from vitops.meta.rotary import rotary_outputs
 
@@ -137,8 +145,8 @@ def short_kernel(
                 change = Change(scale, softcap, slope_at(slopes, chunk, head, segments))
                 by_column = column_slice(grid, rows, head, inside, 0, WIDTH)
                 bias = patch_bias(grid, rows, head, inside, by_column, 0, BLOCK, False)
-                products = inner_products(queries, keys_, PRECISION)
-                scores = scores_of(products, change, chunk, chunk.visit_first, bias, grid, WIDTH, True)[0]
+                scores = scores_of(queries, keys_, change, chunk, chunk.visit_first, bias, PRECISION)[0]
+                scores = masked(scores, chunk, chunk.visit_first, grid, WIDTH)
                 peak, terms = _softmax_terms(scores, _LOWEST, factor)
                 weighted = add_weighted(zeros(BLOCK, V_SPANS), terms, values, PRECISION)
                 _store_results(out, lse, weighted, peak, tl.sum(terms, 1), chunk, head, tokens, factor, grid, V_SPANS)
@@ -146,6 +154,63 @@ def short_kernel(
                 store(rows_at(rotated_q, (rows, head), inside), SPANS, queries)
                 store(rows_at(rotated_k, (rows, head // group), only_if(head % group == 0, inside)), SPANS, keys_)
         row, segment = chunk.segment_end, chunk.segment + 1
+
+
+@triton.jit
+def _over_blocks(
+    state, queries, k, v, k_head, chunk, change, scale,
+    SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, EDGE_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The running softmax after all the keys that the chunk sees, taken in their order."""
+    weighted, peak, total = state
+    # The blocks that every row sees whole need no mask, and their addresses differ by a constant.
+    whole_first, whole_end = whole_blocks(chunk, BLOCK)
+    first_rows = whole_first + tl.arange(0, BLOCK)
+    k_rows, v_rows = rows_at(k, (first_rows, k_head), None), rows_at(v, (first_rows, k_head), None)
+    for ahead in tl.range(0, whole_end - whole_first, BLOCK):
+        keys = load(rows_after(k, k_rows, ahead), SPANS)
+        scores = scores_of(queries, keys, change, chunk, whole_first + ahead, None, PRECISION)[0]
+        weighted, peak, total = _step(
+            weighted, peak, total, scores, rows_after(v, v_rows, ahead), scale, V_SPANS, PRECISION
+        )
+    skipped = whole_end - whole_first
+    for edge in tl.range(chunk.visit_first, chunk.visit_end - skipped, EDGE_BLOCK, num_stages=1, disable_licm=True):
+        visited = tl.where(edge < whole_first, edge, edge + skipped)
+        key_rows = visited + tl.arange(0, EDGE_BLOCK)
+        key_inside = key_rows < chunk.visit_end
+        edge_keys = load(rows_at(k, (key_rows, k_head), key_inside), SPANS)
+        scores = hide_unseen(scores_of(queries, edge_keys, change, chunk, visited, None, PRECISION)[0], chunk, visited)
+        edge_rows = rows_at(v, (key_rows, k_head), key_inside)
+        weighted, peak, total = _step(weighted, peak, total, scores, edge_rows, scale, V_SPANS, PRECISION)
+    return weighted, peak, total
+
+
+@triton.jit
+def _over_patches(
+    state, queries, k, v, k_head, chunk, change, scale, grid, rows, head,
+    SPANS: tl.constexpr, V_SPANS: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """As `_over_blocks`, down each strip of a grid. Only a patch that runs past the segment's end needs a mask."""
+    weighted, peak, total = state
+    inside, end = rows < chunk.end, chunk.visit_end
+    for strip in tl.range(strip_count(grid, end - chunk.visit_first, WIDTH), num_stages=1, disable_licm=True):
+        by_column = column_slice(grid, rows, head, inside, strip, WIDTH)
+        top = chunk.visit_first + strip * WIDTH
+        whole, bands = bands_of(grid, top, end, BLOCK, WIDTH)
+        for EDGE in tl.static_range(2):
+            for band in tl.range(
+                whole if EDGE else 0, bands if EDGE else whole, num_stages=1 if EDGE else None, disable_licm=EDGE == 1
+            ):
+                visited = top + band * step_of(grid, BLOCK, WIDTH)
+                key_rows, key_inside = keys_at(grid, visited, end, strip, BLOCK, WIDTH)
+                keys = load(rows_at(k, (key_rows, k_head), key_inside), SPANS)
+                bias = patch_bias(grid, rows, head, inside, by_column, band, BLOCK, False)
+                scores = scores_of(queries, keys, change, chunk, visited, bias, PRECISION)[0]
+                if EDGE:
+                    scores = masked(scores, chunk, visited, grid, WIDTH)
+                v_rows = rows_at(v, (key_rows, k_head), key_inside)
+                weighted, peak, total = _step(weighted, peak, total, scores, v_rows, scale, V_SPANS, PRECISION)
+    return weighted, peak, total
 
 
 @triton.jit(do_not_specialize=PACK_ARGUMENTS)
@@ -164,48 +229,18 @@ def long_kernel(
         if (chunk.first < chunk.end) & (chunk.segment_size > SHORT):
             rows = chunk.first + tl.arange(0, BLOCK)
             queries = load(rows_at(q, (rows, head), rows < chunk.end), SPANS)
-            weighted = zeros(BLOCK, V_SPANS)
-            peak = tl.full((BLOCK,), _LOWEST, tl.float32)
-            total = tl.full((BLOCK,), 0.0, tl.float32)
+            state = zeros(BLOCK, V_SPANS), tl.full((BLOCK,), _LOWEST, tl.float32), tl.full((BLOCK,), 0.0, tl.float32)
             change = Change(scale, softcap, slope_at(slopes, chunk, head, segments))
             if row_bias is None:
-                # The blocks that every row sees whole need no mask, and their addresses differ by a constant.
-                whole_first, whole_end = whole_blocks(chunk, KEY_BLOCK)
-                first_rows = whole_first + tl.arange(0, KEY_BLOCK)
-                k_rows = rows_at(k, (first_rows, head // group), None)
-                v_rows = rows_at(v, (first_rows, head // group), None)
-                for ahead in tl.range(0, whole_end - whole_first, KEY_BLOCK):
-                    products = inner_products(queries, load(rows_after(k, k_rows, ahead), SPANS), PRECISION)
-                    scores = scores_of(products, change, chunk, whole_first + ahead, None, grid, WIDTH, False)[0]
-                    weighted, peak, total = _step(
-                        weighted, peak, total, scores, rows_after(v, v_rows, ahead), factor, V_SPANS, PRECISION
-                    )
-                skipped = whole_end - whole_first
-                for edge in tl.range(
-                    chunk.visit_first, chunk.visit_end - skipped, EDGE_BLOCK, num_stages=1, disable_licm=True
-                ):
-                    visited = tl.where(edge < whole_first, edge, edge + skipped)
-                    key_rows, key_inside = keys_at(grid, visited, chunk.visit_end, 0, EDGE_BLOCK, WIDTH)
-                    keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
-                    products = inner_products(queries, keys_, PRECISION)
-                    scores = scores_of(products, change, chunk, visited, None, grid, WIDTH, True)[0]
-                    v_rows_ = rows_at(v, (key_rows, head // group), key_inside)
-                    weighted, peak, total = _step(weighted, peak, total, scores, v_rows_, factor, V_SPANS, PRECISION)
+                weighted, peak, total = _over_blocks(
+                    state, queries, k, v, head // group, chunk, change, factor,
+                    SPANS, V_SPANS, PRECISION, KEY_BLOCK, EDGE_BLOCK,
+                )  # fmt: skip
             else:
-                strips = strip_count(grid, chunk.visit_end - chunk.visit_first, WIDTH)
-                for strip in tl.range(strips, num_stages=1, disable_licm=True):
-                    by_column = column_slice(grid, rows, head, rows < chunk.end, strip, WIDTH)
-                    top = chunk.visit_first + strip * WIDTH
-                    for visited in range(top, chunk.visit_end, step_of(grid, KEY_BLOCK, WIDTH)):
-                        key_rows, key_inside = keys_at(grid, visited, chunk.visit_end, strip, KEY_BLOCK, WIDTH)
-                        keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
-                        bias = patch_bias(
-                            grid, rows, head, rows < chunk.end, by_column, visited - top, KEY_BLOCK, False
-                        )
-                        products = inner_products(queries, keys_, PRECISION)
-                        scores = scores_of(products, change, chunk, visited, bias, grid, WIDTH, True)[0]
-                        v_rows = rows_at(v, (key_rows, head // group), key_inside)
-                        weighted, peak, total = _step(weighted, peak, total, scores, v_rows, factor, V_SPANS, PRECISION)
+                weighted, peak, total = _over_patches(
+                    state, queries, k, v, head // group, chunk, change, factor, grid, rows, head,
+                    SPANS, V_SPANS, PRECISION, KEY_BLOCK, WIDTH,
+                )  # fmt: skip
             _store_results(out, lse, weighted, peak, total, chunk, head, tokens, factor, grid, V_SPANS)
         row, segment = chunk.segment_end, chunk.segment + 1
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vitops.kernels.calls import AttentionBackwardCall, tables_of
-from vitops.kernels.triton.chunks import Side, chunk_at, result_rows, tile_of_program
+from vitops.kernels.triton.chunks import Side, chunk_at, hide_unseen, result_rows, tile_of_program
 from vitops.kernels.triton.grid import (
     Grid,
     add_table_gradients,
@@ -51,7 +51,7 @@ from vitops.kernels.triton.pieces import (
     zeroed_unless,
     zeros,
 )
-from vitops.kernels.triton.scores import LOG2_E, Change, scale_left, scores_of, slope_at
+from vitops.kernels.triton.scores import LOG2_E, Change, masked, scale_left, scores_of, slope_at
 from vitops.meta.attention import attention_gradients
 
 
@@ -116,15 +116,14 @@ def grad_q_kernel(
             for strip in tl.range(strips, num_stages=1, disable_licm=True):
                 by_column = column_slice(grid, rows, head, seeing, strip, WIDTH)
                 column_total = tl.full((BLOCK, WIDTH), 0.0, tl.float32)
-                top = chunk.visit_first + strip * WIDTH
-                for visited in range(top, chunk.visit_end, step):
+                band = 0
+                for visited in range(chunk.visit_first + strip * WIDTH, chunk.visit_end, step):
                     key_rows, key_inside = keys_at(grid, visited, chunk.visit_end, strip, KEY_BLOCK, WIDTH)
                     keys_ = load(rows_at(k, (key_rows, head // group), key_inside), SPANS)
                     values = load(rows_at(v, (key_rows, head // group), key_inside), V_SPANS)
-                    bias = patch_bias(grid, rows, head, seeing, by_column, visited - top, KEY_BLOCK, False)
-                    products = inner_products(queries, keys_, PRECISION)
-                    scores, derivative = scores_of(products, change, chunk, visited, bias, grid, WIDTH, True)
-                    weights = _weights(scores, row_lse[:, None], factor)
+                    bias = patch_bias(grid, rows, head, seeing, by_column, band, KEY_BLOCK, False)
+                    scores, derivative = scores_of(queries, keys_, change, chunk, visited, bias, PRECISION)
+                    weights = _weights(masked(scores, chunk, visited, grid, WIDTH), row_lse[:, None], factor)
                     grad_weights = inner_products(upstream, values, PRECISION)
                     if corrections is not None:
                         weight_sum += tl.sum(weights, 1)
@@ -133,8 +132,9 @@ def grad_q_kernel(
                     grad_scores = weights * (grad_weights - row_term[:, None])
                     if row_bias is not None:
                         column_total = add_table_gradients(
-                            column_total, row_sums, grad_scores, grid, rows, head, seeing, visited - top
+                            column_total, row_sums, grad_scores, grid, rows, head, seeing, band
                         )
+                        band += 1
                     grad_products = grad_scores * derivative
                     total = add_weighted(total, grad_products, keys_, PRECISION)
                     if softcap is not None and keys_[0].dtype != tl.float32:
@@ -171,7 +171,7 @@ def grad_kv_kernel(
         chunk = chunk_at(row, tile_end, key_side, query_side, segment, segments, BLOCK)
         if chunk.first < chunk.end:
             for turn in tl.range(patches_of(grid, chunk, BLOCK, WIDTH), num_stages=1, disable_licm=True):
-                first, end, first_seen, strip = patch_at(grid, chunk, turn, BLOCK, WIDTH)
+                first, end, first_seen, strip, band = patch_at(grid, chunk, turn, BLOCK, WIDTH)
                 rows, owned = keys_at(grid, first, end, strip, BLOCK, WIDTH)
                 seen = (rows >= first_seen) & owned
                 keys_ = load(rows_at(k, (rows, k_head), seen), SPANS)
@@ -189,13 +189,11 @@ def grad_kv_kernel(
                         terms = tl.load(_row_terms_at(row_terms, head_start + query_rows), inside[:, None], other=0.0)
                         row_lse, row_term = tl.split(terms)
                         by_column = column_slice(grid, query_rows, head, inside, strip, WIDTH)
-                        place = first - chunk.segment_start
-                        bias = patch_bias(grid, query_rows, head, inside, by_column, place, BLOCK, True)
-                        products = inner_products(keys_, queries, PRECISION)
+                        bias = patch_bias(grid, query_rows, head, inside, by_column, band, BLOCK, True)
+                        scores, derivative = scores_of(keys_, queries, change, chunk, visited, bias, PRECISION)
                         # A bias hides the queries past the end itself, and a key past the end is not stored.
-                        scores, derivative = scores_of(
-                            products, change, chunk, visited, bias, grid, WIDTH, row_bias is None
-                        )
+                        if row_bias is None:
+                            scores = hide_unseen(scores, chunk, visited)
                         weights = _weights(scores, row_lse[None, :], factor)
                         if corrections is not None:
                             weights *= tl.load(corrections + head_start + query_rows, inside, other=0.0)[None, :]

@@ -2,7 +2,7 @@
 
 A block of keys is then HEIGHT rows of WIDTH columns, and its bias is a sum of two narrow slices of the tables, whatever
 R and C are. Nothing is gathered, and the tables' gradients are sums along a patch's sides. The patches below one
-another are a strip, and share their slice of `column_bias`.
+another are a strip, and share their slice of `column_bias`. Those side by side are a band.
 
 A place outside the tables reads as -inf. That hides a patch's padding, and the keys that a segment has beyond R * C.
 """
@@ -42,7 +42,7 @@ def strip_count(grid, length, WIDTH: tl.constexpr):
     """For a segment of `length` keys. Without a grid they are all one strip."""
     count = 1
     if grid.row_bias is not None:
-        count = (tl.minimum(grid.columns, length) + (WIDTH - 1)) // WIDTH
+        count = tl.cdiv(tl.minimum(grid.columns, length), WIDTH)
     return count
 
 
@@ -53,6 +53,19 @@ def step_of(grid, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
     if grid.row_bias is not None:
         step = grid.columns * (BLOCK // WIDTH)
     return step
+
+
+@triton.jit
+def _extent(grid, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
+    """How many keys lie from a patch's first to its last."""
+    return (BLOCK // WIDTH - 1) * grid.columns + WIDTH
+
+
+@triton.jit
+def bands_of(grid, top, end, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
+    """How many patches of the strip that starts at key `top` end by `end`, and how many start before it."""
+    step = step_of(grid, BLOCK, WIDTH)
+    return tl.maximum(end - top - _extent(grid, BLOCK, WIDTH) + step, 0) // step, tl.cdiv(end - top, step)
 
 
 @triton.jit
@@ -73,7 +86,7 @@ def _shares(grid, chunk, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
     """The chunk's index in its segment, and how many chunks and strips that has."""
     length = chunk.segment_end - chunk.segment_start
     index = (chunk.first - chunk.segment_start) // BLOCK
-    return index, (length + (BLOCK - 1)) // BLOCK, strip_count(grid, length, WIDTH)
+    return index, tl.cdiv(length, BLOCK), strip_count(grid, length, WIDTH)
 
 
 @triton.jit
@@ -82,22 +95,22 @@ def patches_of(grid, chunk, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
     count = 1
     if grid.row_bias is not None:
         index, chunks, strips = _shares(grid, chunk, BLOCK, WIDTH)
-        bands = band_of(grid, chunk.segment_end - chunk.segment_start - 1, BLOCK // WIDTH) + 1
-        count = (strips * bands - index + chunks - 1) // chunks
+        bands = tl.cdiv(chunk.segment_end - chunk.segment_start, step_of(grid, BLOCK, WIDTH))
+        count = tl.cdiv(strips * bands - index, chunks)
     return count
 
 
 @triton.jit
 def patch_at(grid, chunk, turn, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
-    """Its first key, the end of its keys, the first key that is seen, and its strip. Without a grid it is the chunk."""
-    first, end, first_seen, strip = chunk.first, chunk.end, chunk.first_seeing, 0
+    """Its first key, the end of its keys, the first that is seen, its strip and its band. With no grid, the chunk's."""
+    first, end, first_seen, strip, band = chunk.first, chunk.end, chunk.first_seeing, 0, 0
     if grid.row_bias is not None:
         index, chunks, strips = _shares(grid, chunk, BLOCK, WIDTH)
         patch = index + turn * chunks
-        strip, end = patch % strips, chunk.segment_end
-        first = chunk.segment_start + patch // strips * step_of(grid, BLOCK, WIDTH) + strip * WIDTH
+        strip, band, end = patch % strips, patch // strips, chunk.segment_end
+        first = chunk.segment_start + band * step_of(grid, BLOCK, WIDTH) + strip * WIDTH
         first_seen = tl.where(chunk.first_seeing < chunk.end, first, end)
-    return first, end, first_seen, strip
+    return first, end, first_seen, strip, band
 
 
 @triton.jit
@@ -121,17 +134,11 @@ def column_slice(grid, queries, head, inside, strip, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def band_of(grid, place, HEIGHT: tl.constexpr):
-    """How many patches lie above the one that holds a segment's key `place`."""
-    return place // (grid.columns * HEIGHT)
-
-
-@triton.jit
-def patch_bias(grid, queries, head, inside, by_column, place, BLOCK: tl.constexpr, KEYS_FIRST: tl.constexpr):
-    """`[queries, HEIGHT, WIDTH]` or `[HEIGHT, WIDTH, queries]`, for the patch that holds a segment's key `place`."""
+def patch_bias(grid, queries, head, inside, by_column, band, BLOCK: tl.constexpr, KEYS_FIRST: tl.constexpr):
+    """`[queries, HEIGHT, WIDTH]` or `[HEIGHT, WIDTH, queries]`, for the patch in `band` of `by_column`'s strip."""
     if grid.row_bias is not None:
         HEIGHT: tl.constexpr = BLOCK // by_column.shape[1]
-        by_row = _slice(grid.row_bias, grid.rows, queries, head, inside, band_of(grid, place, HEIGHT) * HEIGHT, HEIGHT)
+        by_row = _slice(grid.row_bias, grid.rows, queries, head, inside, band * HEIGHT, HEIGHT)
         if KEYS_FIRST:
             bias = tl.trans(by_row)[:, None, :] + tl.trans(by_column)[None, :, :]
         else:
@@ -143,7 +150,7 @@ def patch_bias(grid, queries, head, inside, by_column, place, BLOCK: tl.constexp
 def hide_past_the_end(scores, grid, first, end, WIDTH: tl.constexpr):
     """-inf where the patch that starts at `first` runs past its segment, which may end in the middle of a row."""
     BLOCK: tl.constexpr = scores.shape[1]
-    on_an_edge = first + (BLOCK // WIDTH - 1) * grid.columns + WIDTH > end
+    on_an_edge = first + _extent(grid, BLOCK, WIDTH) > end
     masked = scores
     if on_an_edge:
         rows, _ = keys_at(grid, first, end, 0, BLOCK, WIDTH)
@@ -153,13 +160,12 @@ def hide_past_the_end(scores, grid, first, end, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def add_table_gradients(column_total, row_sums, grad_scores, grid, queries, head, inside, place):
+def add_table_gradients(column_total, row_sums, grad_scores, grid, queries, head, inside, band):
     """Adds a patch's share to `row_sums`, in memory, and returns the strip's `column_total` with its share."""
     WIDTH: tl.constexpr = column_total.shape[1]
     HEIGHT: tl.constexpr = grad_scores.shape[1] // WIDTH
     by_place = tl.reshape(grad_scores, (grad_scores.shape[0], HEIGHT, WIDTH))
-    first = band_of(grid, place, HEIGHT) * HEIGHT
-    pointers, mask = _slice_at(row_sums, grid.rows, queries, head, inside, first, HEIGHT)
+    pointers, mask = _slice_at(row_sums, grid.rows, queries, head, inside, band * HEIGHT, HEIGHT)
     tl.store(pointers, tl.load(pointers, mask, other=0.0) + tl.sum(by_place, 2), mask)
     return column_total + tl.sum(by_place, 1)
 

@@ -97,20 +97,22 @@ def tile_architecture(device: torch.device) -> str:
     return "sm_90" if interpreter.is_interpreted() else devices.architecture(device)
 
 
-def tiles_at(device: torch.device, dtype: torch.dtype, head_size: int) -> tiles.Tiles:
-    tuned = tuning.current(device).tiles
+def tiles_at(device: torch.device, dtype: torch.dtype, head_size: int, changes_scores: bool = False) -> tiles.Tiles:
+    # Tuned tiles were checked with plain scores alone, and may leave no shared memory for a grid's tables.
+    tuned = None if changes_scores else tuning.current(device).tiles
     row = tuned.get((str(dtype).removeprefix("torch."), head_size)) if tuned else None
     if row:
         return row
     architecture = tile_architecture(device)
-    row = tiles.TABLE[tiles.key(architecture, dtype, head_size)]
+    key = tiles.key(architecture, dtype, head_size)
+    row = tiles.for_changed_scores(key) if changes_scores else tiles.TABLE[key]
     if _STAGES_SERIALISE and architecture == "sm_90":  # with one stage it would spill under its cap
         return row._replace(grad_q=row.grad_q._replace(stages=1, registers=None))
     return row
 
 
 def tiles_for(call: AttentionCall) -> tiles.Tiles:
-    return tiles_at(call.device, call.dtype, widest_head(call))
+    return tiles_at(call.device, call.dtype, widest_head(call), bool(features_of(call)))
 
 
 def precision(call: AttentionCall) -> str:
