@@ -6,7 +6,7 @@ import torch
 from tests.support.packs import DEVICE
 from vitops.cli.output import plain_console
 from vitops.cli.tune import tiles
-from vitops.kernels.triton import attention, launch
+from vitops.kernels.triton import launch
 
 TOY = tiles.Trial(torch.empty(0, device=DEVICE).device, torch.bfloat16, 16, heads=1, tokens=72)
 pytestmark = pytest.mark.usefixtures("repairs")
@@ -26,7 +26,7 @@ def test_it_keeps_the_fastest_and_changes_nothing_else(capsys, monkeypatch):
 
 
 def test_a_tile_that_gives_wrong_results_is_not_timed(capsys, monkeypatch):
-    monkeypatch.setattr(attention, "sign_and_size", lambda scale: (1, 1.1 * scale))
+    monkeypatch.setattr(launch, "sign_and_size", lambda scale: (1, 1.1 * scale))
     monkeypatch.setattr("vitops.kernels.triton.proof.why_failed", lambda call, kernel: None)
     assert tiles.best_row(TOY, 2, plain_console(), ["long"]) == present()
     printed = capsys.readouterr().out
