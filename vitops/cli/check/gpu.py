@@ -79,7 +79,8 @@ class _Step:
     def _results(self, values: Tensor, *attends: Attend) -> dict[str, Tensor]:
         has_features = set(FEATURES) <= set(registry.find(self.backend).features)
         prefixes = ["", "fused ", *(["capped ", "biased "] if has_features else [])]
-        names, results = ("out", "grad_q", "grad_k", "grad_v"), {}
+        names = "out", "grad_q", "grad_k", "grad_v"
+        results: dict[str, Tensor] = {}
         for prefix, attend in zip(prefixes, attends, strict=False):
             *inputs, grad_out = values.unbind(1)
             leaves = [x.detach().requires_grad_() for x in inputs]
