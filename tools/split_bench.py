@@ -21,7 +21,6 @@ from vitops.cli.bench import meters, tower
 from vitops.cli.options import DTYPES
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.split import balancing
-from vitops.integrations.transformers.split.parts import Part
 from vitops.integrations.transformers.split.rules import proved_rules
 
 CPU = torch.device("cpu")
@@ -123,8 +122,8 @@ def balance(dtype: torch.dtype) -> None:
         for seed in range(10):
             images = mixed_input(count * each, seed)
             patches = [size for frames, size in images for _ in range(frames)]
-            costs = [rules.cost_of(Part(0, 1, 0, size, size)) for size in patches]
-            whole = [frames * rules.cost_of(Part(0, 1, 0, size, size)) for frames, size in images]
+            costs = [rules.cost_of(size) for size in patches]
+            whole = [frames * rules.cost_of(size) for frames, size in images]
             bound = max(sum(costs) / count, *costs)
             by_image = balancing.shares([frames * size for frames, size in images], count)
             found = (

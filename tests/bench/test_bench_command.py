@@ -210,8 +210,8 @@ def test_a_video_shows_time_and_memory_split_and_whole(bench, monkeypatch):
     status, run, output = bench("--work tower-video --dtype float32 --patches 2000 --peer sdpa-loop")
     (result,) = run.results
     assert (status, statuses(result)) == (0, dict.fromkeys(["stock sdpa", "vitops", "vitops unsplit"], "timed"))
-    assert "2,048 tokens" in output
-    assert "MB" in output
+    assert "2,048 patches" in output
+    assert all(each.memory_bytes is not None for each in result.entries)
 
 
 @pytest.mark.parametrize(

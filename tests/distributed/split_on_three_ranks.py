@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import vitops
 from tests.support.towers import assert_near, loss_of, make_inputs, run, stock_and_copy
+from vitops.integrations.transformers.layouts.grid import Grid
 from vitops.integrations.transformers.split.splitter import Splitter
 
 STORE, *CHECKS = sys.argv[1:]
@@ -57,6 +58,9 @@ def the_work_is_shared_and_gathered_once():
         run(tower, make_inputs(tower, [(9, 2, 3)]), output_hidden_states=True)
     assert (patches, gather.call_count) == ([72], 1)
     assert "split: across 3 ranks" in vitops.describe(tower)
+    with mock.patch.object(Grid, "forward", autospec=True, side_effect=Grid.forward) as forward:
+        run(tower, make_inputs(tower, ONE_IMAGE))
+    assert [len(each.args[1].pixels) for each in forward.call_args_list] == [16 if RANK else 48]
 
 
 def assert_trains(stock, tower, model, grids_by_rank):
@@ -107,6 +111,10 @@ def different_inputs_raise_on_every_rank():
         run(tower, make_inputs(stock, [(7, 3, 2)] if RANK == 2 else CLIP))
     with pytest.raises(ValueError, match="output_hidden_states is None on rank 0"):
         run(tower, make_inputs(stock, CLIP), **{"output_hidden_states": True} if RANK else {})
+    pixels, grid = make_inputs(stock, CLIP)
+    with pytest.raises(ValueError, match="a sample of the pixels is"):
+        tower(pixels.flip(0) if RANK == 1 else pixels, grid)
+    run(tower, (pixels, grid), num_items_in_batch=torch.tensor(RANK))
     with pytest.raises(ValueError, match="whether weights train"), torch.set_grad_enabled(RANK == 1):
         run(tower, make_inputs(stock, CLIP))
     assert_near(run(tower, make_inputs(stock, CLIP)), run(stock, make_inputs(stock, CLIP)))

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import vitops
 from tests.support.packs import DEVICE
@@ -23,6 +24,7 @@ from tests.support.towers import (
     run,
     stock_and_copy,
 )
+from vitops.integrations.transformers.inspection import attention_functions
 from vitops.integrations.transformers.split import splitter
 
 VISION_NAMES = [name for name in FAMILY_NAMES if not BY_NAME[name].layout.is_audio]
@@ -113,10 +115,11 @@ def test_with_compile_and_checkpointing(name, split_first, pieces):
 @torch.no_grad()
 def test_with_quantize(pieces):
     whole = vitops.quantize(make_tower(hidden_size=64, intermediate_size=64))
-    assert_near(
-        *(run(each, make_inputs(whole, GRID)) for each in (vitops.split(copy.deepcopy(whole), max_patches=50), whole)),
-        0.02,
-    )
+    split = vitops.split(copy.deepcopy(whole), max_patches=50)
+    found, expected = (run(each, make_inputs(whole, GRID)) for each in (split, whole))
+    # A last bit may round one value to another integer, which moves its own image and no other.
+    assert_near(found, expected, 0.02)
+    assert (found.pooler_output - expected.pooler_output).abs().median() < 1e-6
     assert pieces
 
 
@@ -124,7 +127,8 @@ def test_a_whole_graph_and_an_exported_program_take_it_all_at_once(pieces):
     stock, tower = stock_and_copy()
     inputs = make_inputs(stock, GRID)
     compiled = torch.compile(vitops.split(tower, max_patches=50), fullgraph=True, backend="eager")
-    assert_near(compiled(*inputs), run(stock, inputs))
+    with one_warning("a trace of a whole tower cannot be split"):
+        assert_near(compiled(*inputs), run(stock, inputs))
     assert_near(vitops.export(tower).module()(*inputs), dict(run(stock, inputs)))
     assert not pieces
 
@@ -148,6 +152,59 @@ def test_keywords_that_describe_the_whole_input(pieces):
     assert not pieces
 
 
+def test_keywords_for_the_loss_are_no_obstacle(pieces):
+    tower = vitops.split(make_tower(), max_patches=50)
+    run(tower, make_inputs(tower, GRID), shift_labels=torch.zeros(7), num_items_in_batch=torch.tensor(7))
+    assert len(pieces) == 5
+
+
+def test_sizes_as_a_list_of_tensors(pieces):
+    stock, tower = stock_and_copy("pixtral")
+    pixels, sizes = make_inputs(stock, GRID)
+    assert_near(*(each(pixels, list(sizes)) for each in (vitops.split(tower, max_patches=12), stock)))
+    assert pieces
+
+
+def test_an_input_that_does_not_show_where_to_cut(pieces):
+    stock, tower = stock_and_copy("pixtral")
+    pixels, _ = make_inputs(stock, GRID)
+    with one_warning("image_sizes do not show where to cut"):
+        assert_near(*(each(pixels) for each in (vitops.split(tower, max_patches=12), stock)))
+    assert not pieces
+
+
+def test_a_hook_is_told_that_it_sees_pieces():
+    tower, seen = vitops.split(make_tower(), max_patches=50), []
+    tower.register_forward_hook(lambda *args: None)
+    run(tower, make_inputs(tower, GRID), output_hidden_states=True)
+    tower.merger.register_forward_pre_hook(lambda module, args: seen.append(len(args[0])))
+    with one_warning("the tower is split"):
+        run(tower, make_inputs(tower, GRID))
+    assert seen == [48, 48, 24, 144, 24]
+
+
+def test_an_attention_function_of_the_users_gets_the_whole_input(pieces, monkeypatch):
+    stock, tower = stock_and_copy("idefics3")
+    vitops.split(tower, max_patches=12)
+    functions = attention_functions()
+    sdpa = functions["sdpa"]
+
+    def across_tiles(module, q, k, v, *args, **kwargs):
+        return sdpa(module, q, k, v - v.mean(0), *args, **kwargs)
+
+    monkeypatch.setitem(functions, "sdpa", across_tiles)
+    with pytest.warns(UserWarning, match="is not one of transformers' own"):
+        assert_near(*(run(each, make_inputs(stock, GRID)) for each in (tower, stock)))
+    assert not pieces
+
+
+@pytest.mark.parametrize(("name", "expected"), [("siglip2", [6, 36]), ("gemma4", [54, 324])])
+def test_padding_costs_a_rank_nothing(name, expected):
+    tower, layout = make_tower(name), BY_NAME[name].layout
+    _, *others = make_inputs(tower, [(1, 3, 2), (1, 6, 6)])
+    assert layout.real_patches(dict(zip(layout.names, others, strict=True))) == expected
+
+
 def test_a_bad_grid_meets_the_usual_error():
     tower = vitops.split(make_tower(), max_patches=8)
     pixels, grid = make_inputs(tower, GRID)
@@ -162,6 +219,18 @@ def with_a_batch_norm():
     return tower
 
 
+def sharded_by_deepspeed():
+    tower = make_tower()
+    next(tower.parameters()).ds_id = 0
+    return tower
+
+
+def with_a_dynamic_int8_layer():
+    tower = make_tower()
+    tower.merger.ln_q = type("Linear", (nn.Linear,), {"__module__": "torch.ao.nn.quantized.dynamic"})(2, 2)
+    return tower
+
+
 @pytest.mark.parametrize(
     ("make", "options", "error", "message"),
     [
@@ -169,6 +238,8 @@ def with_a_batch_norm():
         (make_tower, {"max_patches": 0}, ValueError, "at least 1, got 0"),
         (make_tower, {"max_patches": 2048.0}, TypeError, "an integer, got 2048.0"),
         (make_tower, {"group": [0, 1]}, TypeError, "must be a ProcessGroup"),
+        (sharded_by_deepspeed, {"max_patches": 8}, ValueError, "DeepSpeed has sharded"),
+        (with_a_dynamic_int8_layer, {"max_patches": 8}, ValueError, "merger.ln_q, a Linear, may mix"),
         (lambda: nn.Linear(2, 2), {"max_patches": 8}, ValueError, "does not hold, a tower"),
         (lambda: make_tower("qwen2_5_omni-audio"), {"max_patches": 8}, ValueError, "it pads its clips"),
         (
@@ -209,6 +280,9 @@ OBSERVERS = {
         tower.merger, "ln_q", type("Own", (nn.Identity,), {"forward": lambda self, x: x})()
     ),
     "training": nn.Module.train,
+    "a subclass of weight": lambda tower: setattr(
+        tower.merger.ln_q, "weight", type("Own", (nn.Parameter,), {})(tower.merger.ln_q.weight.data)
+    ),
     "gradients": lambda tower: torch.set_grad_enabled(True),
 }
 
@@ -235,4 +309,13 @@ def test_but_not_where_something_could_tell(observe, pieces, monkeypatch):
     tower = vitops.compile(make_tower(), backend="eager")
     observe(tower)
     run(tower, make_inputs(tower, GRID))
+    assert not pieces
+
+
+@torch.no_grad()
+def test_nor_under_a_dispatch_mode(pieces, monkeypatch):
+    monkeypatch.setattr(splitter, "PATCHES_ON_A_CPU", 1)
+    tower = vitops.compile(make_tower(), backend="eager")
+    with one_warning("a dispatch mode"), FlopCounterMode(display=False):
+        run(tower, make_inputs(tower, GRID))
     assert not pieces

@@ -42,9 +42,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], outputs: Any) -> Any:
 
 def model_output(kind: type, values: Arguments) -> Any:
     """One with its values in this order. Its class has another where transformers adds hidden states last."""
-    outputs = kind(**values)
-    if not torch.compiler.is_dynamo_compiling() and list(outputs) != list(values):
-        for name in filter(outputs.__contains__, values):
+    if torch.compiler.is_dynamo_compiling():
+        return kind(**values)
+    # transformers adds what it records, such as router logits, even where the class has no field for it.
+    fields = getattr(kind, "__dataclass_fields__", values)
+    outputs = kind(**{name: value for name, value in values.items() if name in fields})
+    if list(outputs) != list(values):
+        for name in (name for name, value in values.items() if value is not None):
+            outputs[name] = values[name]
             outputs.move_to_end(name)
     return outputs
 

@@ -1,5 +1,6 @@
 """All that depends on how a tower is fed."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -77,6 +78,10 @@ class Layout(ABC):
         """Where the input may be cut, or None if it has an unusual form. Each of `names` has a row an image."""
         return None
 
+    def real_patches(self, keywords: Arguments) -> list[int] | None:
+        """How many patches of each image the blocks get, if they skip its padding."""
+        return None
+
     def route(self) -> tuple[str, ...]:
         """The modules that see what `forward` hands over, besides the rotary one and those around the blocks."""
         return ()
@@ -109,9 +114,11 @@ class Layout(ABC):
 
 def rows_of(sizes: Any, columns: int) -> list[list[int]] | None:
     """The values of a tower's grid or sizes, if they are integers in that many columns."""
-    sizes = torch.as_tensor(sizes) if isinstance(sizes, list | tuple) else sizes
-    is_table = isinstance(sizes, Tensor) and sizes.shape[1:] == (columns,) and not sizes.is_floating_point()
-    return sizes.tolist() if is_table else None
+    try:
+        rows = [list(map(operator.index, row)) for row in (sizes.tolist() if isinstance(sizes, Tensor) else sizes)]
+    except TypeError:
+        return None
+    return rows if all(len(row) == columns for row in rows) else None
 
 
 def batch_of(pixels: Tensor, patches: int) -> Images:

@@ -32,6 +32,10 @@ class Shaped(Tiles):
     def replacements(self) -> dict[str, Callable[..., Any]]:
         return {"encoder": _encode_shaped}
 
+    def real_patches(self, keywords: Arguments) -> list[int] | None:
+        mask = keywords.get("pixel_attention_mask")
+        return mask.bool().sum(1).tolist() if isinstance(mask, Tensor) and mask.dim() == 2 else None
+
     def comparable(self, outputs: Any, keywords: Arguments) -> Any:
         real = outputs["last_hidden_state"] * keywords["pixel_attention_mask"][:, :, None]
         return type(outputs)(**{**outputs, "last_hidden_state": real})
@@ -54,6 +58,10 @@ class Positioned(Layout):
 
     def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
         return batch_of(pixels, pixels.shape[1]) if pixels.dim() == 3 else None
+
+    def real_patches(self, keywords: Arguments) -> list[int] | None:
+        places = keywords.get("pixel_position_ids")
+        return (places != -1).any(2).sum(1).tolist() if isinstance(places, Tensor) and places.dim() == 3 else None
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
         return {"encoder": _encode_positioned}

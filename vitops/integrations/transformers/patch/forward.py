@@ -1,8 +1,7 @@
 """A patched tower's forward: the class's own, through its layout."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +14,15 @@ from vitops.integrations.transformers.parts.attention import Patched
 from vitops.integrations.transformers.watch import Watch
 
 
+class Splitting(Protocol):
+    """Runs a pass in pieces."""
+
+    @property
+    def is_asked(self) -> bool: ...
+
+    def __call__(self, call: Pass) -> Any: ...
+
+
 @dataclass
 class PatchedTower:
     layout: Layout
@@ -24,7 +32,7 @@ class PatchedTower:
     watch: Watch
     notices: Notices
     attention: Patched
-    splitter: Callable[[Pass], Any] | None = None  # This runs a pass in pieces. A trace does without it.
+    splitter: Splitting | None = None
 
 
 def forward(tower: Any, patched: PatchedTower, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,4 +48,8 @@ def forward(tower: Any, patched: PatchedTower, /, *args: Any, **kwargs: Any) -> 
             if is_set(keywords.get(name, getattr(tower.config, name))):
                 patched.watch.install_output_hooks()
     call = Pass(tower, pixels, keywords, patched.watch, patched.patch_shape, is_readable(pixels))
-    return patched.splitter(call) if call.is_readable and patched.splitter else patched.layout.forward(call)
+    if patched.splitter is not None and call.is_readable:
+        return patched.splitter(call)
+    if patched.splitter is not None and patched.splitter.is_asked:
+        patched.notices.give("the tower runs on its whole input", "a trace of a whole tower cannot be split")
+    return patched.layout.forward(call)

@@ -5,35 +5,44 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from vitops._internals.torch import function_modes
+from vitops._internals.torch import function_modes, hooks_of
 from vitops.integrations.arguments import is_set
 from vitops.integrations.tracing import dispatch_modes, in_func_transform
 from vitops.integrations.transformers import inspection
+from vitops.integrations.transformers.implementations import implementation_of, why_foreign
 from vitops.integrations.transformers.layouts.layout import Pass
 from vitops.integrations.transformers.split import sharding
 
 BY_HEAD = "it is sharded by head, so every rank must run all of its input"
 # Their subclasses count too, such as quantised layers. The last is a pooling head.
 _WITHIN_AN_IMAGE = nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.MultiheadAttention
+# A model hands its keywords on to the tower, and these are for its loss. Ranks may differ in them.
+FOR_THE_LOSS = "labels", "shift_labels", "num_items_in_batch"
 
 
 def why_images_may_meet(tower: nn.Module) -> str | None:
     for path, module in tower.named_modules():
         is_known = isinstance(module, _WITHIN_AN_IMAGE) or inspection.treats_tokens_alike(module)
         is_drop_path = type(module).__name__.endswith("DropPath") and inspection.has_stock_forward(module)
-        if not is_known and not is_drop_path:
+        scales_all_at_once = type(module).__module__.startswith("torch.ao.")
+        if scales_all_at_once or not (is_known or is_drop_path):
             return f"{path or 'its forward'}, a {type(module).__name__}, may mix the tokens of different images"
     return sharding.why_sharding_is_unknown(tower)
 
 
 def why_whole(call: Pass, names: Sequence[str]) -> str | None:
     for name, value in call.keywords.items():
-        # A model hands its keywords on to the tower, and Trainer's count of labels is one of them.
-        if isinstance(value, Tensor) and name not in names and name != "num_items_in_batch":
+        if isinstance(value, Tensor) and name not in (*names, *FOR_THE_LOSS):
             return f"it was given {name} for all of that"
     if is_set(call.keywords.get("output_attentions", getattr(call.tower.config, "output_attentions", None))):
         return "its attention weights were asked for"
-    return why_images_may_meet(call.tower)
+    return why_foreign(implementation_of(call.tower.config)) or why_images_may_meet(call.tower)
+
+
+def has_a_users_hook(tower: nn.Module) -> bool:
+    """Whether one is on a module inside the tower. A hook on the tower itself sees the whole input."""
+    homes = (getattr(hook, "__module__", None) or "" for hook in hooks_of(*list(tower.modules())[1:]))
+    return not all(home.startswith(("torch.", "transformers.", "peft.", "accelerate.")) for home in homes)
 
 
 def is_unnoticed(call: Pass) -> bool:
@@ -47,7 +56,6 @@ def is_unnoticed(call: Pass) -> bool:
         or any(type(x).__name__ != "DeviceContext" for x in function_modes.or_else(list)())
     ):
         return False
-    # Sharded weights are subclasses. So are torchao's, which like `torch.ao`'s layers may scale a whole input at once.
+    # Sharded weights are subclasses. So are torchao's, which may scale a whole input at once.
     is_plain = all(type(x) in (Tensor, nn.Parameter) for x in (call.pixels, *tower.parameters()))
-    has_ao_layers = any(type(each).__module__.startswith("torch.ao.") for each in tower.modules())
-    return is_plain and not has_ao_layers and call.watch.is_all_unobserved()
+    return is_plain and call.watch.is_all_unobserved()

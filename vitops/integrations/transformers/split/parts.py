@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,8 +50,8 @@ class Parts:
         return views[0] if len(views) == 1 else torch.cat(views, dim), self._keywords | own
 
 
-def _rows(value: Tensor | Sequence[object], images: list[int]) -> Tensor:
-    return value[images] if isinstance(value, Tensor) else [value[image] for image in images]  # type: ignore[return-value]
+def _rows(value: Any, images: list[int]) -> Any:
+    return [value[image] for image in images] if isinstance(value, list | tuple) else value[images]
 
 
 def runs_of(indices: Sequence[int]) -> Iterator[list[int]]:

@@ -24,7 +24,7 @@ def told(value: Any, group: Any) -> list[Any]:
 def require_one_input(account: dict[str, str], group: Any) -> None:
     first, *others = told(account, group)
     for rank, other in enumerate(others, 1):
-        for name in sorted(first.keys() | other.keys()):
+        for name in first | other:
             if first.get(name) != other.get(name):
                 raise ValueError(
                     f"every rank of a split tower must be given the same input, but {name} is {first.get(name)}"

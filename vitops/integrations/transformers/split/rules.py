@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from vitops._internals.transformers import recordable_outputs
 from vitops.integrations.arguments import tensors_of
 from vitops.integrations.transformers.families import Tower
 from vitops.integrations.transformers.layouts.layout import Layout, Size, patch_shape
 from vitops.integrations.transformers.patch.plan import tiny_copy
 from vitops.integrations.transformers.split.joining import Dims, Stretch, joined, stretches_of, taken_apart
-from vitops.integrations.transformers.split.parts import Part, Parts
+from vitops.integrations.transformers.split.parts import Parts
 
 _TOLERANCE = 1e-4
 # Sizes that differ in every way, so that no output is in proportion to the patches by chance.
@@ -29,9 +30,9 @@ class Rules:
     cost_of_a_patch: int = 1  # These two count multiply-adds.
     cost_of_a_pair: int = 0
 
-    def cost_of(self, part: Part) -> int:
-        """A clip that cannot be cut is taken to attend as a whole."""
-        return part.patches * (self.cost_of_a_patch + self.cost_of_a_pair * part.patches)
+    def cost_of(self, patches: int) -> int:
+        """Of a part. A clip that cannot be cut is taken to attend as a whole."""
+        return patches * (self.cost_of_a_patch + self.cost_of_a_pair * patches)
 
 
 def proved_rules(tower: Tower) -> Rules:
@@ -54,15 +55,15 @@ def proved_rules(tower: Tower) -> Rules:
 
 def _dim_of(output: Any) -> int | None:
     """An output of several images that has one row is a batch of one, or else it stands for the whole input."""
-    x = output if isinstance(output, Tensor) else output[0]
-    return 0 if len(x) > 1 else 1 if x.dim() > 2 else None
+    return next((0 if len(x) > 1 else 1 if x.dim() > 2 else None for x in tensors_of(output)), None)
 
 
 class _Trial:
     def __init__(self, module: nn.Module, layout: Layout, sizes: list[Size]) -> None:
         self._module, self._layout = module, layout
         self._pixels, *others = layout.inputs(module, sizes)
-        self._keywords = dict(zip(layout.names, others, strict=True)) | {"output_hidden_states": True}
+        recorded = [name for name in ("hidden_states", *recordable_outputs(module)) if "attentions" not in name]
+        self._keywords = dict(zip(layout.names, others, strict=True)) | {f"output_{name}": True for name in recorded}
         self.expected = module(self._pixels, **self._keywords)
 
     def parts(self, rules: Rules) -> Parts:

@@ -1,8 +1,7 @@
 """Run one pass of a tower in pieces."""
 
-import hashlib
-import reprlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +14,7 @@ from vitops.integrations.arguments import is_set, map_tensors, tensors_of
 from vitops.integrations.notices import Notices, first_line
 from vitops.integrations.transformers.layouts.layout import Layout, Pass
 from vitops.integrations.transformers.split import balancing, obstacles, ranks, sharding
+from vitops.integrations.transformers.split.accounts import account_of
 from vitops.integrations.transformers.split.joining import Filling, Form, Stretch, joined, stretches_of, taken_apart
 from vitops.integrations.transformers.split.parts import Parts, are_whole
 from vitops.integrations.transformers.split.rules import Rules
@@ -46,62 +46,74 @@ class Splitter:
         where = "between images and frames" if self.rules.by_frame else "between images"
         return ", ".join(filter(None, (size, across, where))) if size or across else f"large inputs on a CPU, {where}"
 
+    @property
+    def is_asked(self) -> bool:
+        return self.max_patches is not None or self.group is not None
+
     def __call__(self, call: Pass) -> Any:
-        is_asked = self.max_patches is not None or self.group is not None
-        if not is_asked and not (call.pixels.is_cpu and not torch.is_grad_enabled()):
+        if not self.is_asked and call.pixels.numel() <= 2 * _unasked_limit() * math.prod(call.patch_shape):
             return self.layout.forward(call)
         if self.group is not None:
-            ranks.require_one_input(self._account(call), self.group)
+            ranks.require_one_input(account_of(call, self.layout, self.rules), self.group)
             if sharding.is_sharded_by_head(call.tower):
                 raise ValueError(f"vitops cannot split {type(call.tower).__name__}, because {obstacles.BY_HEAD}")
-        lockstep = sharding.lockstep_groups(call.tower) if is_asked else []
-        parts, pieces = self._pieces(call, is_asked)
-        count = sharding.most_pieces(max(len(pieces), 1), lockstep)
+        lockstep = sharding.lockstep_groups(call.tower) if self.is_asked else []
+        as_dict = call if _wants_a_dict(call) else replace(call, keywords=call.keywords | {"return_dict": True})
+        parts, pieces = self._pieces(as_dict)
+        spare = sharding.most_pieces(max(len(pieces), 1), lockstep) - len(pieces)
         if parts is None:
-            whole, *idle = (self.layout.forward(call) for _ in range(count))
-            return _tied(whole, idle)
-        outputs = (
-            self._in_turn(call, parts, pieces, count)
-            if self.group is None
-            else self._on_ranks(call, parts, pieces, count)
-        )
-        return outputs if _wants_a_dict(call) else outputs.to_tuple()
+            return _tied(self.layout.forward(call), [self._idle(call) for _ in range(spare - 1)])
+        if self.group is None:
+            outputs = _tied(self._in_turn(as_dict, parts, pieces), [self._idle(as_dict) for _ in range(spare)])
+        else:
+            outputs = self._on_ranks(as_dict, parts, pieces, spare, is_in_lockstep=bool(lockstep))
+        return outputs if as_dict is call else outputs.to_tuple()
 
-    def _pieces(self, call: Pass, is_asked: bool) -> tuple[Parts | None, list[list[int]]]:
+    def _pieces(self, call: Pass) -> tuple[Parts | None, list[list[int]]]:
         """The input's parts and this rank's pieces of them, or None if the input runs whole."""
+        if not self.is_asked and not obstacles.is_unnoticed(call):
+            return None, []
         images = self.layout.images(call.tower, call.pixels, call.keywords, call.patch_shape)
-        if images is None or not are_whole(images, call.keywords, self.layout.names):
+        if images is None:
+            return self._whole(f"its pixels and {' and '.join(self.layout.names)} do not show where to cut")
+        if not images.sizes or not are_whole(images, call.keywords, self.layout.names):
             return None, []
         parts = Parts(images, call.keywords, self.layout.names, by_frame=self.rules.by_frame)
         patches, limit = [part.patches for part in parts.all], self.max_patches
         own: Sequence[int] = range(len(patches))
         if self.group is not None:
-            costs = list(map(self.rules.cost_of, parts.all))
+            costs = list(map(self.rules.cost_of, self.layout.real_patches(call.keywords) or patches))
             own = balancing.shares(costs, dist.get_world_size(self.group))[dist.get_rank(self.group)]
-        if limit is None and parts.patches_in(own) > 2 * (size := PATCHES_ON_A_CPU * torch.get_num_threads()):
-            limit = size if obstacles.is_unnoticed(call) else None
+        if limit is None and parts.patches_in(own) > 2 * _unasked_limit() and obstacles.is_unnoticed(call):
+            limit = _unasked_limit()
         pieces = balancing.pieces_of(own, patches, limit, may_skip=self.rules.is_proportional)
-        if not patches or (self.group is None and len(pieces) == 1):
+        if self.group is None and len(pieces) == 1:
             return None, []
         if cause := obstacles.why_whole(call, self.layout.names):
-            if is_asked:
-                self.notices.give("the tower runs on its whole input", cause)
-            return None, []
+            return self._whole(cause)
+        if self.is_asked and obstacles.has_a_users_hook(call.tower):
+            self.notices.give("a hook inside the tower sees one piece at a time", "the tower is split")
         return parts, pieces
+
+    def _whole(self, cause: str) -> tuple[None, list[list[int]]]:
+        if self.is_asked:
+            self.notices.give("the tower runs on its whole input", cause)
+        return None, []
 
     def _outputs(self, call: Pass, parts: Parts, piece: Sequence[int]) -> tuple[Form, list[Tensor]]:
         pixels, keywords = parts.piece(piece)
-        keywords = keywords if _wants_a_dict(call) else keywords | {"return_dict": True}
         return taken_apart(self.layout.forward(replace(call, pixels=pixels, keywords=keywords)), self.rules.dims)
 
-    def _idle(self, call: Pass, parts: Parts, count: int) -> Iterator[tuple[Form, list[Tensor]]]:
-        """Passes whose outputs are not wanted. They join FSDP's collectives, and give each weight a gradient."""
-        smallest = min(range(len(parts.all)), key=lambda index: parts.all[index].patches)
-        for _ in range(count):
-            form, tensors = self._outputs(call, parts, [smallest])
-            yield form, [x.flatten()[:0] if x.requires_grad else x.new_empty(0) for x in tensors]
+    def _idle(self, call: Pass) -> Any:
+        """The outputs for a tiny image. Such a pass joins FSDP's collectives, and gives each weight a gradient."""
+        pixels, *others = self.layout.inputs(call.tower, [(1, 2, 2)])
+        # The other ranks reduce the gradient of their pixels' makers too, so this one must have one.
+        pixels = pixels.to(call.pixels) + call.pixels[:0].sum().to(call.pixels.dtype)
+        keywords = {name: value for name, value in call.keywords.items() if not isinstance(value, Tensor)}
+        keywords |= dict(zip(self.layout.names, others, strict=True))
+        return self.layout.forward(replace(call, pixels=pixels, keywords=keywords))
 
-    def _in_turn(self, call: Pass, parts: Parts, pieces: list[list[int]], count: int) -> Any:
+    def _in_turn(self, call: Pass, parts: Parts, pieces: list[list[int]]) -> Any:
         filling, stretches = None, []
         for piece in pieces:
             form, tensors = self._outputs(call, parts, piece)
@@ -109,47 +121,32 @@ class Splitter:
                 filling = Filling(tensors, form, parts.patches_in(piece), sum(part.patches for part in parts.all))
             filling.add(tensors) if filling else stretches.append(Stretch(piece[0], tensors))
             del tensors  # The next piece can then have their memory.
-        outputs = filling.outputs() if filling else joined(stretches, form)
-        return _tied(outputs, [form.filled(tensors) for form, tensors in self._idle(call, parts, count - len(pieces))])
+        return filling.outputs() if filling else joined(stretches, form)
 
-    def _on_ranks(self, call: Pass, parts: Parts, pieces: list[list[int]], count: int) -> Any:
+    def _on_ranks(self, call: Pass, parts: Parts, pieces: list[list[int]], spare: int, *, is_in_lockstep: bool) -> Any:
         own: list[Stretch] = []
         idle: list[Tensor] = []
         try:
             for piece in pieces:
                 form, tensors = self._outputs(call, parts, piece)
                 own += stretches_of(tensors, form, parts, piece)
-            for form, tensors in self._idle(call, parts, count - len(pieces)):  # noqa: B007
+            for _ in range(spare):
+                form, tensors = taken_apart(self._idle(call), self.rules.dims)
                 idle += tensors
         except Exception as error:
-            ranks.tell_of_failure(first_line(error), self.group)
+            if not is_in_lockstep:  # FSDP's ranks wait in a collective of another shape, which ours would corrupt.
+                ranks.tell_of_failure(first_line(error), self.group)
             raise
         return joined(ranks.gathered(own, idle, self.group), form)
 
-    def _account(self, call: Pass) -> dict[str, str]:
-        """All that the ranks must agree on, short of the pixels' values."""
-        given = {name: _spelled(value) for name, value in call.keywords.items() if value is not None}
-        weights = str(torch.is_grad_enabled() and any(each.requires_grad for each in call.tower.parameters()))
-        return given | {
-            "the pixels' shape": str(list(call.pixels.shape)),
-            "whether weights train": weights,
-            "whether the pixels train": str(torch.is_grad_enabled() and call.pixels.requires_grad),
-            "why it must run whole": str(obstacles.why_whole(call, self.layout.names)),
-            "the cost of a part": f"{self.rules.cost_of_a_patch} and {self.rules.cost_of_a_pair}",
-        }
+
+def _unasked_limit() -> int:
+    return PATCHES_ON_A_CPU * torch.get_num_threads()
 
 
 def _wants_a_dict(call: Pass) -> bool:
     wanted = call.keywords.get("return_dict")
     return is_set(getattr(call.tower.config, "return_dict", True) if wanted is None else wanted)
-
-
-def _spelled(value: Any) -> str:
-    if not isinstance(value, Tensor | list | tuple | bool | int | float | str):
-        return type(value).__name__
-    values = value.tolist() if isinstance(value, Tensor) else value
-    short, full = reprlib.repr(values), repr(values)
-    return short if short == full else f"{short} (hash {hashlib.sha256(full.encode()).hexdigest()[:16]})"
 
 
 def _tied(outputs: Any, idle: Sequence[Any]) -> Any:
