@@ -12,6 +12,8 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Inductor takes the processor's word for its vector instructions, and does not build a probe for each set.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# The tests compile hundreds of kernels, which wins back the time to precompile their header.
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "1")
 # Tracing makes millions of small objects, and by default every 700 of them start a collection.
 gc.set_threshold(50_000)
 # Stock towers embed patches by a convolution, which cuDNN would otherwise round to TF32.

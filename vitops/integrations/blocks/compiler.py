@@ -19,6 +19,7 @@ from vitops._internals.transformers import while_a_block_compiles
 from vitops.integrations import overrides
 from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.inductor.backend import with_our_attention
+from vitops.integrations.inductor.quick_start import without_collecting_garbage
 from vitops.integrations.notices import first_line
 
 # Dynamo's default, 8, is soon spent on dtypes, modes, LoRA adapters and layers that differ in shape.
@@ -78,7 +79,7 @@ class Compiler:
                 cause = "it keeps needing new graphs, and this call fits none that it has"
             else:
                 try:
-                    with _dynamic_sizes(args, kwargs), while_a_block_compiles():
+                    with _dynamic_sizes(args, kwargs), while_a_block_compiles(), without_collecting_garbage():
                         out = self._compile_and_run(*call)
                 except Exception as error:
                     if self._options.get("fullgraph") or not internals.is_from_compiling(error, _CompileError):

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from vitops._internals import torch as internals
 from vitops.integrations.attention.graph import swap_attention
-from vitops.integrations.inductor import arithmetic, endings, int8, linear, recompute
+from vitops.integrations.inductor import arithmetic, endings, int8, linear, quick_start, recompute
 from vitops.kernels.cpu import products
 from vitops.kernels.cpu.int8 import runs_our_kernel
 from vitops.kernels.cpu.linear import has_kernel
@@ -59,10 +59,15 @@ def with_our_attention(name: Any, mode: str | None, options: dict[str, Any]) -> 
     is_inductor = name in (None, "inductor", "vitops")
     torch.compile(swap_attention, backend="inductor" if is_inductor else name, **settings)  # type: ignore[call-overload]
     if is_inductor:
-        # With `fallback_random`, dropout draws the same numbers as it does in the uncompiled block.
-        return partial(backend, mode=mode, options={"fallback_random": True} | options)
+        return partial(_for_a_block, mode, options)
     find = internals.find_backend.or_else(None)
     return name if find is None else partial(_after_the_swap, partial(find(name), **settings))
+
+
+def _for_a_block(mode: str | None, options: dict[str, Any], graph: GraphModule, inputs: list[Any]) -> Any:
+    # With `fallback_random`, dropout draws the same numbers as it does in the uncompiled block.
+    defaults = {"fallback_random": True} | quick_start.inductor_settings()
+    return backend(graph, inputs, mode=mode, options=defaults | options)
 
 
 def _after_the_swap(inner: Callable[..., Any], graph: GraphModule, inputs: list[Any]) -> Any:

@@ -1,0 +1,47 @@
+"""What shortens a first call must leave the process as it was."""
+
+import gc
+import platform
+from itertools import count
+
+import pytest
+import torch
+from torch import nn
+
+import vitops
+from vitops.integrations.inductor import quick_start
+
+HEADERS, PROBES = "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "TORCHINDUCTOR_VEC_ISA_OK"
+
+
+@pytest.fixture
+def fresh(monkeypatch):
+    monkeypatch.setattr(quick_start, "_graphs", count())
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.delenv(HEADERS)
+    monkeypatch.delenv(PROBES)
+
+
+@torch.no_grad()
+def test_a_program_with_many_graphs_gets_the_header(fresh):
+    first, second, third = (quick_start.inductor_settings() for _ in range(3))
+    assert first == second == {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+    assert third == {"cpp.vec_isa_ok": True}
+
+
+def test_training_and_the_users_variables_come_first(fresh, monkeypatch):
+    monkeypatch.setenv(PROBES, "0")
+    assert quick_start.inductor_settings() == {}
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_garbage_is_collected_as_before(was_enabled):
+    model, seen = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8)), []
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        vitops.compile(model, backend=lambda graph, _: seen.append(gc.isenabled()) or graph)(torch.zeros(3, 2, 8))
+        with pytest.raises(ValueError, match="holds no block"):
+            vitops.patch(nn.Identity())
+        assert (seen, gc.isenabled()) == ([False], was_enabled)
+    finally:
+        gc.enable()
