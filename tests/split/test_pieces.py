@@ -1,8 +1,9 @@
-"""`split(max_patches=N)`, and the cutting that `compile` does by itself, against the stock tower."""
+"""`split(max_patches=N)`, and the cutting that a patched tower does by itself, against the stock tower."""
 
 import copy
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -289,14 +290,14 @@ OBSERVERS = {
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="only a CPU gains")
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3"])
-@torch.no_grad()
-def test_compile_cuts_a_large_input_by_itself(name, pieces, monkeypatch):
+@pytest.mark.parametrize("serve", [vitops.patch, partial(vitops.compile, backend="eager")], ids=["patch", "compile"])
+@torch.inference_mode()
+def test_a_large_input_is_cut_unasked(name, serve, pieces, monkeypatch):
     monkeypatch.setattr(splitter, "PATCHES_ON_A_CPU", 48)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     stock, tower = stock_and_copy(name)
     inputs = make_inputs(stock, GRID)
-    run(vitops.patch(tower), inputs)
-    run(vitops.compile(tower, backend="eager"), make_inputs(stock, [(2, 3, 4)]))
+    run(serve(tower), make_inputs(stock, [(2, 3, 4)]))
     assert not pieces
     assert_near(*(run(each, inputs, output_hidden_states=True) for each in (tower, stock)))
     assert len(pieces) > 4

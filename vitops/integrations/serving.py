@@ -5,20 +5,22 @@ from typing import Any
 
 from torch import nn
 
-from vitops.integrations import overrides, torchao_layers
+from vitops.integrations import linear_layers, overrides, torchao_layers
 from vitops.integrations.attention import mode
 from vitops.integrations.blocks import block as compiled_block
 from vitops.integrations.blocks.compiler import Compiler
 from vitops.integrations.blocks.stacks import Stack, find_stacks
+from vitops.integrations.inductor.quick_start import without_collecting_garbage
 from vitops.integrations.notices import Notices
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.interface import selecting
 from vitops.integrations.transformers.patch import patching
 from vitops.integrations.transformers.sam import forward as sam_forward
 from vitops.integrations.transformers.sam import patching as sam
-from vitops.integrations.transformers.split.splitting import split_where_unnoticed
+from vitops.integrations.transformers.split.unasked import split_where_unnoticed
 
 
+@without_collecting_garbage()
 def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
     """Patch the model, and compile it too if it is given `torch.compile`'s options."""
     if options is not None:
@@ -30,12 +32,12 @@ def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
         raise ValueError(why_nothing_is_served(model, stacks))
     if has_towers:
         patching.serve_towers(model, None if options is None else partial(Compiler, options))
-        if options is not None:
-            split_where_unnoticed(model)
+        split_where_unnoticed(model)
     sam.patch(encoders)
     for module in [each for stack in encoders for each in stack.sdpa_callers]:
         if overrides.state_of(module) is None and not overrides.has_foreign_forward(module):
             overrides.override(module, mode.forward, mode.SWAPPED)
+    linear_layers.speed_up([*packed, *(block for stack in encoders for block in stack.blocks.values())])
     torchao_layers.speed_up(model, decoders=[each.container for each in stacks if each.is_decoder])
     if options is not None:
         # A program that compiles a tower with `fullgraph=True` must not start to fail for a stack beside it.

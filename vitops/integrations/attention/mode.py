@@ -45,5 +45,9 @@ def _may_pay(args: tuple[Any, ...], kwargs: Arguments) -> bool:
     is_small = x.dim() == 3 and x.numel() * max(x.shape[:2]) < choice.UNMASKED
     if not ((x.is_cpu and not is_small) or choice.is_steered()):
         return False
-    # A mode of the user's may be waiting for SDPA. The one that sets a default device is not.
-    return all(type(each).__name__ == "DeviceContext" for each in _function_modes())
+    return not has_a_users_mode() and _Swap not in map(type, _function_modes())
+
+
+def has_a_users_mode() -> bool:
+    """Whether a function mode may be waiting for a call that we replace. One that sets a default device is not."""
+    return any(type(each) is not _Swap and type(each).__name__ != "DeviceContext" for each in _function_modes())

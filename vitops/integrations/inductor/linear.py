@@ -8,10 +8,7 @@ from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
 from vitops.integrations.inductor.nodes import aten, call, on_cpu, replace, value
-from vitops.kernels.cpu.linear import MIN_MULTIPLIES, MIN_WEIGHTS, ROWS_TO_WIDEN, linear
-
-# With fewer rows of bfloat16, PyTorch's own product is as fast as ours.
-_ROWS_FOR_BFLOAT16 = 32
+from vitops.kernels.cpu.linear import MIN_MULTIPLIES, MIN_WEIGHTS, ROWS_FOR_BFLOAT16, ROWS_TO_WIDEN, linear
 
 _library = torch.library.Library("_vitops", "FRAGMENT")
 _library.define(
@@ -35,7 +32,7 @@ def to_our_op(graph: Graph, widened: list[torch.dtype], rerouted: list[torch.dty
         if dtype in widened:
             gains = not is_known(rows < ROWS_TO_WIDEN) and not is_known(rows * inner * columns < MIN_MULTIPLIES)
         else:
-            is_short = dtype == torch.bfloat16 and is_known(rows < _ROWS_FOR_BFLOAT16)
+            is_short = dtype == torch.bfloat16 and is_known(rows < ROWS_FOR_BFLOAT16)
             gains = dtype in rerouted and not is_short and _is_large(rows, inner, columns)
         if gains and not node.kwargs and all(value(each).shape == value(right).shape[1:] for each in bias):
             operands = left, call(graph, aten.permute.default, right, [1, 0]), *(bias or [None])

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vitops.integrations import overrides
 from vitops.integrations.int8.weight import IS_READ_ONLY, ReadOnlyWeight
 from vitops.integrations.notices import Notices
 from vitops.integrations.tracing import is_traced
@@ -68,6 +69,7 @@ class Int8Linear(nn.Linear):
     @classmethod
     def take_over(cls, layer: nn.Linear, rounded: Rounded, notices: Notices) -> None:
         """Change the layer's class, so that its hooks and every reference to it stay."""
+        overrides.restore(layer)
         like_weight = layer.weight.detach().new_empty(0)
         del layer.weight
         buffers = {"codes": rounded.codes, "scales": rounded.scales, "like_weight": like_weight}

@@ -16,8 +16,8 @@ from vitops.integrations import serving
 from vitops.integrations.blocks.stacks import find_stacks
 from vitops.integrations.int8.candidates import Encoder
 from vitops.integrations.int8.layer import Rounded, product, without_autocast
+from vitops.integrations.linear_layers import fastest_linear
 from vitops.integrations.notices import first_line
-from vitops.integrations.transformers.parts.linear import fastest_linear
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

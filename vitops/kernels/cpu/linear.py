@@ -14,6 +14,8 @@ MIN_MULTIPLIES = 1 << 20
 # With fewer rows, to convert the weights takes longer than the faster product saves. On a Zen 5 core capped at AVX2,
 # weights of 2,048 by 2,048 broke even between 8 and 12 rows.
 ROWS_TO_WIDEN = 12
+# With fewer rows of bfloat16, PyTorch's own product is as fast as ours.
+ROWS_FOR_BFLOAT16 = 32
 # Our kernel gives each row a lane. On Zen 5 it was level with oneDNN at four rows, and 1.4 times as slow at one.
 _ROWS_FOR_OUR_KERNEL = 4
 

@@ -13,7 +13,6 @@ from vitops.integrations.transformers.families import Tower, find_towers
 from vitops.integrations.transformers.graphs import Graphs
 from vitops.integrations.transformers.interface import selecting
 from vitops.integrations.transformers.interface.habits import habits_of
-from vitops.integrations.transformers.parts import linear
 from vitops.integrations.transformers.patch.forward import PatchedTower
 from vitops.integrations.transformers.patch.plan import Plan, foreign_parts, proved_plan
 from vitops.kernels.flash import flash_attn
@@ -67,7 +66,6 @@ def _degrade(modules: list[nn.Module], cause: str) -> None:
 def _compile(tower: Tower, patched: PatchedTower, compiler: Compiler) -> None:
     patched.watch.has_compiled_blocks = True
     patched.watch.graphs = Graphs(patched.notices) if compiler.wants_cuda_graphs else None
-    linear.speed_up(tower.module, tower.module.get_submodule(tower.family.blocks))
     for block in tower.attention_blocks():
         names = positional_names(type(block).forward)
         compiled_block.install(

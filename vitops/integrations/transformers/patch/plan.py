@@ -18,7 +18,7 @@ from vitops.integrations.transformers.families import Tower
 from vitops.integrations.transformers.implementations import why_foreign
 from vitops.integrations.transformers.interface import selecting
 from vitops.integrations.transformers.layouts.layout import Pass, patch_shape
-from vitops.integrations.transformers.parts import attention, linear, rotary
+from vitops.integrations.transformers.parts import attention, convolution, rotary
 from vitops.integrations.transformers.patch import forward
 from vitops.integrations.transformers.watch import Watch
 from vitops.kernels.choice.registry import use_backend
@@ -59,7 +59,7 @@ class Plan:
                 overrides.override(module, rotary.forward, stock_forward)
                 overrides.override(module, rotary.convert, patched.notices, CONVERT)
             elif type(module) in (nn.Conv2d, nn.Conv3d):
-                overrides.override(module, linear.convolve, linear.Convolution(stock_forward))
+                overrides.override(module, convolution.forward, stock_forward)
             elif pattern := next((each for each in replacements if fnmatchcase(path, each)), None):
                 overrides.override(module, replacements[pattern], patched.watch)
         for path, _, name in (each.partition(":") for each in replacements if ":" in each):

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from vitops._internals.torch import function_modes, hooks_of
+from vitops._internals.torch import hooks_of
 from vitops.integrations.arguments import is_set
+from vitops.integrations.attention.mode import has_a_users_mode
 from vitops.integrations.tracing import dispatch_modes, in_func_transform
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.implementations import implementation_of, why_foreign
@@ -46,15 +47,11 @@ def has_a_users_hook(tower: nn.Module) -> bool:
 
 
 def is_unnoticed(call: Pass) -> bool:
-    """Whether a compiled tower's pass could be cut with nothing to tell but its speed."""
+    """Whether a pass could be cut with nothing to tell but its speed."""
     tower = call.tower
-    if not (call.watch.has_compiled_blocks and call.pixels.is_cpu) or torch.is_grad_enabled() or tower.training:
+    if not call.pixels.is_cpu or torch.is_grad_enabled() or tower.training:
         return False
-    if (
-        dispatch_modes()
-        or in_func_transform()
-        or any(type(x).__name__ != "DeviceContext" for x in function_modes.or_else(list)())
-    ):
+    if dispatch_modes() or in_func_transform() or has_a_users_mode():
         return False
     # Sharded weights are subclasses. So are torchao's, which may scale a whole input at once.
     is_plain = all(type(x) in (Tensor, nn.Parameter) for x in (call.pixels, *tower.parameters()))

@@ -51,7 +51,7 @@ class Splitter:
         return self.max_patches is not None or self.group is not None
 
     def __call__(self, call: Pass) -> Any:
-        if not self.is_asked and call.pixels.numel() <= 2 * _unasked_limit() * math.prod(call.patch_shape):
+        if not self.is_asked and not is_large(call):
             return self.layout.forward(call)
         if self.group is not None:
             ranks.require_one_input(account_of(call, self.layout, self.rules), self.group)
@@ -138,6 +138,10 @@ class Splitter:
                 ranks.tell_of_failure(first_line(error), self.group)
             raise
         return joined(ranks.gathered(own, idle, self.group), form)
+
+
+def is_large(call: Pass) -> bool:
+    return call.pixels.numel() > 2 * _unasked_limit() * math.prod(call.patch_shape)
 
 
 def _unasked_limit() -> int:

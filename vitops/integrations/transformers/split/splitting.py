@@ -1,13 +1,12 @@
 """Give the towers of a model their splitters."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from vitops.integrations import overrides
+from vitops.integrations import linear_layers
 from vitops.integrations.notices import first_line
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.families import Tower, find_towers
@@ -27,17 +26,10 @@ def split(model: nn.Module, max_patches: int | None, group: Any) -> None:
     settings = {name: value for name, value in (("max_patches", max_patches), ("group", group)) if value is not None}
     for tower, (plan, rules) in [(tower, _prepared(tower, group)) for tower in towers]:
         patched = patch_tower(tower, plan)
-        splitter: Any = patched.splitter or Splitter(tower.family.layout, rules, patched.notices)
+        linear_layers.speed_up([tower.module])
+        earlier = patched.splitter
+        splitter = earlier if isinstance(earlier, Splitter) else Splitter(tower.family.layout, rules, patched.notices)
         patched.splitter = replace(splitter, **settings)
-
-
-def split_where_unnoticed(model: nn.Module) -> None:
-    """For towers that have been compiled. One that cannot be cut simply is not."""
-    for tower in find_towers(model):
-        patched = overrides.state_of(tower.module)
-        if patched is not None and patched.splitter is None and not tower.family.layout.is_audio:
-            with suppress(Exception):
-                patched.splitter = Splitter(tower.family.layout, proved_rules(tower), patched.notices)
 
 
 def _check_settings(max_patches: int | None, group: Any) -> None:

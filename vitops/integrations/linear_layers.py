@@ -1,0 +1,93 @@
+"""An encoder's linear layers where they run uncompiled, on a processor on which `F.linear` is slow."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitops._internals.torch import in_forward_mode
+from vitops.integrations import overrides
+from vitops.integrations.attention.mode import has_a_users_mode
+from vitops.integrations.inductor.linear import linear_op
+from vitops.integrations.tracing import as_in_the_forward_pass, dispatch_modes, in_func_transform, is_traced
+from vitops.kernels.cpu import products
+from vitops.kernels.cpu.linear import MIN_WEIGHTS, ROWS_FOR_BFLOAT16, ROWS_TO_WIDEN
+
+# To choose a product in Python takes some 20 microseconds, which a smaller one would not win back.
+_MIN_MULTIPLIES = 1 << 23
+_PLAIN = Tensor, nn.Parameter
+
+
+def speed_up(encoders: Iterable[nn.Module]) -> None:
+    is_replaced = getattr(nn.Linear.forward, "__globals__", {}).get("__name__") != nn.Linear.__module__
+    if is_replaced or not (products.dtypes_to_reroute() or products.dtypes_slower_than_float32()):
+        return
+    for layer in (each for encoder in encoders for each in encoder.modules() if type(each) is nn.Linear):
+        weight = getattr(layer, "weight", None)
+        may_gain = isinstance(weight, Tensor) and (weight.is_cpu or weight.is_meta)
+        is_free = overrides.state_of(layer) is None and not overrides.has_foreign_forward(layer)
+        if may_gain and is_free and layer.in_features * layer.out_features >= MIN_WEIGHTS:
+            overrides.override(layer, _forward, nn.Linear.forward)
+
+
+def _forward(layer: Any, stock_forward: Any, /, input: Tensor) -> Any:
+    if torch.compiler.is_dynamo_compiling() or type(layer).forward is not stock_forward:
+        return type(layer).forward(layer, input)
+    return fastest_linear(input, layer.weight, layer.bias)
+
+
+def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """This is `F.linear` itself where that is as fast, where something may be watching for it, or where it raises."""
+    if torch.compiler.is_dynamo_compiling() or not _gains(x, weight, bias):
+        return F.linear(x, weight, bias)
+    rows = x.reshape(-1, x.shape[-1])
+    out = _Linear.apply(rows, weight, bias) if torch.is_grad_enabled() else _product(rows, weight, bias)
+    return out.view(*x.shape[:-1], weight.shape[0])  # type: ignore[no-any-return]
+
+
+def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """The first tests are the quickest, since a small call must lose next to nothing."""
+    if type(x) is not Tensor or not x.is_cpu or x.is_nested or torch.jit.is_tracing() or type(weight) not in _PLAIN:
+        return False
+    if weight.dim() != 2 or x.numel() * weight.shape[0] < _MIN_MULTIPLIES or weight.numel() < MIN_WEIGHTS:
+        return False
+    given = (x, weight) if bias is None else (x, weight, bias)
+    is_plain = all(
+        type(each) in _PLAIN and each.is_cpu and each.dtype == x.dtype and each.layout == torch.strided
+        for each in given
+    )
+    if not is_plain or x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
+        return False
+    rows = x.numel() // x.shape[-1]
+    if x.dtype in products.dtypes_to_reroute():
+        is_faster = x.dtype != torch.bfloat16 or rows >= ROWS_FOR_BFLOAT16
+    else:
+        is_faster = rows >= ROWS_TO_WIDEN and x.dtype in products.dtypes_slower_than_float32()
+    return is_faster and not torch.is_autocast_enabled("cpu") and not as_in_the_forward_pass(weight, _is_watched(x))
+
+
+def _is_watched(x: Tensor) -> bool:
+    return bool(in_func_transform() or in_forward_mode() or is_traced(x) or dispatch_modes() or has_a_users_mode())
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """It goes through an op, so that a profiler shows it, and a function mode sees one call."""
+    return linear_op(x, weight, bias, x.dtype not in products.dtypes_to_reroute())  # type: ignore[no-any-return]
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return (
+            None if weight is None else fastest_linear(grad, weight.T, None),
+            None if x is None else fastest_linear(grad.T, x.T, None),
+            grad.sum(0) if ctx.needs_input_grad[2] else None,
+        )
