@@ -116,6 +116,23 @@ def test_hooks_that_cannot_see_weights_keep_our_op(biased_calls):
     assert len(biased_calls) == 3
 
 
+@pytest.mark.parametrize("where", ["hook", "inner hook", "dropout"])
+def test_the_input_of_proj_may_be_overwritten(where, biased_calls):
+    def silence_a_head(module, args):
+        args[0][..., :16] = 0
+
+    stock, model = pair()
+    for each in (stock, model):
+        attention = each.layers[1].attn
+        if where != "hook":
+            first = torch.nn.Dropout(1.0, inplace=True) if where == "dropout" else torch.nn.Identity()
+            attention.proj = torch.nn.Sequential(first, attention.proj)
+        if where != "dropout":
+            list(attention.proj.modules())[-1].register_forward_pre_hook(silence_a_head)
+    assert_near(features_and_gradients(model, sam_inputs()), features_and_gradients(stock, sam_inputs()))
+    assert len(biased_calls) == 3
+
+
 @pytest.mark.parametrize(("implementation", "rate", "calls"), [("eager", 0.3, 0), ("eager", 1e-9, 0), ("sdpa", 0.3, 3)])
 def test_dropout(implementation, rate, calls, biased_calls):
     """SAM's class for SDPA ignores the rate."""

@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from vitops._internals.private import MissingNameError
+from vitops._internals.torch import has_global_hooks
+from vitops.integrations.transformers import inspection
 from vitops.ops.batches import row_offsets
 from vitops.ops.grid_bias_attention import grid_bias_attention
 
@@ -21,7 +24,16 @@ def attend(module: Any, states: Tensor, heads: int, scale: float | None) -> Any:
     out = grid_bias_attention(*operands, row_offsets(grid.flatten(1, 2)), scale=scale)
     if out.requires_grad and not torch.compiler.is_dynamo_compiling():
         out = _TwiceDifferentiable.apply(out, scale, *operands)
+        if _may_overwrite_its_input(module.proj):  # Stock's is a copy, and our op keeps its own for the backward pass.
+            out = out.clone()
     return module.proj(out.reshape(batch, rows, columns, -1))
+
+
+def _may_overwrite_its_input(layer: nn.Module) -> bool:
+    try:
+        return type(layer) is not nn.Linear or not inspection.are_unobserved(layer) or has_global_hooks()
+    except MissingNameError:
+        return True
 
 
 def _for_each_pair(table: Tensor, size: int) -> Tensor:
