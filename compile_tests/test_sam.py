@@ -10,7 +10,7 @@ from torch._inductor.decomposition import select_decomp_table
 
 import vitops
 from tests.support.encoders import features, features_and_gradients, noise
-from tests.support.sam import EVERY_KIND, make_sam, sam_inputs
+from tests.support.sam import EVERY_KIND, code_of, make_sam, sam_inputs
 from tests.support.towers import DEVICE, assert_near
 from vitops.integrations.inductor import recompute
 
@@ -74,6 +74,20 @@ def test_a_shared_graph_does_not_hide_an_edit(name, biased_calls):
     with pytest.warns(UserWarning, match=f"vitops.*{name}"):
         assert_near(features(model, sam_inputs()), features(stock, sam_inputs()))
     assert len(biased_calls) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_one_graph", [False, True])
+@torch.no_grad()
+def test_a_graph_does_not_hide_a_replaced_function(is_one_graph, biased_calls, monkeypatch):
+    stock, code, name = make_sam("vitdet", num_hidden_layers=1), code_of("vitdet"), "add_decomposed_relative_positions"
+    model = vitops.patch(copy.deepcopy(stock))
+    model = (torch.compile if is_one_graph else vitops.compile)(model, backend="eager", fullgraph=True)
+    model(**sam_inputs())
+    monkeypatch.setattr(code, name, lambda scores, *rest: scores)
+    with pytest.warns(UserWarning, match=f"vitops.*{name}"):
+        assert_near(features(model, sam_inputs()), features(stock, sam_inputs()))
+    assert len(biased_calls) == 1
 
 
 @pytest.mark.slow

@@ -177,6 +177,14 @@ def test_a_replaced_method_runs(where, is_early, biased_calls, monkeypatch):
     assert not biased_calls
 
 
+def test_a_function_that_is_replaced_later_runs(biased_calls, monkeypatch):
+    (stock, model), code = pair("vitdet"), code_of("vitdet")
+    monkeypatch.setattr(code, "get_rel_pos", lambda *given, inner=code.get_rel_pos: 2 * inner(*given))
+    with one_warning("get_rel_pos has been replaced"):
+        assert_same_training(model, stock, tolerance=0)
+    assert not biased_calls
+
+
 def test_another_formula_is_found_by_trial(biased_calls, monkeypatch):
     code = code_of("vitdet")
     # This stands for a release that resizes its tables in another way. Its globals make it transformers' own.
@@ -205,10 +213,11 @@ def test_patching_draws_no_random_numbers_and_works_on_meta():
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_has_its_own_tables(clone, biased_calls):
-    stock, model = pair()
+@pytest.mark.parametrize("name", ["sam", "vitdet"])
+def test_a_copy_has_its_own_tables(name, clone, biased_calls):
+    stock, model = pair(name)
     twin = clone(model)
-    model.layers[1].attn.rel_pos_h.data.zero_()
+    next(each for each in model.modules() if hasattr(each, "rel_pos_h")).rel_pos_h.data.zero_()
     assert_same_training(twin, stock)
     assert len(biased_calls) == 3
 

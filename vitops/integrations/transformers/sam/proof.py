@@ -19,6 +19,7 @@ from vitops.integrations.transformers.sam import formula
 from vitops.kernels.choice.registry import use_backend
 
 Settings = tuple[tuple[str, Any], ...]
+Functions = tuple[tuple[str, Callable[..., Any]], ...]
 
 _WIDTH, _HEAD_SIZE, _TOLERANCE = 8, 6, 1e-5
 # Each has a grid's rows and columns, and the lengths of its two tables, which fit, shrink and stretch.
@@ -27,9 +28,11 @@ _TRIALS = ((3, 4, 5, 7), (4, 2, 11, 7), (5, 4, 3, 5))
 
 @dataclass(frozen=True)
 class Proof:
-    """It holds while a module has these methods and settings."""
+    """It holds while a module has these methods and settings, and its file these functions."""
 
-    methods: tuple[tuple[str, Callable[..., Any]], ...]
+    methods: Functions
+    home: str  # This names that file's module.
+    functions: Functions
     settings: Settings
     names: tuple[str, ...]  # These are the positional parameters of `forward`.
     heads: int
@@ -52,8 +55,9 @@ def prove(kind: type[nn.Module], settings: Settings) -> Proof | str:
 
     read = sorted(names_reached(kind, {}))
     methods = {name: getattr(kind, name, None) for name in ("forward", *read) if name == "forward" or _adds(kind, name)}
-    functions = {name: vars(sys.modules[kind.forward.__module__]).get(name) for name in read}
-    for name, each in (*methods.items(), *functions.items()):
+    home = kind.forward.__module__
+    functions = tuple((name, each) for name in read if inspect.isfunction(each := vars(sys.modules[home]).get(name)))
+    for name, each in (*methods.items(), *functions):
         if inspect.isfunction(each) and not is_library_code(each):
             return f"{kind.__name__} runs a {name} that is not transformers' own"
     try:
@@ -62,7 +66,8 @@ def prove(kind: type[nn.Module], settings: Settings) -> Proof | str:
     except Exception as error:
         version = transformers.__version__
         return f"{kind.__name__} in transformers {version} is not what vitops expects ({first_line(error)})"
-    return Proof(tuple(methods.items()), settings, positional_names(kind.forward), *found)  # type: ignore[arg-type]
+    names = positional_names(kind.forward)
+    return Proof(tuple(methods.items()), home, functions, settings, names, *found)  # type: ignore[arg-type]
 
 
 def _adds(kind: type, name: str) -> bool:
