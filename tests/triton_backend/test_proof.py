@@ -8,8 +8,10 @@ import torch
 import vitops
 from tests.support.packs import DEVICE
 from tests.support.towers import one_warning
+from vitops.kernels.calls import AttentionCall
 from vitops.kernels.choice import registry
 from vitops.kernels.triton import attention, attention_backward, interpreter, launch, proof, rotary
+from vitops.kernels.triton.grid import patch_width
 from vitops.testing import CASES
 
 BY_NAME = {case.name: case for case in CASES}
@@ -75,6 +77,20 @@ def test_each_change_to_the_scores_has_a_check_of_its_own(module, name, option):
     proof._proved = {proof._kind(plain)}
     with one_warning("a result is off by"):
         assert proof.why_failed(call, lambda each: module.run(replace(each, **{option: 2 * getattr(each, option)})))
+
+
+@pytest.mark.parametrize("grid", [(64, 64), (14, 14), (40, 40), (48, 128)], ids=str)
+def test_the_check_of_a_grid_reaches_whole_patches_and_those_on_an_edge(grid):
+    """They run in different loops, and nearly all of a real call's patches are whole."""
+    q = torch.empty(1, 1, 64, dtype=torch.bfloat16, device=DEVICE)
+    tables = {name: q.new_empty(1, 1, side) for name, side in zip(("row_bias", "column_bias"), grid, strict=True)}
+    offsets = torch.tensor([0, 1], dtype=torch.int32, device=DEVICE)
+    sample, _ = proof._attention_sample(AttentionCall(q, q, q, offsets, offsets, None, 1.0, (-1, -1), **tables))
+    block = launch.tiles_for(sample).long.visited
+    band = block // patch_width(*grid, block) * grid[1]
+    lengths = sample.cu_seqlens.diff().tolist()
+    assert band < max(lengths) <= grid[0] * grid[1]
+    assert any(length % band for length in lengths)
 
 
 def test_a_capture_puts_the_check_off(monkeypatch):

@@ -27,6 +27,8 @@ from vitops.kernels.calls import (
 
 # For both forward kernels, with blocks that are seen whole and blocks on an edge.
 _LENGTHS = (24, 0, 64, 150, 7)
+# A whole patch spans several rows of its grid, which is 256 keys of SAM's.
+_GRID_LENGTHS = (24, 0, 64, 600, 7)
 # Relative, in the 2-norm: several times bfloat16's rounding, and far below what a wrong kernel gives.
 _TOLERANCE = 0.02
 _SOFTCAP = 2.0  # It is low enough to change most scores.
@@ -113,7 +115,7 @@ def _changes(like: AttentionCall, tokens: int) -> dict[str, Any]:
 
 
 def _attention_sample(like: AttentionCall) -> tuple[AttentionCall, Sequence[Tensor]]:
-    lengths = [min(length, prod(grid)) for length in _LENGTHS] if (grid := _grid(like)) else _LENGTHS
+    lengths = [min(length, prod(grid)) for length in _GRID_LENGTHS] if (grid := _grid(like)) else _LENGTHS
     size, v_size, tokens = like.q.shape[2], like.v.shape[2], sum(lengths)
     q, k, v, grad_out = _noise(like.q, *[(tokens, 2, each) for each in (size, size, v_size, v_size)])
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=like.device)
