@@ -9,7 +9,7 @@ import torch
 
 from tests.support.packs import DEVICE
 from vitops import compat
-from vitops.compat import _dropout
+from vitops.compat import _dropout, _dropout_warning
 from vitops.testing import _oracle as oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:vitops.*dropout_p is set")
@@ -79,7 +79,7 @@ def test_segments(mask, traced, slopes, monkeypatch):
 @pytest.mark.parametrize("is_packed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_one_graph_and_one_warning(is_packed):
     torch._dynamo.reset()
-    _dropout._warn_once.cache_clear()
+    _dropout_warning._warn_once.cache_clear()
     options = with_slopes(MASKS["causal window"], (2, HEADS))
 
     def model(q, k, v, ends):

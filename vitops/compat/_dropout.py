@@ -1,8 +1,6 @@
 """flash-attn's attention with dropout, which our ops lack, through SDPA."""
 
-import warnings
 from collections.abc import Sequence
-from functools import cache
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -56,17 +54,9 @@ def _check_and_warn(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offset
         raise ValueError(f"dropout_p must be at least 0 and less than 1, got {options.dropout_p}")
     _, scale, causal, window, slopes = options
     check_attention(q, k, v, offsets, key_offsets, None, scale, causal, window, None, slopes)
-    _warn()
+    from vitops.compat._dropout_warning import warn
 
-
-@torch.compiler.assume_constant_result  # Dynamo then runs this, and does not trace it.
-def _warn() -> None:
-    _warn_once()
-
-
-@cache
-def _warn_once() -> None:
-    warnings.warn("vitops: attention runs on SDPA, which may store its scores, because dropout_p is set", stacklevel=2)
+    warn()
 
 
 def _by_runs(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor, options: Options) -> Tensor:
