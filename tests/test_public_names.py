@@ -38,6 +38,8 @@ def test_functions():
 axial_tables(positions, head_size, *, theta=10000.0)
 compile(tower, **options)
 describe(model)
+disable()
+enable(compile=False)
 explain(function, /, *args, **kwargs)
 export(tower)
 export_onnx(tower, path, *, connector=False)
@@ -91,7 +93,8 @@ info: --help -h
 check: --backend --case --device --dtype --help --jobs -h
 opcheck: --device --dtype --help --op -h
 bench: --backend --depth --device --dtype --head-size --help --json --patches --peer --rankings --runs --threads --work --workload -h
-tune: --device --dtype --head-size --help --patches --threads --tries -h""",
+tune: --device --dtype --head-size --help --patches --threads --tries -h
+run: --compile --help -h -m""",
     )
 
 

@@ -5,6 +5,7 @@ The names below are the public interface. Every other module is private.
 
 from vitops import compat, testing
 from vitops.integrations.api import compile, describe, export, patch, quantize, register_attention, split, unpatch
+from vitops.integrations.loading.api import disable, enable
 from vitops.integrations.onnx.api import export_onnx
 from vitops.kernels.adapt.external import register_backend
 from vitops.kernels.choice.explain import explain
@@ -22,6 +23,8 @@ __all__ = [
     "compat",
     "compile",
     "describe",
+    "disable",
+    "enable",
     "explain",
     "export",
     "export_onnx",

@@ -1,4 +1,7 @@
-"""The `vitops` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
+"""The `vitops` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`.
+
+`vitops run` has `main(words)` in place of the second, since it reads its own command line.
+"""
 
 import argparse
 import io
@@ -7,7 +10,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from vitops._internals.private import MissingNameError
-from vitops.cli import bench, check, demo, info, opcheck, tune
+from vitops.cli import bench, check, demo, info, opcheck, run, tune
 from vitops.cli.errors import UsageError
 from vitops.cli.memory import within_the_memory
 
@@ -18,6 +21,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "opcheck": opcheck,
     "bench": bench,
     "tune": tune,
+    "run": run,
 }
 
 
@@ -35,6 +39,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    command = list(sys.argv[1:] if argv is None else argv)
+    if command[:1] == ["run"]:  # Nothing below may touch a user's script.
+        return run.main(command[1:])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # for a file name that is not UTF-8

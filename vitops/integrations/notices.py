@@ -8,6 +8,8 @@ import torch
 class Notices:
     """The warnings given about one encoder. It holds no module, so a copy of a block does not copy the encoder."""
 
+    is_quiet = False  # If this is true, causes are recorded and no warning is given.
+
     def __init__(self) -> None:
         self.given: dict[str, str] = {}  # This maps each cause to its effect.
 
@@ -16,7 +18,8 @@ class Notices:
         """Warn once for each cause."""
         if cause not in self.given:
             self.given[cause] = effect
-            warnings.warn(f"vitops: {effect}, because {cause}", stacklevel=2)
+            if not self.is_quiet:
+                warnings.warn(f"vitops: {effect}, because {cause}", stacklevel=2)
 
 
 def first_line(error: BaseException) -> str:

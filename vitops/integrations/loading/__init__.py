@@ -1,0 +1,1 @@
+"""`enable`: serve each model as transformers or timm loads it, inside code that we cannot edit."""
