@@ -15,7 +15,7 @@ from vitops.cli.bench.peers.peer import Peer
 from vitops.cli.bench.race import Race
 from vitops.kernels import reference
 from vitops.kernels.choice import registry
-from vitops.kernels.choice.tuning import Shape
+from vitops.kernels.choice.tuning_format import Shape
 
 CPU = torch.device("cpu")
 SMALL = "--device cpu --patches 100 --runs 2"

@@ -11,7 +11,7 @@ import vitops
 from tests.flash.strict_kernel import StrictKernel
 from vitops.kernels import known_offsets
 from vitops.kernels.choice import registry, tuning
-from vitops.kernels.choice.tuning import Shape
+from vitops.kernels.choice.tuning_format import Shape
 from vitops.testing._attention_case import AttentionCase
 
 

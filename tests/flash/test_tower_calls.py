@@ -17,7 +17,7 @@ from vitops.cli.check import tower_calls
 from vitops.kernels import reference
 from vitops.kernels.calls import AttentionBackwardCall, RotaryAttentionCall
 from vitops.kernels.choice import recurrence, registry, tuning
-from vitops.kernels.choice.tuning import Shape
+from vitops.kernels.choice.tuning_format import Shape
 from vitops.kernels.flash import flash_attn
 from vitops.kernels.known_offsets import known, known_offsets
 from vitops.testing._attention_case import AttentionCase

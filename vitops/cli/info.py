@@ -37,6 +37,7 @@ def _system() -> Table:
     table.add_row("CPU", f"{platform.machine()}, {torch.get_num_threads()} threads; torch uses {capability}")
     table.add_row("GPU", ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))) or "none")
     for device in dict.fromkeys([default_device(), torch.device("cpu")]):
+        registry.check_tuned_names(device)
         found = tuning.current(device)
         is_tuned = found.rankings or found.tiles
         table.add_row(

@@ -15,7 +15,7 @@ from vitops.kernels.adapt import adapters
 from vitops.kernels.backend import Backend
 from vitops.kernels.blocks import joined
 from vitops.kernels.calls import AttentionCall, Call
-from vitops.kernels.choice import measured, recurrence, registry
+from vitops.kernels.choice import recurrence, registry
 from vitops.kernels.known_offsets import Known
 
 _MIN_LONGEST = 256
@@ -67,7 +67,8 @@ def _defers(call: Call) -> str | None:
         return (
             f"serves up to {recurrence.MAX_RUNS} runs of equal segments, the longest of {_MIN_LONGEST} tokens or more"
         )
-    if _BACKEND.name not in measured.ranking(call) and not recurrence.has_recurred(call, cast(Known, _offsets(call))):
+    is_ranked = _BACKEND.name in registry.measured_ranking(call)
+    if not is_ranked and not recurrence.has_recurred(call, cast(Known, _offsets(call))):
         return f"builds a plan for each shape, so it waits until this one has come in {recurrence.CALLS} calls"
     return None
 

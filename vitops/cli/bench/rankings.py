@@ -6,13 +6,18 @@ from math import inf
 
 from vitops.cli.bench.results import OURS, Result
 from vitops.kernels.choice.measured import shape_of
-from vitops.kernels.choice.tuning import Shape
+from vitops.kernels.choice.tuning_format import Shape
 
 KERNELS = {"forward": "attention", "fused": "rotary_attention", "backward": "attention_backward"}
 
 
 def of(architecture: str, results: Sequence[Result]) -> dict[Shape, tuple[str, ...]]:
     """The forced backends by their total time, among those that took all of a shape's jobs. One that failed is last."""
+    return {shape: tuple(totals) for shape, totals in timings(architecture, results).items() if len(totals) > 1}
+
+
+def timings(architecture: str, results: Sequence[Result]) -> dict[Shape, dict[str, float]]:
+    """The total seconds of each backend, fastest first. Those of one that failed are infinite."""
     times: dict[Shape, list[dict[str, float]]] = defaultdict(list)
     for result in results:
         if result.work in KERNELS:
@@ -23,6 +28,5 @@ def of(architecture: str, results: Sequence[Result]) -> dict[Shape, tuple[str, .
     rows = {}
     for shape, jobs in times.items():
         totals = {name: sum(job[name] for job in jobs) for name in jobs[0] if all(name in job for job in jobs)}
-        if len(totals) > 1:
-            rows[shape] = tuple(sorted(totals, key=totals.__getitem__))
+        rows[shape] = dict(sorted(totals.items(), key=lambda each: each[1]))
     return rows

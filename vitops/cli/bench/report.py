@@ -30,7 +30,11 @@ def describe_inputs(result: Result) -> str:
 
 
 def milliseconds(entry: Entry) -> str:
-    return f"{entry.seconds * 1e3:.3g}" if entry.seconds < 0.1 else f"{entry.seconds * 1e3:,.0f}"
+    return milliseconds_of(entry.seconds)
+
+
+def milliseconds_of(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:,.0f}"
 
 
 def share_of_peak(result: Result, entry: Entry) -> str:

@@ -10,7 +10,7 @@ import torch
 from vitops.kernels import composed_bias, devices
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import AttentionCall, Call, features_of, kind_of
-from vitops.kernels.choice import measured, plugins
+from vitops.kernels.choice import measured, plugins, tuning
 from vitops.kernels.known_offsets import bounds
 
 _backends: dict[str, Backend] = {}  # highest priority first
@@ -114,8 +114,19 @@ def _why_unsuited(backend: Backend, call: Call) -> str | None:
     return reason
 
 
+def measured_ranking(call: Call) -> tuple[str, ...]:
+    return measured.ranking(call, _backends)
+
+
+def check_tuned_names(device: torch.device) -> None:
+    """Warn now of each name in the tuning file that no backend has, and not only when a call meets it."""
+    registered = tuple(each.name for each in backends())
+    for names in tuning.current(device).rankings.values():
+        measured.as_registered(names, registered, device)
+
+
 def _why_slower(backend: Backend, call: Call) -> str | None:
-    ranking = measured.ranking(call)
+    ranking = measured_ranking(call)
     is_ranked = backend.name in ranking
     for name in ranking[: ranking.index(backend.name)] if is_ranked else ():
         if _is_suited(name, call):

@@ -6,37 +6,18 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import cache
 from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
 from vitops.kernels import devices
-from vitops.kernels.choice.tiles import Tile, Tiles
+from vitops.kernels.choice.tuning_format import Tuning, parse, to_text
 
-FORMAT = 1
 _GPU_PACKAGES = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4")
-
-
-class Shape(NamedTuple):
-    """What a ranking speaks for."""
-
-    architecture: str
-    kernel: str  # "attention", "rotary_attention" or "attention_backward"
-    dtype: str
-    head_size: int
-    segments: str  # "short" or "long"
-
-
-@dataclass
-class Tuning:
-    rankings: dict[Shape, tuple[str, ...]] = field(default_factory=dict)  # backends, fastest first
-    tiles: dict[tuple[str, int], Tiles] = field(default_factory=dict)  # Triton's, by dtype and head size
-
+_SECONDS_FOR_THE_LOCK = 60
 
 _on_trial: dict[torch.device, Tuning] = {}
 
@@ -78,61 +59,50 @@ def trying(device: torch.device, tuning: Tuning) -> Iterator[None]:
 def _read(device: torch.device) -> Tuning:
     if device.type not in ("cpu", "cuda") or not os.path.isdir(folder()):
         return Tuning()
-    file = path(device)
     try:
-        return _parse(json.loads(file.read_bytes()), machine(device))
-    except FileNotFoundError:
+        tuning = _parse_file(device)
+    except ValueError as error:
+        warnings.warn(f"vitops: using the defaults in place of {path(device)}: {error}", stacklevel=1)
         return Tuning()
-    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        warnings.warn(
-            f"vitops: using the defaults in place of {file}: {cause}. `vitops tune` replaces it.", stacklevel=1
-        )
-        return Tuning()
+    if tuning.unknown_fields:
+        warnings.warn(f"vitops: using the rest of {path(device)}: {_unknown_fields(tuning)}", stacklevel=1)
+    return tuning
 
 
-def save(device: torch.device, tuning: Tuning) -> Path:
-    saved = {
-        "format": FORMAT,
-        "machine": machine(device),
-        "rankings": [shape._asdict() | {"backends": names} for shape, names in tuning.rankings.items()],
-        "tiles": [{"dtype": dtype, "head_size": size} | row._asdict() for (dtype, size), row in tuning.tiles.items()],
-    }
-    file = path(device)
+def read_in_full(device: torch.device) -> Tuning:
+    """The file as it is now. It raises `ValueError` if saving it again would lose anything."""
+    tuning = _parse_file(device)
+    if tuning.unknown_fields:
+        raise ValueError(_unknown_fields(tuning))
+    return tuning
+
+
+def add_to_file(device: torch.device, new: Tuning) -> Path:
+    """The rows of `new` replace those for the same calls. The rest stay, whichever run has saved them."""
+    from filelock import FileLock  # It comes with torch.
+
+    file = path(device).resolve()  # A link stays a link.
     file.parent.mkdir(parents=True, exist_ok=True)
-    # A reader, or a crash, sees the old file or the new one.
-    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+    with FileLock(f"{file}.lock", _SECONDS_FOR_THE_LOCK), tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+        old = read_in_full(device)
+        # A reader, or a crash, sees the old file or the new one.
         with Path(scratch, file.name).open("w") as draft:
-            print(json.dumps(saved, indent=1), file=draft, flush=True)
+            draft.write(to_text(Tuning(old.rankings | new.rankings, old.tiles | new.tiles), machine(device)))
+            draft.flush()
             os.fsync(draft.fileno())
         os.replace(draft.name, file)
     _read.cache_clear()
-    return file
+    return path(device)
 
 
-def _parse(saved: Any, this_machine: dict[str, str]) -> Tuning:
-    if not isinstance(saved, dict) or "format" not in saved:
-        raise ValueError("it is not a tuning file")
-    if saved["format"] != FORMAT:
-        raise ValueError(f"it has format {saved['format']!r}, and this version reads format {FORMAT}")
-    if saved["machine"] != this_machine:
-        raise ValueError(f"it was measured on {saved['machine']}")
-    rankings = {Shape(*(row[name] for name in Shape._fields)): _names(row["backends"]) for row in saved["rankings"]}
-    tiles = {
-        (row["dtype"], row["head_size"]): Tiles(*(_tile(row[name]) for name in Tiles._fields)) for row in saved["tiles"]
-    }
-    return Tuning(rankings, tiles)
+def _parse_file(device: torch.device) -> Tuning:
+    try:
+        return parse(path(device).read_bytes(), machine(device), devices.architecture(device))
+    except FileNotFoundError:
+        return Tuning()
+    except (OSError, RecursionError) as error:
+        raise ValueError(error) from error
 
 
-def _names(names: Any) -> tuple[str, ...]:
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"{names!r} is not a list of backends")
-    return tuple(names)
-
-
-def _tile(values: Any) -> Tile:
-    tile, sides = Tile(*values), (16, 32, 64, 128, 256)
-    allowed = sides, sides, (1, 2, 4, 8, 16), range(1, 9), (None, *range(32, 256))
-    if not all(value in each and not isinstance(value, float) for value, each in zip(tile, allowed, strict=True)):
-        raise ValueError(f"{values!r} is not a tile")
-    return tile
+def _unknown_fields(tuning: Tuning) -> str:
+    return f"there is no such field as {' or '.join(tuning.unknown_fields)}"
