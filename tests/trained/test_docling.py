@@ -103,10 +103,12 @@ def test_the_onnx_file_with_the_connector(tmp_path):
         assert_near(runtime(tmp_path / "tower.onnx")(pixels, mask), expected, 1e-4)
 
 
-def test_the_demo(tmp_path, capsys):
+def test_the_demo(tmp_path, capsys, monkeypatch):
     draw_page((1000, 240)).image.save(tmp_path / "page.png")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     assert main(["demo", "--model", NAME, str(tmp_path / "page.png")]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("The harbour opens at seven.") == 2
-    assert "time to the first token" in printed
-    assert " yes " in printed
+    assert "The harbour opens at seven." in printed
+    assert "cut short" not in printed
+    assert printed.count(" yes ") == 2
+    assert not list(tmp_path.glob("cache/*"))  # The start-up was timed with a cache of its own.

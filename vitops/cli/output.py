@@ -1,10 +1,13 @@
 """Where the commands print."""
 
+import logging
 from collections.abc import Iterable
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
+
+from vitops._internals.torch import set_logs
 
 Item = TypeVar("Item")
 
@@ -16,3 +19,12 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 def with_progress(items: Iterable[Item], count: int, doing: str) -> Iterable[Item]:
     return track(items, doing, count, console=plain_console(stderr=True), transient=True)
+
+
+def quieten_libraries() -> None:
+    """The commands count graph breaks themselves and report errors in one line, so these logs are noise."""
+    from transformers.utils import logging as transformers_logging
+
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    set_logs.or_else(dict)(all=logging.ERROR)

@@ -1,8 +1,7 @@
-"""Run a stock model and a patched one side by side on real photos."""
+"""Run a stock model and a patched one side by side, on real photos or a page of text."""
 
 import argparse
 import copy
-import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,19 +11,22 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 import vitops
-from vitops._internals.torch import set_logs
 from vitops._internals.transformers import attention_implementation
+from vitops.cli.demo.contenders import Job
 from vitops.cli.demo.measure import Run, largest_error, measure, start_compiler
-from vitops.cli.demo.photos import read_photos
-from vitops.cli.demo.reading import show_readings
-from vitops.cli.demo.subject import Patches, cut_into_patches, load_subject, random_subject
+from vitops.cli.demo.page import typeset_page
+from vitops.cli.demo.photos import Photo, read_photos
+from vitops.cli.demo.reading import prepare
+from vitops.cli.demo.subject import Patches, Subject, cut_into_patches, load_subject, random_subject
+from vitops.cli.demo.whole_job import show_whole_job
 from vitops.cli.errors import UsageError, first_line
 from vitops.cli.options import DTYPES, count_up_to, usable_device
-from vitops.cli.output import plain_console
+from vitops.cli.output import plain_console, quieten_libraries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="default: three photos from scikit-image")
+    default = "default: three photos from scikit-image, or for a model that reads pages an A4 page of text"
+    parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help=default)
     parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="a checkpoint; default: random weights")
     parser.add_argument("--device", type=usable_device, default="cpu", help="default: cpu")
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
@@ -39,10 +41,27 @@ def run(arguments: argparse.Namespace) -> int:
         if find_spec(package) is None:
             raise UsageError(f"{package} is not installed: in a clone of vitops, run pip install '.[demo]'")
     images = read_photos(arguments.images)
-    _quieten()
+    quieten_libraries()
     setting = DTYPES[arguments.dtype], arguments.device
     subject = load_subject(arguments.model, *setting) if arguments.model else random_subject(*setting)
-    photos = [] if subject.reads else [cut_into_patches(image, subject) for image in images]
+    heading = f"{subject.description}\n{arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads."
+    if not subject.reads:
+        _show_tower(subject, images, arguments, heading)
+        return 0
+    pages = images if arguments.images else [typeset_page()]
+    for page in pages:  # A page that cannot be used is named before anything is timed.
+        prepare(subject, page, arguments.prompt)
+    processor = subject.processor
+    del subject  # Each contender loads a model of its own.
+    plain_console().print(heading)
+    show_whole_job(
+        Job(arguments.model, *setting, pages, arguments.prompt, arguments.max_tokens), processor, arguments.int8
+    )
+    return 0
+
+
+def _show_tower(subject: Subject, images: list[Photo], arguments: argparse.Namespace, heading: str) -> None:
+    photos = [cut_into_patches(image, subject) for image in images]
     try:
         shared_weights = {id(each): each for each in subject.model.parameters()}
         patched = vitops.patch(copy.deepcopy(subject.model, shared_weights))
@@ -53,26 +72,13 @@ def run(arguments: argparse.Namespace) -> int:
     start_compiler(arguments.device)
 
     console = plain_console()
-    console.print(f"{subject.description}\n{arguments.dtype} on {arguments.device}, {torch.get_num_threads()} threads.")
+    console.print(heading)
     ours = "vitops int8" if arguments.int8 else "vitops"
-    if subject.reads:
-        pages = images if arguments.images else [image for image in images if image.name == "page"]
-        show_readings(subject, patched, pages, arguments.prompt, arguments.max_tokens, ours)
-        return 0
     backend = vitops.explain(patched, photos[0].pixels, **photos[0].keywords).backend
     runs = _run_each_way(subject.model, patched, photos, ours)
     stock_attention = str(attention_implementation(subject.model.config))
     console.print(_table(runs, photos, [stock_attention, stock_attention, str(backend)]))
-    return 0
-
-
-def _quieten() -> None:
-    """The table counts stock's graph breaks, and errors are reported in one line, so both logs are noise."""
-    from transformers.utils import logging as transformers_logging
-
-    transformers_logging.set_verbosity_error()
-    transformers_logging.disable_progress_bar()
-    set_logs.or_else(dict)(all=logging.ERROR)
+    console.print("This is the tower alone. vitops leaves a decoder as it is, so a whole job gains less.")
 
 
 def _run_each_way(stock: Any, patched: Any, photos: list[Patches], ours: str) -> dict[str, Run]:
