@@ -15,9 +15,27 @@ def test_each_stage():
     heading, parts, blocks = vitops.describe(vitops.patch(model)).splitlines()
     assert (heading, blocks) == (HEADING, "  blocks 0-1: attention patched; not compiled")
     assert parts.startswith("  patched: forward, patch_embed.proj, rotary")
-    assert vitops.describe(vitops.compile(model)).endswith("blocks 0-1: attention patched; compiled")
+    assert "  blocks 0-1: attention patched; compiled" in vitops.describe(vitops.compile(model)).splitlines()
     assert vitops.describe(vitops.unpatch(model)).endswith("not patched")
     assert "2 modules use the attention" in vitops.describe(vitops.patch(model.model.visual, attention_only=True))
+
+
+def test_attention_that_is_served_by_name():
+    model = make_model()
+    vitops.register_attention()
+    model.set_attn_implementation("vitops")
+    by_name = 'attn_implementation="vitops": {} modules use the attention of vitops'.format
+    assert vitops.describe(model).splitlines() == [HEADING, "  not patched; attention served by name", by_name(4)]
+    assert vitops.describe(model.model.language_model) == by_name(2)
+    assert vitops.describe(vitops.patch(model)).endswith(f"attention patched; not compiled\n{by_name(2)}")
+
+
+def test_a_stack_that_is_served_by_name():
+    transformers = pytest.importorskip("transformers")
+    vitops.register_attention()
+    with torch.device("meta"):
+        model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=2, attn_implementation="vitops"))
+    assert "blocks 0-1: attention served by name; not compiled" in vitops.describe(model)
 
 
 def test_no_tower():

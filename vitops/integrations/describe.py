@@ -19,6 +19,8 @@ from vitops.integrations.transformers.parts.attention import Patched
 from vitops.integrations.transformers.patch.patching import packed_attention_with_no_row
 from vitops.integrations.transformers.sam import patching as sam
 
+_BY_NAME = "attention served by name"
+
 
 def account_of(model: nn.Module) -> str:
     paths = {module: path or "the model" for path, module in model.named_modules()}
@@ -39,13 +41,23 @@ def account_of(model: nn.Module) -> str:
     lines = [line for heading, *body in sections.values() for line in (heading, *(f"  {each}" for each in body))]
     selected = sum(bool(selection_of(each)) and not isinstance(overrides.state_of(each), Patched) for each in paths)
     ending = [f"attention_only: {selected} modules use the attention of vitops"] if selected else []
-    return "\n".join((lines or [serving.why_nothing_is_served(model, stacks)]) + ending)
+    if named := _served_by_name(model):
+        ending.append(f'attn_implementation="{OUR_NAME}": {len(named)} modules use the attention of vitops')
+    elif not lines:
+        lines = [serving.why_nothing_is_served(model, stacks)]
+    return "\n".join(lines + ending)
+
+
+def _served_by_name(model: nn.Module) -> list[nn.Module]:
+    """The attention modules that reach us through their config alone."""
+    unselected = [each for each in attention_modules(model) if not selection_of(each)]
+    return [each for each in unselected if implementation_of(each.config) == OUR_NAME]
 
 
 def _tower_lines(tower: Tower) -> Iterator[str]:
     patched = [path for path, module in tower.module.named_modules() if overrides.state_of(module) is not None]
     if not patched:
-        yield "not patched"
+        yield f"not patched; {_BY_NAME}" if _served_by_name(tower.module) else "not patched"
         yield from _warnings(tower.module.modules(), [])
         return
     outside_blocks = [path or "forward" for path in patched if not path.startswith(f"{tower.family.blocks}.")]
@@ -109,7 +121,9 @@ def _general_attention(stack: Stack, block: nn.Module) -> str:
             return f"attention left as it is, because attn_implementation={name!r} shows no call of SDPA"
         if overrides.has_foreign_forward(module):
             return f"attention left as it is, because {type(module).__name__}.forward is replaced on the instance"
-    return "attention patched" if all(map(overrides.state_of, callers)) else "attention not patched"
+    if all(map(overrides.state_of, callers)):
+        return "attention patched"
+    return _BY_NAME if _served_by_name(block) else "attention not patched"
 
 
 def _compile_status(block: nn.Module) -> str:
