@@ -94,6 +94,7 @@ check: --backend --case --device --dtype --help --jobs -h
 opcheck: --device --dtype --help --op -h
 bench: --backend --depth --device --dtype --head-size --help --json --patches --peer --rankings --runs --threads --work --workload -h
 tune: --device --dtype --head-size --help --patches --threads --tries -h
+describe: --help -h
 run: --compile --help -h -m""",
     )
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from vitops._internals.private import MissingNameError
-from vitops.cli import bench, check, demo, info, opcheck, run, tune
+from vitops.cli import bench, check, demo, describe, info, opcheck, run, tune
 from vitops.cli.errors import UsageError
 from vitops.cli.memory import within_the_memory
 
@@ -21,6 +21,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "opcheck": opcheck,
     "bench": bench,
     "tune": tune,
+    "describe": describe,
     "run": run,
 }
 
