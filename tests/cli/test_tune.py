@@ -145,7 +145,7 @@ def test_an_unknown_field_is_named_and_kept(stored, capsys):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "Expecting value"),
+        ("", "not JSON (Expecting value"),
         (STORED[:100], "line"),
         ("[]", "not a tuning file"),
         (STORED.replace('"format": 1', '"format": 2'), "has format 2"),

@@ -140,6 +140,7 @@ def test_version_2_before_2_7_is_refused(gpu, monkeypatch):
     assert "has no parameter window_size_left" in explain().reasons["flash_attn"]
 
 
+@pytest.mark.filterwarnings("ignore:.*passing over 'absent'")
 def test_measurement_outranks_priority_on_its_own_shape_alone(full_gpu, monkeypatch):
     ranking = ("absent", "triton", "torch_flash", "flash_attn")
     measured = tuning.Tuning({Shape("sm_90", "attention", "bfloat16", 80, "long"): ranking})

@@ -53,7 +53,10 @@ def to_text(tuning: Tuning, machine: dict[str, str]) -> str:
 
 def parse(data: bytes, machine: dict[str, str], architecture: str) -> Tuning:
     """It raises `ValueError`. The names of backends stay as they are written, since a plugin may register one later."""
-    saved, tuning = json.loads(data, object_pairs_hook=_without_repeats), Tuning()
+    try:
+        saved, tuning = json.loads(data, object_pairs_hook=_without_repeats), Tuning()
+    except (json.JSONDecodeError, UnicodeError) as error:
+        raise ValueError(f"it is not JSON ({error})") from error
     version = spelled_as("format", saved) if isinstance(saved, dict) else None
     if version is None:
         raise ValueError("it is not a tuning file, since it lacks 'format'")
