@@ -23,7 +23,8 @@ _STAGES: dict[str, Callable[[Reading], float]] = {
 _METHOD = (
     "Each column is one run, in a new process with an empty compile cache. Start-up is paid once, on top of the pages: "
     "the vitops call, and what the first use takes beyond the second. A filled cache shortens it. The break-even "
-    "counts the time saved up to the first token, since vitops leaves the decoder alone."
+    "counts the time saved up to the first token, since vitops leaves the decoder alone. "
+    f'"Never" means that it saves less than {_NOISE:.0%} of that time.'
 )
 
 
