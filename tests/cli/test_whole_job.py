@@ -93,12 +93,21 @@ def test_the_table(checkpoint, capsys, monkeypatch):
         "first token": ["10.0 s", "5.0 s 2.00x", "4.0 s 2.50x"],
         "whole page": ["20.0 s", "15.0 s 1.33x", "14.0 s 1.43x"],
         "tokens": ["2", "2", "2"],
-        "same text": ["-", "yes", "no"],
+        "same text": ["-", "yes", "no: 1 token"],
         "start-up": ["1.0 s", "2.0 s", "30.0 s"],
         "beats stock after": ["-", "1 page", "5 pages"],
         "beats patch after": ["-", "-", "28 pages"],
     }
-    assert (printed.count("word1 word2"), printed.count("word1 word3"), "cut short" in printed) == (1, 1, False)
+    assert "word1 word2\n\ncompile has 'word3' where stock has 'word2'\n" in printed
+    assert "cut short" not in printed
+
+
+@pytest.mark.parametrize(("tokens", "is_told"), [(10, False), (20, True)])
+def test_it_says_when_the_machines_speed_changed(tokens, is_told, checkpoint, capsys, monkeypatch):
+    lengths = {"stock": 10, "patch": 10, "compile": tokens}
+    monkeypatch.setattr(contenders, "in_new_process", lambda way, job: outcome(1, 1, [1] * lengths[way]))
+    assert main(["demo", "--model", checkpoint]) == 0
+    assert ("Decoding should take as long" in capsys.readouterr().out) == is_told
 
 
 @pytest.mark.parametrize(("first_token", "expected"), [(11, "never"), (10, "never"), (9.9, "never"), (9, "20 pages")])

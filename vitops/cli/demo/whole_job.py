@@ -1,12 +1,12 @@
 """What each way of running a model gains on the whole job, and when its start-up has been repaid."""
 
 from collections.abc import Callable
+from difflib import SequenceMatcher
 from math import ceil
 from operator import attrgetter
 from statistics import mean
 from typing import Any
 
-from rich.console import Console
 from rich.table import Column, Table
 
 from vitops.cli.demo import contenders
@@ -15,6 +15,8 @@ from vitops.cli.demo.reading import Reading
 from vitops.cli.output import plain_console
 
 _NOISE = 0.03  # Two timings of the same work differ by about this fraction.
+_BUSY = 0.15  # Decoding is the same work in every column, so a wider spread than this comes from the machine.
+_FEW_TOKENS = 8  # Fewer steps of decoding are too few to judge the machine by.
 _STAGES: dict[str, Callable[[Reading], float]] = {
     "tower": attrgetter("seconds_in_tower"),
     "first token": attrgetter("seconds_to_first_token"),
@@ -36,12 +38,20 @@ def show_whole_job(job: Job, processor: Any, with_int8: bool) -> None:
         found[way] = contenders.in_new_process(way, job)
     outcomes = {way: found[way] for way in ways}
     for index, page in enumerate(job.pages):
+        stock = outcomes[STOCK].readings[index].tokens
+        console.print(f"\n{page.label}, as stock reads it:", style="bold")
+        console.print(_as_text(stock, processor).strip(), end="\n\n", soft_wrap=True)
         for way, outcome in outcomes.items():
-            if way == STOCK or outcome.readings[index].tokens != outcomes[STOCK].readings[index].tokens:
-                _show_text(console, f"{page.label}, {way}", outcome.readings[index], processor)
+            for change in _changes(stock, outcome.readings[index].tokens):
+                theirs, ours = (_as_text(each, processor) for each in change)
+                console.print(f"{way} has {ours!r} where stock has {theirs!r}", soft_wrap=True)
     console.print(_table(job, outcomes))
     if any(reading.is_cut_short for outcome in outcomes.values() for reading in outcome.readings):
         console.print(f"A page was cut short at --max-tokens {job.max_tokens}, so its whole time would be longer.")
+    if (spread := _spread_of_decoding(outcomes)) > _BUSY:
+        console.print(
+            f"Decoding should take as long in every column, and differs by {spread:.0%}: was the machine busy?"
+        )
     console.print(_METHOD)
 
 
@@ -64,7 +74,7 @@ def _table(job: Job, outcomes: dict[str, Outcome]) -> Table:
             gains = (f"{seconds(each):.1f} s {seconds(stock) / seconds(each):.2f}x" for each in others)
             table.add_row(stage, f"{seconds(stock):.1f} s", *gains)
         table.add_row("tokens", *(f"{len(each.tokens)}{', cut' * each.is_cut_short}" for each in readings))
-        same = ("yes" if each.tokens == stock.tokens else "no" for each in others)
+        same = (_sameness(stock.tokens, each.tokens) for each in others)
         table.add_row("same text", "-", *same, end_section=True)
     table.add_row("start-up", *(f"{each.start_up_seconds:.1f} s" for each in outcomes.values()))
     for position, rival in enumerate((STOCK, PATCH), start=1):
@@ -73,8 +83,24 @@ def _table(job: Job, outcomes: dict[str, Outcome]) -> Table:
     return table
 
 
-def _show_text(console: Console, title: str, reading: Reading, processor: Any) -> None:
-    console.print(f"\n{title}:", style="bold")
+def _spread_of_decoding(outcomes: dict[str, Outcome]) -> float:
+    """How much longer a token of the first page took in the slowest column than in the fastest."""
+    readings = [each.readings[0] for each in outcomes.values() if len(each.readings[0].tokens) >= _FEW_TOKENS]
+    paces = [(each.seconds - each.seconds_to_first_token) / (len(each.tokens) - 1) for each in readings]
+    return max(paces) / min(paces) - 1 if paces else 0
+
+
+def _sameness(stock: list[int], ours: list[int]) -> str:
+    count = sum(max(map(len, change)) for change in _changes(stock, ours))
+    return f"no: {count} token{'s' * (count > 1)}" if count else "yes"
+
+
+def _changes(stock: list[int], ours: list[int]) -> list[tuple[list[int], list[int]]]:
+    """Each run of stock's tokens that ours lack, with what they have in its place."""
+    edits = SequenceMatcher(None, stock, ours, autojunk=False).get_opcodes()
+    return [(stock[start:end], ours[first:last]) for kind, start, end, first, last in edits if kind != "equal"]
+
+
+def _as_text(tokens: list[int], processor: Any) -> str:
     # A page can make the model write anything, and none of it may drive the terminal.
-    text = "".join(each for each in processor.decode(reading.tokens) if each.isprintable() or each.isspace())
-    console.print(text.strip(), end="\n\n", soft_wrap=True)
+    return "".join(each for each in processor.decode(tokens) if each.isprintable() or each.isspace())
