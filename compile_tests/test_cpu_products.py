@@ -7,6 +7,7 @@ from torch._inductor.utils import run_and_get_code
 
 import vitops
 from tests.support.towers import DEVICE, GRIDS, assert_near, gradients, make_inputs, run, stock_and_copy
+from vitops.integrations import linear_layers
 from vitops.kernels.cpu import abi, linear, products
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -18,6 +19,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 260, "out_hidden_size": 256}
 def rerouted(monkeypatch):
     """On any processor. The list gains the shape of each weight that our kernel or oneDNN is given."""
     monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
+    monkeypatch.setattr(linear_layers, "_MIN_MULTIPLIES", linear.MIN_MULTIPLIES)  # The merger here is small.
     calls = []
     for owner, name in ((linear.internals, "onednn_linear"), (abi, "linear")):
         product = getattr(owner, name)

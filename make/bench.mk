@@ -15,7 +15,7 @@ $(PEERS): make/bench.mk | $(INSTALLED)
 	touch $@
 
 .PHONY: peers bench-cpu bench-tower bench-encoders bench-onnx bench-avx2 bench-int8 int8-error performance-page
-.PHONY: bench-sam test-peers test-onnx
+.PHONY: bench-sam bench-scores bench-split bench-first-call test-peers test-onnx
 peers: $(PEERS)
 
 # Time the kernels beside their peers on one core, into docs/results.
@@ -47,6 +47,15 @@ bench-onnx: $(PEERS)
 # SAM-base's encoder beside stock and OpenVINO, with its peak memory. It needs about 14 GB.
 bench-sam: $(PEERS)
 	$(WITH_PEERS) -m tools.sam_bench $(SAM_OPTIONS)
+
+bench-scores: $(INSTALLED)
+	$(PYTHON) -m tools.scores_bench
+
+bench-split: $(INSTALLED)
+	$(PYTHON) -m tools.split_bench $(SPLIT_OPTIONS)
+
+bench-first-call: $(INSTALLED)
+	$(PYTHON) -m tools.cold_start
 
 # Time float32 with vitops, PyTorch and OpenVINO all capped at AVX2, into docs/results.
 AT_AVX2 := VITOPS_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2

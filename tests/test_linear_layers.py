@@ -127,6 +127,13 @@ def test_copies_keep_it_and_unpatch_undoes_it(calls):
     assert len(calls) == 4
 
 
+@torch.no_grad()
+def test_quantize_takes_patched_layers():
+    stock, model, x = pair()
+    assert torch.equal(vitops.quantize(model)[0].qkv(x), vitops.quantize(stock)[0].qkv(x))
+    assert type(model[0].qkv) is not nn.Linear
+
+
 def test_another_librarys_linear_is_kept(calls, monkeypatch):
     monkeypatch.setattr(nn.Linear, "forward", lambda layer, x: F.linear(x, layer.weight).neg())
     stock, model, x = pair()

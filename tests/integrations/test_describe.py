@@ -15,7 +15,7 @@ def test_each_stage():
     heading, parts, blocks = vitops.describe(vitops.patch(model)).splitlines()
     assert (heading, blocks) == (HEADING, "  blocks 0-1: attention patched; not compiled")
     assert parts.startswith("  patched: forward, patch_embed.proj, rotary")
-    assert "  blocks 0-1: attention patched; compiled" in vitops.describe(vitops.compile(model)).splitlines()
+    assert vitops.describe(vitops.compile(model)).endswith("blocks 0-1: attention patched; compiled")
     assert vitops.describe(vitops.unpatch(model)).endswith("not patched")
     assert "2 modules use the attention" in vitops.describe(vitops.patch(model.model.visual, attention_only=True))
 

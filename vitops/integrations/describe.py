@@ -60,7 +60,11 @@ def _tower_lines(tower: Tower) -> Iterator[str]:
         yield f"not patched; {_BY_NAME}" if _served_by_name(tower.module) else "not patched"
         yield from _warnings(tower.module.modules(), [])
         return
-    outside_blocks = [path or "forward" for path in patched if not path.startswith(f"{tower.family.blocks}.")]
+    outside_blocks = [
+        path or "forward"
+        for path in patched
+        if not _is_linear(tower.module, path) and not path.startswith(f"{tower.family.blocks}.")
+    ]
     yield f"patched: {', '.join(outside_blocks) or 'nothing outside the blocks'}"
     if not inspection.has_stock_forward(tower.module):
         yield "its forward is not transformers' own, and runs as it is"
@@ -72,9 +76,13 @@ def _tower_lines(tower: Tower) -> Iterator[str]:
     yield from lines
     if (state := overrides.state_of(tower.module)) and state.watch.graphs:
         yield f"CUDA graphs: {len(state.watch.graphs.recorded)} recorded"
-    if state and state.splitter:
+    if state and state.splitter and state.splitter.is_asked:
         yield f"split: {state.splitter}"
     yield from _warnings(tower.module.modules(), lines)
+
+
+def _is_linear(tower: nn.Module, path: str) -> bool:
+    return isinstance(tower.get_submodule(path), nn.Linear)
 
 
 def _stack_lines(stack: Stack) -> Iterator[str]:

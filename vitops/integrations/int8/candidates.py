@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from vitops.integrations import overrides
 from vitops.integrations.blocks.stacks import find_stacks
 from vitops.integrations.int8.layer import Int8Linear
 from vitops.integrations.source import children_whose_weight_is_read
@@ -79,7 +80,7 @@ def _why_float(layer: nn.Linear, tied: set[int]) -> str | None:
         return f"its weight is already quantised or sharded, as {type(weight).__name__} of {weight.dtype}"
     if weight.is_meta:
         return "its weight is offloaded, or not loaded"
-    if "forward" in vars(layer):
+    if "forward" in vars(layer) and not overrides.is_ours(layer.forward):
         return "its forward is replaced on the instance"
     if id(weight) in tied:
         return "its weight is tied to another module's"

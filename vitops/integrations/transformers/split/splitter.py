@@ -44,7 +44,7 @@ class Splitter:
         size = f"pieces of up to {self.max_patches:,} patches" if self.max_patches else ""
         across = "" if self.group is None else f"across {dist.get_world_size(self.group)} ranks"
         where = "between images and frames" if self.rules.by_frame else "between images"
-        return ", ".join(filter(None, (size, across, where))) if size or across else f"large inputs on a CPU, {where}"
+        return ", ".join(filter(None, (size, across, where)))
 
     @property
     def is_asked(self) -> bool:

@@ -20,9 +20,6 @@ class Unasked:
     layout: Layout
     is_asked: ClassVar[bool] = False
 
-    def __str__(self) -> str:
-        return "large inputs on a CPU"
-
     def __call__(self, call: Pass) -> Any:
         if not splitter.is_large(call) or not obstacles.is_unnoticed(call):
             return self.layout.forward(call)
