@@ -55,16 +55,13 @@ def _served_by_name(model: nn.Module) -> list[nn.Module]:
 
 
 def _tower_lines(tower: Tower) -> Iterator[str]:
-    patched = [path for path, module in tower.module.named_modules() if overrides.state_of(module) is not None]
+    modules = [(path, each) for path, each in tower.module.named_modules() if not isinstance(each, nn.Linear)]
+    patched = [path for path, module in modules if overrides.state_of(module) is not None]
     if not patched:
         yield f"not patched; {_BY_NAME}" if _served_by_name(tower.module) else "not patched"
         yield from _warnings(tower.module.modules(), [])
         return
-    outside_blocks = [
-        path or "forward"
-        for path in patched
-        if not _is_linear(tower.module, path) and not path.startswith(f"{tower.family.blocks}.")
-    ]
+    outside_blocks = [path or "forward" for path in patched if not path.startswith(f"{tower.family.blocks}.")]
     yield f"patched: {', '.join(outside_blocks) or 'nothing outside the blocks'}"
     if not inspection.has_stock_forward(tower.module):
         yield "its forward is not transformers' own, and runs as it is"
@@ -79,10 +76,6 @@ def _tower_lines(tower: Tower) -> Iterator[str]:
     if state and state.splitter and state.splitter.is_asked:
         yield f"split: {state.splitter}"
     yield from _warnings(tower.module.modules(), lines)
-
-
-def _is_linear(tower: nn.Module, path: str) -> bool:
-    return isinstance(tower.get_submodule(path), nn.Linear)
 
 
 def _stack_lines(stack: Stack) -> Iterator[str]:

@@ -17,6 +17,8 @@ from vitops.kernels.cpu.linear import MIN_WEIGHTS, ROWS_FOR_BFLOAT16, ROWS_TO_WI
 
 # To choose a product in Python takes some 20 microseconds, which a smaller one would not win back.
 _MIN_MULTIPLIES = 1 << 23
+# On Zen 4, oneDNN's bfloat16 was as fast as ours on weights of 384 by 384, and with gradients at any size.
+_MIN_WEIGHTS_IN_BFLOAT16 = 512 * 512
 _PLAIN = Tensor, nn.Parameter
 
 
@@ -49,20 +51,23 @@ def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """The first tests are the quickest, since a small call must lose next to nothing."""
-    if type(x) is not Tensor or not x.is_cpu or x.is_nested or torch.jit.is_tracing() or type(weight) not in _PLAIN:
+    if type(x) is not Tensor or not x.is_cpu or type(weight) not in _PLAIN or torch.jit.is_tracing():
         return False
-    if weight.dim() != 2 or x.numel() * weight.shape[0] < _MIN_MULTIPLIES or weight.numel() < MIN_WEIGHTS:
+    if x.numel() * weight.shape[0] < _MIN_MULTIPLIES or x.is_nested or weight.dim() != 2:
         return False
     given = (x, weight) if bias is None else (x, weight, bias)
     is_plain = all(
         type(each) in _PLAIN and each.is_cpu and each.dtype == x.dtype and each.layout == torch.strided
         for each in given
     )
-    if not is_plain or x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
+    if not is_plain or weight.numel() < MIN_WEIGHTS:
+        return False
+    if x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
         return False
     rows = x.numel() // x.shape[-1]
     if x.dtype in products.dtypes_to_reroute():
-        is_faster = x.dtype != torch.bfloat16 or rows >= ROWS_FOR_BFLOAT16
+        is_long_and_wide = rows >= ROWS_FOR_BFLOAT16 and weight.numel() >= _MIN_WEIGHTS_IN_BFLOAT16
+        is_faster = x.dtype != torch.bfloat16 or (is_long_and_wide and not torch.is_grad_enabled())
     else:
         is_faster = rows >= ROWS_TO_WIDEN and x.dtype in products.dtypes_slower_than_float32()
     return is_faster and not torch.is_autocast_enabled("cpu") and not as_in_the_forward_pass(weight, _is_watched(x))
