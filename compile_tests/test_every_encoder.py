@@ -1,6 +1,6 @@
 """Every base model that the installed transformers can build small and run, against itself after each of our calls.
 
-`make test-encoders` prints the counts in docs/models.md. The listed families have tests of their own.
+`make test-encoders` prints how many are served in each way. The listed families have tests of their own.
 """
 
 import copy

@@ -15,7 +15,7 @@ import torch
 
 import vitops
 from tests.support.docs import PAGES, ROOT, blocks, run_samples, samples
-from tests.support.models import make_model, make_prompt
+from tests.support.models import TINY_CHECKPOINTS, make_model, make_prompt
 from tests.support.towers import assert_near
 from vitops.cli import make_parser
 from vitops.kernels.choice import plugins
@@ -34,6 +34,7 @@ OUT_OF_REACH = {
     "flash_attn": "needs a GPU",
     "h100": "needs a GPU",
     "ascend": "needs an NPU",
+    "your_script.py": "needs a script, as tests/trained/test_frameworks.py has",
     "vllm serve": "needs a serving engine and a checkpoint",
 }
 QUICK = ("vitops info", "--op rotary_qk")
@@ -53,82 +54,90 @@ def test_ops_and_backends(page, own_registry):
 
 
 @pytest.fixture
-def given(monkeypatch, tmp_path):
-    """The variables that the pages on models take, and the stock tower's features as `expected`."""
+def stock(monkeypatch, tmp_path):
+    """A page's models become tiny ones, and this gets a copy of each. tests/trained runs the pages as they stand."""
+    transformers, loaded = pytest.importorskip("transformers"), []
+
+    def load(name, **options):
+        model = TINY_CHECKPOINTS[name]()
+        loaded.append(copy.deepcopy(model))
+        return model
+
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", load)
+    processor = mock.Mock(from_pretrained=lambda *args, **options: transformers.BitImageProcessorPil())
+    monkeypatch.setattr(transformers, "AutoImageProcessor", processor)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     monkeypatch.setattr("vitops._internals.torch.inductor", lambda graph, inputs, **_: graph)
-    model, prompt = make_model(), make_prompt()
-    pixels, grid_thw = prompt["pixel_values"], prompt["image_grid_thw"]
-    expected = model.model.visual(pixels, grid_thw).pooler_output.detach()
-    inputs = {"prompt": prompt, "pixels": pixels, "grid_thw": grid_thw}
-    return {"torch": torch, "vitops": vitops, "model": model, "expected": expected, **inputs}
+    return loaded
 
 
-def run_sample(marker, variables):
-    (sample,) = [each for each in samples("docs/compile.md") if marker in each]
-    exec(sample, variables)
-    return variables
-
-
-def features_of(given):
-    return given["model"].model.visual(given["pixels"], given["grid_thw"]).pooler_output
-
-
-@torch.no_grad()
-def test_compile_page(given):
-    assert len(samples("docs/compile.md")) == 4  # The other one is below.
-    tokens = given["model"].generate(**given["prompt"], max_new_tokens=4)
-    assert torch.equal(run_sample("generate", given)["tokens"], tokens)
-    states = given["model"].model.language_model(given["prompt"]["input_ids"]).last_hidden_state
-    torch.testing.assert_close(run_sample('backend="vitops"', given)["states"], states)
-    torch.testing.assert_close(run_sample("fullgraph", given)["features"], given["expected"], rtol=1e-4, atol=1e-4)
-
-
-def test_lora_recipe(given):
+def test_compile_page(stock):
     pytest.importorskip("peft")
-    given["dataset"] = [given["prompt"] | {"labels": given["prompt"]["input_ids"]}]
-    stock = given | {"model": copy.deepcopy(given["model"]), "vitops": mock.Mock(compile=lambda model: model)}
-    for variables in (stock, given):
+    found = run_samples("docs/compile.md")
+    expected = stock[0].vision_model(found["tiles"]).last_hidden_state
+    assert_near([found["features"], found["from_one_graph"]], [expected] * 2, 1e-4)
+    assert_near(found["states"], stock[0].text_model(torch.tensor([[1, 2, 3]])).last_hidden_state, 1e-4)
+    assert any(each.grad.any() for each in found["tuned"].parameters() if each.requires_grad)
+
+
+def test_trainer_with_lora_learns_what_stock_does(stock):
+    peft = pytest.importorskip("peft")
+    from transformers import Trainer, TrainingArguments
+
+    prompt, options = (
+        make_prompt(),
+        TrainingArguments("out", per_device_train_batch_size=1, remove_unused_columns=False),
+    )
+    features = []
+    for change in (None, vitops.compile, lambda model: model):
         torch.manual_seed(0)
-        run_sample("Trainer", variables)
-    learned, expected = (features_of(each) - given["expected"] for each in (given, stock))
-    assert expected.norm() > 1e-4 * given["expected"].norm()
-    assert (learned - expected).norm() < 0.05 * expected.norm()
+        model = make_model()
+        if change:
+            tuned = change(peft.get_peft_model(model, peft.LoraConfig(target_modules=["qkv"])))
+            dataset = [prompt | {"labels": prompt["input_ids"]}]
+            Trainer(tuned, options, train_dataset=dataset, data_collator=lambda batch: batch[0]).train()
+            model = tuned.merge_and_unload().eval()
+        features.append(model.cpu().model.visual(prompt["pixel_values"], prompt["image_grid_thw"]).pooler_output)
+    before, learned, expected = features
+    assert (expected - before).norm() > 1e-4 * before.norm()
+    assert (learned - expected).norm() < 0.05 * (expected - before).norm()
 
 
 @torch.no_grad()
-def test_int8_page(given):
+def test_int8_page(stock):
+    variables, pixels = {}, torch.randn(1, 3, 56, 56)
     for sample, line in zip(samples("docs/int8.md"), ("; compiled", "on the worst of 1 sample"), strict=True):
-        variables = given | {"model": copy.deepcopy(given["model"])}
         exec(sample, variables)
-        assert 1e-4 < (features_of(variables) - given["expected"]).norm() / given["expected"].norm() < 0.04
+        found, expected = (each(pixels).last_hidden_state for each in (variables["model"], stock[-1]))
+        assert 1e-4 < (found - expected).norm() / expected.norm() < 0.04
         assert line in vitops.describe(variables["model"])
 
 
 @torch.no_grad()
-def test_export_page_and_its_example(given):
-    """One test, so that the model is exported once."""
+def test_export_page(stock):
     pytest.importorskip("onnxscript")
-    stock = copy.deepcopy(given["model"].model.visual)
-    variables = run_samples("docs/export.md", **given)
-    for features in (variables["features"], torch.from_numpy(variables["from_onnx"])):
-        torch.testing.assert_close(features, given["expected"], rtol=1e-4, atol=1e-4)
-    assert_the_example_needs_no_torch(stock)
+    found = run_samples("docs/export.md")
+    expected = stock[0].vision_model(found["tiles"]).last_hidden_state
+    assert_near([found["features"], torch.tensor(found["from_onnx"])], [expected, stock[0].connector(expected)], 1e-4)
 
 
-def assert_the_example_needs_no_torch(stock):
+@torch.no_grad()
+def test_the_onnx_example_needs_no_torch(tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
     import numpy
     import skimage.data
     from PIL import Image
     from transformers import Qwen2VLImageProcessorPil
 
+    monkeypatch.chdir(tmp_path)
     # In transformers 5.17, another processor's limits change the default.
     processor = Qwen2VLImageProcessorPil(size={"shortest_edge": 56**2, "longest_edge": 1280 * 28**2})
-    photo = Image.fromarray(skimage.data.chelsea())
+    model, photo = make_model(), Image.fromarray(skimage.data.chelsea())
     photo.save("photo.png")
     features = processor(photo, return_tensors="pt")
-    expected = stock(features["pixel_values"], features["image_grid_thw"]).pooler_output
+    expected = model.model.visual(features["pixel_values"], features["image_grid_thw"]).pooler_output
+    vitops.export_onnx(model, "tower.onnx")
     without_torch = "import runpy, sys; sys.modules.update(torch=None, vitops=None, transformers=None)"
     script = f"{without_torch}; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     arguments = ROOT / "examples/onnx_photo.py", "tower.onnx", "photo.png", "features.npy"
@@ -137,10 +146,11 @@ def assert_the_example_needs_no_torch(stock):
 
 
 @torch.no_grad()
-def test_models_page(given):
-    run_samples("docs/models.md", **given)
-    assert vitops.explain(features_of, given).backend
-    torch.testing.assert_close(features_of(given), given["expected"], rtol=1e-4, atol=1e-4)
+def test_models_page(stock, capsys):
+    model, pixels = run_samples("docs/models.md")["model"], torch.randn(1, 3, 56, 56)
+    assert capsys.readouterr().out == samples("docs/models.md", "text")[0].replace("0-11", "0-1")
+    assert model.config._attn_implementation == "vitops"
+    assert_near(model(pixels), stock[0](pixels), 1e-4)
 
 
 def test_opcheck_page():

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 import vitops
-from tests.support.docs import run_samples
+from tests.support.docs import samples
 from tests.support.towers import GRIDS, assert_near, loss_of, make_inputs, make_tower, run
 from vitops.testing._attention_case import AttentionCase
 from vitops.testing._grid_bias_case import GridBiasCase
@@ -118,13 +118,11 @@ def fsdp2():
 
 
 def the_docs():
-    tower = make_tower()
-    pixels, grid_thw = make_inputs(tower, [[], GRIDS[0]][RANK])
-    model = make_tower()
-    clip, clip_grid_thw = make_inputs(model, [(4, 2, 3)])
-    expected = model(clip, clip_grid_thw).pooler_output
-    inputs = {"pixels": pixels, "grid_thw": grid_thw, "clip": clip, "clip_grid_thw": clip_grid_thw}
-    variables = run_samples("docs/distributed.md", tower=tower, model=model, **inputs)
+    setup, *others = samples("docs/distributed.md")
+    exec(setup, variables := {})
+    tower = variables["tower"]
+    expected = tower(variables["clip"], variables["grid_thw"]).pooler_output
+    exec("\n".join(others), variables)
     torch.testing.assert_close(variables["features"], expected, rtol=1e-4, atol=1e-4)
     assert variables["out"].placements == (Shard(1),)
     assert all(each.grad.full_tensor().any() for each in tower.merger.parameters())

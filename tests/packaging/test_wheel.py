@@ -10,7 +10,7 @@ from zipfile import ZipFile
 import pytest
 
 import vitops
-from tests.support.docs import ROOT
+from tests.support.docs import ROOT, samples
 
 TOP_LEVEL = {"vitops", f"vitops-{vitops.__version__}.dist-info"}
 SCRIPT = """
@@ -65,7 +65,7 @@ def test_the_same_wheel_serves_each_environment_of_test_versions(wheel, environm
 
 
 @pytest.mark.slow
-def test_pip_installs_run_the_demo(wheel, tmp_path):
+def test_pip_installs_run_the_readmes_sample_and_the_demo(wheel, tmp_path):
     def run(program, *arguments):
         return output_of(tmp_path / "venv/bin" / program, *arguments, cwd=tmp_path)
 
@@ -77,4 +77,5 @@ def test_pip_installs_run_the_demo(wheel, tmp_path):
         run("pip", "install", "--no-compile", requirement)
         files = run("pip", "show", "--files", "vitops").partition("Files:")[2].split()
         assert {name.partition("/")[0] for name in files if not name.endswith("/bin/vitops")} == TOP_LEVEL
-        assert re.search(r"attention backend\W+sdpa\W+sdpa\W+cpu\W", run("vitops", "demo"))
+        assert samples("README.md", "text")[1].removesuffix(" ...\n") in run("python", "-c", *samples("README.md"))
+    assert re.search(r"attention backend\W+sdpa\W+sdpa\W+cpu\W", run("vitops", "demo"))

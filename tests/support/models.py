@@ -1,4 +1,4 @@
-"""A whole Qwen2.5-VL, tiny and with random weights."""
+"""Whole models, tiny and with random weights."""
 
 import pytest
 import torch
@@ -59,3 +59,32 @@ def make_prompt(photo="astronaut"):
 
 def generate(model, prompt):
     return model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, -12:].tolist()
+
+
+def _tiny_docling():
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Idefics3Config(
+        vision_config=sizes | {"patch_size": 16, "image_size": 512},
+        text_config=sizes | {"model_type": "llama", "vocab_size": 64, "pad_token_id": 0},
+        scale_factor=4,
+        pad_token_id=0,
+    )
+    return _randomised(transformers.Idefics3Model(config))
+
+
+def _tiny_dinov2():
+    import transformers
+
+    config = transformers.Dinov2Config(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, mlp_ratio=1)
+    return _randomised(transformers.Dinov2Model(config))
+
+
+def _randomised(model):
+    miniature.randomise(model)
+    return model.eval()
+
+
+# Each takes the inputs of the checkpoint that it stands for.
+TINY_CHECKPOINTS = {"ibm-granite/granite-docling-258M": _tiny_docling, "facebook/dinov2-small": _tiny_dinov2}

@@ -7,7 +7,6 @@ import torch
 from torch._dynamo.utils import counters
 
 import vitops
-from tests.support.docs import run_samples
 from tests.support.runtimes import image_features, onnx_runtime, openvino
 from tests.support.towers import assert_near
 from vitops.cli import main
@@ -40,12 +39,6 @@ def load(dtype):
     subject = load_subject(NAME, dtype, torch.device("cpu"))
     subject.processor.image_processor.size.longest_edge = 1536  # three tiles along the longer side, not four
     return subject
-
-
-def test_the_readme_sample():
-    variables = run_samples("README.md")
-    assert vitops.describe(variables["model"]).endswith("attention patched; compiled")
-    assert "<picture>" in variables["processor"].decode(variables["tokens"][0, -32:])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -28,6 +28,8 @@ Key = tuple[str, int, int]  # architecture, bits of the dtype, largest head size
 ROTARY = Tile(32, 0, 4, 1)
 
 # Chosen from the compiler's registers, spills and shared memory. No row has been timed.
+# Before triton 3.8, `grad_q` has one stage on sm_90, or ptxas would serialise its matrix instructions, and no register
+# cap, under which it would then spill.
 _ROWS: dict[Key, tuple[tuple[int, ...], ...]] = {
     # short, long, grad_q, grad_kv
     ("sm_80", 16, 80): ((64, 64, 4, 1), (128, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 2)),
