@@ -1,5 +1,6 @@
 """What shortens a first call must leave the process as it was."""
 
+import copy
 import gc
 import platform
 from itertools import count
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import vitops
+from vitops._internals import torch as internals
 from vitops.integrations.inductor import quick_start
 
 HEADERS, PROBES = "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "TORCHINDUCTOR_VEC_ISA_OK"
@@ -32,6 +34,17 @@ def test_a_program_with_many_graphs_gets_the_header(fresh):
 def test_training_and_the_users_variables_come_first(fresh, monkeypatch):
     monkeypatch.setenv(PROBES, "0")
     assert quick_start.inductor_settings() == {}
+
+
+@torch.no_grad()
+def test_a_block_compiles_with_those_settings(fresh, monkeypatch):
+    given, inductor = {}, internals.inductor
+    monkeypatch.setattr(
+        internals, "inductor", lambda *args, **kwargs: given.update(kwargs) or inductor(*args, **kwargs)
+    )
+    stock, x = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8)).eval(), torch.randn(3, 2, 8)
+    torch.testing.assert_close(vitops.compile(copy.deepcopy(stock))(x), stock(x))
+    assert given["config_patches"]["cpp_cache_precompile_headers"] is False
 
 
 @pytest.mark.parametrize("was_enabled", [True, False])

@@ -134,6 +134,48 @@ def test_quantize_takes_patched_layers():
     assert type(model[0].qkv) is not nn.Linear
 
 
+@pytest.mark.parametrize("shape", [(2 * TOKENS,), (2, TOKENS)])
+def test_a_frozen_layers_output_takes_a_write_that_trains(shape, calls):
+    with torch.no_grad():
+        out = pair()[1][0].out(torch.randn(*shape, WIDTH))
+    out += (learned := torch.zeros(WIDTH, requires_grad=True))
+    out.sum().backward()
+    assert (out.shape, learned.grad[0], len(calls)) == ((*shape, WIDTH), 2 * TOKENS, 1)
+
+
+def test_an_input_and_a_gradient_that_are_broadcast():
+    x = torch.randn(WIDTH).expand(2, TOKENS, WIDTH)
+    stock, ours = (torch.autograd.grad(each[0].qkv(x).sum(), each[0].qkv.weight)[0] for each in pair()[:2])
+    assert (ours - stock).norm() <= 1e-5 * stock.norm()
+
+
+@torch.no_grad()
+def test_bfloat16_on_amd_gains_only_in_wide_layers_without_gradients(monkeypatch):
+    monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.bfloat16])
+    for rows, width, trains in [(512, 256, False), (16, 1024, False), (64, 1024, True), (64, 1024, False)]:
+        x, weight = torch.ones(rows, width).bfloat16(), torch.ones(width, width).bfloat16()
+        with torch.set_grad_enabled(trains):
+            assert linear_layers._gains(x, weight, None) == ((rows, trains) == (64, False))
+
+
+def test_a_library_may_take_the_function_out_of_our_forward():
+    stock, model, x = pair()
+    torch.testing.assert_close(model[0].qkv.forward.func(model[0].qkv, x), stock[0].qkv(input=x))
+    torch.testing.assert_close(model[0].qkv(input=x), stock[0].qkv(x))
+
+
+def test_a_replaced_functional_linear_is_kept(monkeypatch):
+    stock, model, x = pair()
+    monkeypatch.setattr(F, "linear", lambda *args, linear=F.linear: linear(*args).neg())
+    torch.testing.assert_close(model(x), stock(x))
+
+
+def test_describe_counts_the_layers_that_gain():
+    model = pair()[1]
+    assert "linear layers: 2 take a faster product" in vitops.describe(model)
+    assert "linear layers" not in vitops.describe(model.double())
+
+
 def test_another_librarys_linear_is_kept(calls, monkeypatch):
     monkeypatch.setattr(nn.Linear, "forward", lambda layer, x: F.linear(x, layer.weight).neg())
     stock, model, x = pair()

@@ -16,6 +16,7 @@ import vitops
 from tests.support.encoders import IMAGE, TEXT, features, inputs_for, make_encoder
 from tests.support.models import make_model, make_prompt
 from tests.support.packs import DEVICE
+from tests.support.towers import make_inputs, make_tower, one_warning, run
 from vitops.cli.run import summary
 from vitops.integrations import serving
 from vitops.integrations.loading import loaders, quietly
@@ -256,3 +257,10 @@ def test_a_watched_import_is_as_any_other(tmp_path, monkeypatch):
     module = sys.modules.pop("watched")
     assert set(seen) == {3}
     assert type(module.__loader__) is type(module.__spec__.loader) is importlib.machinery.SourceFileLoader
+
+
+def test_an_explicit_call_warns_again():
+    tower = make_tower()
+    quietly.serve(tower, "", compile=False)
+    with one_warning("it was given precomputed"):
+        run(vitops.split(tower, max_patches=1), make_inputs(tower), precomputed=torch.zeros(1))

@@ -320,3 +320,12 @@ def test_nor_under_a_dispatch_mode(pieces, monkeypatch):
     with one_warning("a dispatch mode"), FlopCounterMode(display=False):
         run(tower, make_inputs(tower, GRID))
     assert not pieces
+
+
+@torch.no_grad()
+def test_a_tower_whose_forward_is_wrapped_later(monkeypatch):
+    monkeypatch.setattr(splitter, "PATCHES_ON_A_CPU", 1)
+    stock, tower = stock_and_copy()
+    patched = vitops.patch(tower).forward
+    tower.forward = lambda *args, **kwargs: patched(*args, **kwargs)
+    assert_near(*(run(each, make_inputs(stock, GRID)) for each in (tower, stock)))

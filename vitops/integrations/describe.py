@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from vitops.integrations import overrides, serving
+from vitops.integrations import linear_layers, overrides, serving
 from vitops.integrations.blocks.block import RUNS_UNCOMPILED, CompiledBlock, obstacle_in
 from vitops.integrations.blocks.stacks import Stack
 from vitops.integrations.int8 import quantizing
@@ -65,6 +65,7 @@ def _tower_lines(tower: Tower) -> Iterator[str]:
     yield f"patched: {', '.join(outside_blocks) or 'nothing outside the blocks'}"
     if not inspection.has_stock_forward(tower.module):
         yield "its forward is not transformers' own, and runs as it is"
+    yield from _linear_lines(tower.module)
     attending = tower.attention_blocks()
     lines = _block_lines(
         (index, block, _family_attention(tower, block) if block in attending else "no attention")
@@ -79,9 +80,15 @@ def _tower_lines(tower: Tower) -> Iterator[str]:
 
 
 def _stack_lines(stack: Stack) -> Iterator[str]:
+    yield from _linear_lines(stack.container)
     lines = _block_lines((index, block, _general_attention(stack, block)) for index, block in stack.blocks.items())
     yield from lines
     yield from _warnings(stack.container.modules(), lines)
+
+
+def _linear_lines(encoder: nn.Module) -> Iterator[str]:
+    if count := linear_layers.count_sped_up(encoder):
+        yield f"linear layers: {count} take a faster product for large inputs on this processor"
 
 
 def _block_lines(blocks: Iterable[tuple[int, nn.Module, str]]) -> list[str]:

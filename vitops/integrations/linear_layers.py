@@ -1,6 +1,7 @@
 """An encoder's linear layers where they run uncompiled, on a processor on which `F.linear` is slow."""
 
 from collections.abc import Iterable
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -20,33 +21,42 @@ _MIN_MULTIPLIES = 1 << 23
 # On Zen 4, oneDNN's bfloat16 was as fast as ours on weights of 384 by 384, and with gradients at any size.
 _MIN_WEIGHTS_IN_BFLOAT16 = 512 * 512
 _PLAIN = Tensor, nn.Parameter
+_STOCK_FORWARD = nn.Linear.forward
 
 
 def speed_up(encoders: Iterable[nn.Module]) -> None:
-    is_replaced = getattr(nn.Linear.forward, "__globals__", {}).get("__name__") != nn.Linear.__module__
-    if is_replaced or not (products.dtypes_to_reroute() or products.dtypes_slower_than_float32()):
+    is_replaced = getattr(_STOCK_FORWARD, "__globals__", {}).get("__name__") != nn.Linear.__module__
+    if is_replaced or nn.Linear.forward is not _STOCK_FORWARD:
+        return
+    if not (products.dtypes_to_reroute() or products.dtypes_slower_than_float32()):
         return
     for layer in (each for encoder in encoders for each in encoder.modules() if type(each) is nn.Linear):
         weight = getattr(layer, "weight", None)
         may_gain = isinstance(weight, Tensor) and (weight.is_cpu or weight.is_meta)
         is_free = overrides.state_of(layer) is None and not overrides.has_foreign_forward(layer)
         if may_gain and is_free and layer.in_features * layer.out_features >= MIN_WEIGHTS:
-            overrides.override(layer, _forward, nn.Linear.forward)
+            overrides.override(layer, _forward, _STOCK_FORWARD)
 
 
-def _forward(layer: Any, stock_forward: Any, /, input: Tensor) -> Any:
-    if torch.compiler.is_dynamo_compiling() or type(layer).forward is not stock_forward:
-        return type(layer).forward(layer, input)
-    return fastest_linear(input, layer.weight, layer.bias)
+def count_sped_up(encoder: nn.Module) -> int:
+    dtypes = *products.dtypes_to_reroute(), *products.dtypes_slower_than_float32()
+    weights: list[Any] = [each.weight for each in encoder.modules() if overrides.state_of(each) is _STOCK_FORWARD]
+    return sum(type(each) in _PLAIN and each.dtype in dtypes and (each.is_cpu or each.is_meta) for each in weights)
+
+
+def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # compressed-tensors takes the function out of a partial, and calls it with the layer and the input alone.
+    args = args[1:] if args and args[0] is _STOCK_FORWARD else args
+    if torch.compiler.is_dynamo_compiling() or type(layer).forward is not _STOCK_FORWARD or len(args) != 1 or kwargs:
+        return type(layer).forward(layer, *args, **kwargs)
+    return fastest_linear(args[0], layer.weight, layer.bias)
 
 
 def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """This is `F.linear` itself where that is as fast, where something may be watching for it, or where it raises."""
     if torch.compiler.is_dynamo_compiling() or not _gains(x, weight, bias):
         return F.linear(x, weight, bias)
-    rows = x.reshape(-1, x.shape[-1])
-    out = _Linear.apply(rows, weight, bias) if torch.is_grad_enabled() else _product(rows, weight, bias)
-    return out.view(*x.shape[:-1], weight.shape[0])  # type: ignore[no-any-return]
+    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)  # type: ignore[no-any-return]
 
 
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -74,12 +84,19 @@ def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _is_watched(x: Tensor) -> bool:
+    if not isinstance(F.linear, BuiltinFunctionType):  # A library has replaced it.
+        return True
     return bool(in_func_transform() or in_forward_mode() or is_traced(x) or dispatch_modes() or has_a_users_mode())
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """It goes through an op, so that a profiler shows it, and a function mode sees one call."""
-    return linear_op(x, weight, bias, x.dtype not in products.dtypes_to_reroute())  # type: ignore[no-any-return]
+    out: Tensor = linear_op(_rows(x), weight, bias, x.dtype not in products.dtypes_to_reroute())
+    return out.resize_(*x.shape[:-1], weight.shape[0])  # Autograd would forbid some writes to a view.
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 class _Linear(torch.autograd.Function):
@@ -91,8 +108,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
+        grad = grad.contiguous()
         return (
             None if weight is None else fastest_linear(grad, weight.T, None),
-            None if x is None else fastest_linear(grad.T, x.T, None),
-            grad.sum(0) if ctx.needs_input_grad[2] else None,
+            None if x is None else fastest_linear(_rows(grad).T, _rows(x).contiguous().T, None),
+            _rows(grad).sum(0) if ctx.needs_input_grad[2] else None,
         )

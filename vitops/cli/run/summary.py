@@ -46,6 +46,7 @@ def _shorten(description: str) -> str:
         elif subject.lstrip().startswith("block"):
             paths[subject.strip(), status.replace("; not compiled", "").replace("; ", ", ")].append(path)
     parts = [f"{blocks} of {', '.join(each)}: {status}" for (blocks, status), each in paths.items()]
+    parts += ["faster linear layers"] * ("\n  linear layers: " in description)
     return "; ".join(parts) or "patched"
 
 

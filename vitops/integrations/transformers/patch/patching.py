@@ -36,6 +36,7 @@ def serve_towers(model: nn.Module, new_compiler: Callable[[], Compiler] | None) 
 
 def patch_tower(tower: Tower, plan: Plan) -> PatchedTower:
     patched = plan.apply(tower)
+    patched.notices.is_quiet = False  # `enable` may have come first, and whoever calls us now wants to be told.
     for cause, effect in foreign_parts(tower).items():
         patched.notices.give(effect, cause)
     return patched

@@ -51,8 +51,6 @@ class Splitter:
         return self.max_patches is not None or self.group is not None
 
     def __call__(self, call: Pass) -> Any:
-        if not self.is_asked and not is_large(call):
-            return self.layout.forward(call)
         if self.group is not None:
             ranks.require_one_input(account_of(call, self.layout, self.rules), self.group)
             if sharding.is_sharded_by_head(call.tower):
@@ -71,8 +69,6 @@ class Splitter:
 
     def _pieces(self, call: Pass) -> tuple[Parts | None, list[list[int]]]:
         """The input's parts and this rank's pieces of them, or None if the input runs whole."""
-        if not self.is_asked and not obstacles.is_unnoticed(call):
-            return None, []
         images = self.layout.images(call.tower, call.pixels, call.keywords, call.patch_shape)
         if images is None:
             return self._whole(f"its pixels and {' and '.join(self.layout.names)} do not show where to cut")

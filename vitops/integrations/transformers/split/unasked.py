@@ -1,12 +1,13 @@
 """On a CPU a large input is faster in pieces, so a patched tower cuts it where nothing could tell."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import nn
 
 from vitops.integrations import overrides
+from vitops.integrations.notices import Notices
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.layouts.layout import Layout, Pass
 from vitops.integrations.transformers.split import obstacles, splitter
@@ -18,21 +19,23 @@ class Unasked:
     """Most programs never pass a large input, so the rules wait for the first."""
 
     layout: Layout
+    notices: Notices
+    cutter: Callable[[Pass], Any] | None = None
     is_asked: ClassVar[bool] = False
 
     def __call__(self, call: Pass) -> Any:
         if not splitter.is_large(call) or not obstacles.is_unnoticed(call):
             return self.layout.forward(call)
-        patched = overrides.state_of(call.tower)
-        cutter: Any = None
-        with suppress(Exception):  # A tower that cannot be cut simply is not.
-            cutter = splitter.Splitter(self.layout, proved_rules(find_towers(call.tower)[0]), patched.notices)
-        patched.splitter = cutter
-        return (cutter or self.layout.forward)(call)
+        if self.cutter is None:
+            try:
+                self.cutter = splitter.Splitter(self.layout, proved_rules(find_towers(call.tower)[0]), self.notices)
+            except Exception:  # A tower that cannot be cut simply is not.
+                self.cutter = self.layout.forward
+        return self.cutter(call)
 
 
 def split_where_unnoticed(model: nn.Module) -> None:
     for tower in find_towers(model):
         patched = overrides.state_of(tower.module)
         if patched is not None and patched.splitter is None and not tower.family.layout.is_audio:
-            patched.splitter = Unasked(tower.family.layout)
+            patched.splitter = Unasked(tower.family.layout, patched.notices)
