@@ -77,5 +77,5 @@ def test_pip_installs_run_the_readmes_sample_and_the_demo(wheel, tmp_path):
         run("pip", "install", "--no-compile", requirement)
         files = run("pip", "show", "--files", "vitops").partition("Files:")[2].split()
         assert {name.partition("/")[0] for name in files if not name.endswith("/bin/vitops")} == TOP_LEVEL
-        assert samples("README.md", "text")[1].removesuffix(" ...\n") in run("python", "-c", *samples("README.md"))
+        assert samples("README.md", "text")[1].strip(". \n") in run("python", "-c", *samples("README.md"))
     assert re.search(r"attention backend\W+sdpa\W+sdpa\W+cpu\W", run("vitops", "demo"))

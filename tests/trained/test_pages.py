@@ -21,7 +21,7 @@ def output_of(page, folder, *launcher):
 
 
 def test_the_readme_prints_what_it_shows(tmp_path):
-    assert samples("README.md", "text")[1].removesuffix(" ...\n") in output_of("README.md", tmp_path)
+    assert samples("README.md", "text")[1].strip(". \n") in output_of("README.md", tmp_path)
 
 
 @pytest.mark.parametrize(
