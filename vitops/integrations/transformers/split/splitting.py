@@ -23,7 +23,8 @@ def split(model: nn.Module, max_patches: int | None, group: Any) -> None:
     towers = [each for each in found if not each.family.layout.is_audio] or found
     if not towers:
         raise ValueError(f"{type(model).__name__} is not, and does not hold, a tower of a family that vitops splits")
-    settings = {name: value for name, value in (("max_patches", max_patches), ("group", group)) if value is not None}
+    given: dict[str, Any] = {"max_patches": max_patches, "group": group}
+    settings = {name: value for name, value in given.items() if value is not None}
     for tower, (plan, rules) in [(tower, _prepared(tower, group)) for tower in towers]:
         patched = patch_tower(tower, plan)
         linear_layers.speed_up([tower.module])
