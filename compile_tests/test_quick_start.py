@@ -36,6 +36,7 @@ def test_training_and_the_users_variables_come_first(fresh, monkeypatch):
     assert quick_start.inductor_settings() == {}
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_block_compiles_with_those_settings(fresh, monkeypatch):
     given, inductor = {}, internals.inductor

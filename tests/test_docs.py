@@ -122,6 +122,7 @@ def test_export_page(stock):
     assert_near([found["features"], torch.tensor(found["from_onnx"])], [expected, stock[0].connector(expected)], 1e-4)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_onnx_example_needs_no_torch(tmp_path, monkeypatch):
     pytest.importorskip("onnxscript")
@@ -164,7 +165,7 @@ def test_opcheck_page():
 
 def test_schemas():
     shown = re.split(r"\n(?! )", "".join(samples("docs/ops.md", "text")).strip())
-    assert len(shown) == 6
+    assert len(shown) == 7
     for schema in shown:
         op = getattr(torch.ops.vitops, schema.partition("(")[0]).default
         assert "vitops::" + " ".join(schema.split()) == str(op._schema)

@@ -16,7 +16,7 @@ DTENSOR = [
     "split_groups_are_redistributed",
     "other_placements_are_redistributed",
 ]
-TRAINING = ["ddp", "fsdp2", "the_docs"]
+TRAINING = ["ddp", "fsdp2"]
 TIME_LIMIT = 600
 SPLIT = [
     "every_rank_gets_every_output",
@@ -45,14 +45,19 @@ def output_of(*arguments):
 
 @pytest.mark.parametrize(
     ("script", "ranks", "checks"),
-    [("on_two_ranks.py", 2, DTENSOR + TRAINING), ("split_on_three_ranks.py", 3, SPLIT)],
-    ids=["ops and training", "split"],
+    [
+        ("on_two_ranks.py", 2, DTENSOR + TRAINING),
+        ("split_on_three_ranks.py", 3, SPLIT),
+        pytest.param("on_two_ranks.py", 2, ["the_docs"], marks=pytest.mark.slow),
+    ],
+    ids=["ops and training", "split", "the docs"],
 )
 def test_ranks(tmp_path, script, ranks, checks):
     lines = output_of(ROOT / "tests" / "distributed" / script, tmp_path / "store", *checks)
     assert {f"{rank} {name}" for rank in range(ranks) for name in checks} <= lines
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun():
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
     lines = output_of(*launcher, ROOT / "examples" / "split_video.py")

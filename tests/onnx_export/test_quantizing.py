@@ -9,7 +9,7 @@ onnx = pytest.importorskip("onnx")
 quantization = pytest.importorskip("onnxruntime.quantization")
 
 
-@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["qwen2_5_vl", "idefics3"]))
+@pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["idefics3"]))
 def test_quantize_dynamic(name, exported, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # When shape inference fails, it leaves files in the current folder.
     quantization.quant_pre_process(exported(name), "prepared.onnx")

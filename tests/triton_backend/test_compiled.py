@@ -113,7 +113,7 @@ def test_float32_uses_tensor_cores_only_if_torch_allows(compiler, setting):
 @pytest.mark.parametrize(
     ("architecture", "matrix_instruction"),
     [
-        ("sm_80", "HMMA"),
+        pytest.param("sm_80", "HMMA", marks=pytest.mark.slow),
         pytest.param("sm_100", "UTCHMMA", marks=pytest.mark.slow),
         ("gfx942", "v_mfma"),
         pytest.param("sm_86", "HMMA", marks=pytest.mark.slow),

@@ -9,7 +9,6 @@ import torch
 from vitops.cli.demo.photos import Photo
 from vitops.cli.demo.subject import Subject
 from vitops.cli.errors import UsageError, first_line
-from vitops.integrations.transformers.families import find_towers
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,8 @@ def prepare(subject: Subject, page: Photo, prompt: str, **options: Any) -> Any:
 
 
 def read(model: Any, inputs: Any, max_tokens: int) -> Reading:
+    from vitops.integrations.transformers.families import find_towers  # This imports Dynamo.
+
     tower = find_towers(model)[0].module
     at_tower, at_tokens = _Stopwatch(model.device), _Stopwatch(model.device)
     with tower.register_forward_pre_hook(at_tower.put), tower.register_forward_hook(at_tower.put):
