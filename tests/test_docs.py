@@ -74,7 +74,8 @@ def stock(monkeypatch, tmp_path):
 
 def test_compile_page(stock):
     pytest.importorskip("peft")
-    found = run_samples("docs/compile.md")
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=False):  # The page sets this.
+        found = run_samples("docs/compile.md")
     expected = stock[0].vision_model(found["tiles"]).last_hidden_state
     assert_near([found["features"], found["from_one_graph"]], [expected] * 2, 1e-4)
     assert_near(found["states"], stock[0].text_model(torch.tensor([[1, 2, 3]])).last_hidden_state, 1e-4)

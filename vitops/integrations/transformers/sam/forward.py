@@ -1,6 +1,5 @@
 """The `forward` of a patched attention module: our formula, or stock's code wherever someone could tell them apart."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,9 +48,8 @@ def why_outdated(module: Any, proof: Proof) -> str | None:
     for name, method in proof.methods:
         if getattr(type(module), name, None) is not method or (name != "forward" and name in module.__dict__):
             return f"{type(module).__name__}.{name} has been replaced"
-    for name, function in proof.functions:
-        if getattr(sys.modules[proof.home], name, None) is not function:
-            return f"{proof.home}.{name} has been replaced"
+    if replaced := proof.replaced_function():
+        return f"{proof.home}.{replaced} has been replaced"
     for name, value in proof.settings:
         if getattr(module, name, None) != value:
             return f"{type(module).__name__}.{name} has changed since vitops.patch"

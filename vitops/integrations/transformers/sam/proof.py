@@ -41,6 +41,11 @@ class Proof:
     returns_weights: bool  # This is true if it does so unasked.
     holds_in_training: bool
 
+    @torch.compiler.assume_constant_result  # Dynamo in torch 2.9 cannot compare functions that torch.jit has wrapped.
+    def replaced_function(self) -> str | None:
+        home = sys.modules[self.home]
+        return next((name for name, each in self.functions if getattr(home, name, None) is not each), None)
+
 
 def settings_of(module: nn.Module) -> Settings:
     """The numbers and flags that its code may read."""
