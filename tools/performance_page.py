@@ -12,26 +12,58 @@ from vitops.cli.bench.tower import STOCK, is_int8
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE, CHART = DOCS / "performance.md", DOCS / "performance.svg"
 _START, _END = "<!-- Written by `make performance-page`, down to the next comment. -->", "<!-- End. -->"
+# These words of a file's name say nothing that its rows do not.
+_SHOWN_IN_A_ROW = {"cpu", "tower", "trained", "training", "float32"}
+
+# Each result, with what sets its run apart.
+Found = Sequence[tuple[Result, str]]
 
 
 def saved_runs() -> dict[str, Run]:
-    return {path.name: results.load(path) for path in sorted((DOCS / "results").glob("*.json"), key=lambda p: p.stem)}
+    """The runs on CPUs, by their files' names. docs/gpu.md describes those on GPUs."""
+    paths = sorted((DOCS / "results").glob("cpu*.json"), key=lambda path: path.stem)
+    return {path.name: results.load(path) for path in paths}
 
 
 def page(runs: dict[str, Run]) -> str:
     before, _, rest = PAGE.read_text().partition(_START)
-    sections = [line for name, run in runs.items() for line in _section(name, run)]
-    return "\n".join([before + _START, "", *sections, _END + rest.partition(_END)[2]])
+    found = [(result, _variant(name)) for name, run in runs.items() for result in run.results]
+    lines = [*_speeds(found), *_memories(found), *_int8_speeds(found)]
+    return "\n".join([before + _START, "", *lines, _END + rest.partition(_END)[2]])
 
 
-def _section(name: str, run: Run) -> Iterator[str]:
-    yield from (f"### [{name}](results/{name})", "")
-    speeds = [_speed_row(result) for result in run.results if result.work != "memory"]
-    yield from _table(["work", "inputs", "ms", "of peak", "baseline", "best peer"], speeds)
-    in_int8 = [row for result in run.results for row in _int8_rows(result)]
-    yield from _table(["in int8", "whose", "ms", "over vitops in floats", "error"], in_int8)
-    memories = [_memory_row(result) for result in run.results if result.work == "memory"]
-    yield from _table(["inputs", "working memory, MB"], memories)
+def _variant(name: str) -> str:
+    """What sets a run apart, such as " (avx2)" for cpu-avx2-trained.json, or nothing."""
+    words = [word for word in Path(name).stem.split("-") if word not in _SHOWN_IN_A_ROW]
+    return f" ({' '.join(words)})" if words else ""
+
+
+def _speeds(found: Found) -> Iterator[str]:
+    timed = [(result, variant) for result, variant in found if result.work != "memory"]
+    rows = [_speed_row(*each) for each in sorted(timed, key=lambda each: (bool(each[0].depth), each[1]))]
+    return _table(["work", "inputs", "ms", "of peak", "over the baseline", "over the best peer"], rows)
+
+
+def _memories(found: Found) -> Iterator[str]:
+    figures = [
+        f"{report.megabytes(_ours(result).memory_bytes)} MB ({_inputs(result)}){variant}"
+        for result, variant in found
+        if result.work == "memory"
+    ]
+    if figures:
+        yield from (f"Attention's working memory is {' and '.join(figures)}.", "")
+
+
+def _int8_speeds(found: Found) -> Iterator[str]:
+    towers = [(result, variant, cells) for result, variant in found if (cells := _int8_cells(result))]
+    names = list(dict.fromkeys(name for _, _, cells in towers for name in cells))
+    rows = [
+        [f"{result.workload}, {result.dtype}{variant}", *(cells.get(name, "") for name in names)]
+        for result, variant, cells in sorted(towers, key=lambda each: each[1])
+    ]
+    if rows:
+        yield from ("In int8, each cell is the speed over vitops in floats, and then the error:", "")
+    yield from _table(["tower", *names], rows)
 
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -55,28 +87,26 @@ def _title(result: Result) -> str:
     return f"{WORKS[result.work]}, {result.workload}"
 
 
-def _speed_row(result: Result) -> list[str]:
+def _speed_row(result: Result, variant: str) -> list[str]:
     ours, baseline = _ours(result), result.timed(LOOP) or result.timed(STOCK)
     best = min((each for each in _peers(result) if each is not baseline), key=lambda each: each.seconds, default=None)
     over_baseline = f"{baseline.seconds / ours.seconds:.2f}x" if baseline else ""
     over_best = f"{best.seconds / ours.seconds:.2f}x {best.name}" if best else ""
     times = report.milliseconds(ours), report.share_of_peak(result, ours), over_baseline, over_best
-    return [_title(result), _inputs(result), *times]
+    return [_title(result) + variant, _inputs(result), *times]
 
 
-def _int8_rows(result: Result) -> Iterator[list[str]]:
-    for index, entry in enumerate(each for each in result.entries if each.status == "timed" and is_int8(each.name)):
-        title, ratio = "" if index else f"{result.workload}, {result.dtype}", _ours(result).seconds / entry.seconds
-        yield [title, entry.name.split()[0], report.milliseconds(entry), f"{ratio:.2f}x", f"{entry.error:.1%}"]
+def _int8_cells(result: Result) -> dict[str, str]:
+    return {
+        entry.name.split()[0]: f"{_ours(result).seconds / entry.seconds:.2f}x, {entry.error:.1%}"
+        for entry in result.entries
+        if entry.status == "timed" and is_int8(entry.name)
+    }
 
 
 def _inputs(result: Result) -> str:
     size = f"{result.depth} layers" if result.depth else f"{result.heads}x{result.head_size}"
     return f"{result.dtype}, {size}, {result.tokens:,} tokens"
-
-
-def _memory_row(result: Result) -> list[str]:
-    return [_inputs(result), report.megabytes(_ours(result).memory_bytes)]
 
 
 def draw_chart(runs: dict[str, Run]) -> None:
