@@ -41,6 +41,9 @@ def compile(tower: Model, **options: Any) -> Model:
     and for a listed family never. `options` go to `torch.compile`. A block is compiled whole or, with a warning, not
     at all; with `fullgraph=True`, one that cannot be compiled raises. On a GPU, `mode="reduce-overhead"` and
     `"max-autotune"` have a listed family replay one CUDA graph for each bucket of small sizes.
+
+    With another `backend` the blocks still get our attention. In a model that holds a listed family's tower,
+    `fullgraph=True` applies to that tower alone.
     """
     _check_module(tower)
     from vitops.integrations import serving
@@ -57,6 +60,9 @@ def quantize(
     It needs no data, and leaves decoders alone. `samples` are dicts of keywords for `model`: on them each encoder's
     relative error is measured in float32, for `describe`. With `max_error`, a fraction, the layers that cost most
     stay in float until that error is within it. If this raises, the model is as it was.
+
+    The samples run on a copy of the encoder, whose hooks run too. Under a budget, an encoder that no sample reaches
+    stays in float. A second call leaves quantised encoders as they are, and `load_state_dict` rounds what it is given.
     """
     _check_module(model)
     from vitops.integrations.int8 import quantizing
@@ -75,7 +81,9 @@ def split(model: Model, *, max_patches: int | None = None, group: Any = None) ->
     whole output. The mean over the ranks of each gradient is the unsplit one, as DDP and FSDP compute it.
 
     The outputs are those of the whole input. A later call keeps the setting that it does not name, and `unpatch` undoes
-    both. A tower that cannot be split raises `ValueError`, before anything changes.
+    both. A tower that cannot be split raises `ValueError`, before anything changes. It may come before or after
+    `compile` and `quantize`. A pickle keeps `max_patches` and loses the group. Across ranks, a weight that is not used
+    gets a gradient of zeros, and not None.
     """
     _check_module(model)
     from vitops.integrations.transformers.split import splitting
@@ -107,7 +115,9 @@ def describe(model: nn.Module) -> str:
 def register_attention() -> None:
     """Make `attn_implementation="vitops"` valid for every model on transformers' attention interface.
 
-    A call that our ops cannot express, or that SDPA runs faster, goes as it would have by default.
+    A call that our ops cannot express, or that SDPA runs faster, goes as it would have by default. A model that picks
+    its attention class from a table, such as GIT or SAM, gets its default class: for that, this wraps
+    `PreTrainedModel.get_correct_attn_implementation`.
     """
     from vitops.integrations.transformers.interface.naming import register
 
