@@ -64,7 +64,7 @@ def varlen_attention(  # type: ignore[misc]
         scale: of the scores; `D ** -0.5` by default.
         causal: a query sees no later key. The last query lines up with the last key.
         window: `(left, right)`: how far a query sees, inclusive; -1 is open.
-        return_lse: also return each row's log-sum-exp, `[H, T]`.
+        return_lse: also return each row's log-sum-exp, `[H, T]`, as a natural logarithm.
         softcap: each scaled score s becomes `softcap * tanh(s / softcap)`. 0 is none.
         alibi_slopes: `[H]` or `[S, H]`. After the cap, a score loses its slope times the distance from query to key.
 

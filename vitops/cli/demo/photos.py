@@ -1,4 +1,8 @@
-"""The demo's photos, read as a viewer would show them."""
+"""The demo's photos, read as a viewer would show them.
+
+There are three exceptions. Colour profiles are ignored, a 16-bit TIFF with white as zero is read as a negative, and of
+an animation or a document only the first frame is read.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
