@@ -63,6 +63,10 @@ def register_backend(
         host_lengths: attention gets offsets on the host, with no empty segment and no row outside one.
         contiguous: every tensor is contiguous and starts on a 16-byte boundary.
         full_width_tables: cos and sin have a column for each rotated channel.
+
+    On a device other than `cuda`, a patched tower with no `device_map` keeps its offsets on the host. With or without
+    one, `host_lengths` and a call's `lengths` cost a tower no copy in each layer. Other offsets that are on a device
+    are copied in each call.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"name must be a non-empty string, got {name!r}")

@@ -1,4 +1,7 @@
-"""The `cpu` backend: our C++ kernels, in csrc/, called through ctypes."""
+"""The `cpu` backend: our C++ kernels, in csrc/, called through ctypes.
+
+They include no header of Python or PyTorch, so one build serves every version of both.
+"""
 
 from vitops.kernels.backend import Backend
 from vitops.kernels.calls import FEATURES, AttentionCall, Call, tables_of, widest_head

@@ -2,6 +2,8 @@
 //
 // Code that both sides include sits in an anonymous namespace and uses no out-of-line template of the standard
 // library. Otherwise the linker could keep the AVX-512 copy of a function for a processor that lacks AVX-512.
+//
+// A new instruction set needs an isa_* file, a row in setup.py, and its name in abi.h, processor.h and library.py.
 #pragma once
 
 #include "abi.h"
