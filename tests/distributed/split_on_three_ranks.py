@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import vitops
-from tests.support.towers import assert_near, loss_of, make_inputs, run, stock_and_copy
+from tests.support.towers import assert_near, loss_of, make_inputs, make_tower, run, stock_and_copy
 from vitops.integrations.transformers.layouts.grid import Grid
 from vitops.integrations.transformers.split.splitter import Splitter
 
@@ -29,8 +29,16 @@ def shared(name="qwen2_5_vl", **options):
     return stock, vitops.split(tower, group=dist.group.WORLD, **options)
 
 
+def is_installed(name):
+    try:
+        make_tower(name)
+    except pytest.skip.Exception:  # An older transformers lacks some families.
+        return False
+    return True
+
+
 def every_rank_gets_every_output():
-    for name in ("qwen3_vl", "idefics3", "minimax_m3_vl", "hunyuan_vl", "video_llama_3"):
+    for name in filter(is_installed, ("qwen3_vl", "idefics3", "minimax_m3_vl", "hunyuan_vl", "video_llama_3")):
         for options in ({}, {"max_patches": 30}):
             stock, tower = shared(name, **options)
             for grid in (MIXED, CLIP, ONE_IMAGE):

@@ -202,7 +202,19 @@ def _product(x: Tensor, dim: int, keepdim: bool = False, *, dtype: torch.dtype |
     return product.unsqueeze(dim) if keepdim else product
 
 
+def _masked_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """`x[mask] = values`. In the form that torch 2.11 exports, `quant_pre_process` loses the count of the values."""
+    mask, *others = indices
+    if others or accumulate or mask is None or mask.dtype != torch.bool or mask.dim() != x.dim():
+        return NotImplemented
+    if values.dim() != 1 or isinstance(values.shape[0], int):  # A single value would be broadcast.
+        return NotImplemented
+    places = mask.flatten().long().cumsum(0).view(mask.shape)
+    return torch.where(mask, torch.cat([values.new_zeros(1), values])[places], x)
+
+
 _DECOMPOSITIONS: Any = {
+    torch.ops.aten.index_put.default: _masked_put,
     torch.ops.aten.prod.dim_int: _product,
     torch.ops.aten.embedding_bag.padding_idx: _embedding_bag,
     _ops.rotary.default: _rotary,
