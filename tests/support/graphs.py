@@ -23,6 +23,9 @@ class Graph(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        # On torch 2.11, Dynamo's guards check a Python float by way of such a tensor, which would stay on the host.
+        if str(op).startswith(_NOT_IN_A_CAPTURE) and (args[0].dtype, args[0].dim()) == (torch.float64, 0):
+            return op(*args, **kwargs or {})
         assert self.may_read or not str(op).startswith(_NOT_IN_A_CAPTURE), f"{op} cannot be captured"
         if self.bakes_offsets:
             args = [x.clone() if getattr(x, "dtype", None) == torch.int32 else x for x in args]

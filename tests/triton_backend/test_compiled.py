@@ -59,8 +59,8 @@ def test_the_main_shapes_on_sm_90(compiler, head_size):
     assert any("HGMMA" in each for each in long.inner_loop)
 
 
-@pytest.mark.parametrize("head_size", [80, 128])
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89"])
+@pytest.mark.parametrize("head_size", [80, pytest.param(128, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_89"])
 def test_two_long_programs_share_a_multiprocessor(compiler, architecture, head_size):
     [kernel] = compiler(compile_all, architecture, torch.bfloat16, head_size, only="long_kernel")
     tile = tiles.TABLE[tiles.key(architecture, torch.bfloat16, head_size)].long
@@ -94,7 +94,10 @@ def test_changed_scores_stay_in_registers(compiler, architecture, name, head_siz
             assert kernel.spilled <= 160, kernel.kernel
             assert sum("LDL" in each or "STL" in each for each in kernel.inner_loop) <= len(kernel.inner_loop) / 100
         if kernel.kernel != "short_kernel":  # A bias that crossed shared memory whole would take 16 stores or more.
-            assert sum(bool(re.search(r"\bSTS", each)) for each in kernel.inner_loop) < 8, kernel.kernel
+            # Before triton 3.8, `grad_q` has one stage on sm_90, and so stores its tiles of k and v itself.
+            has_one_stage = TRITON < "3.8" and (architecture, kernel.kernel) == ("sm_90", "grad_q_kernel")
+            of_tiles = head_size // 8 * has_one_stage
+            assert sum(bool(re.search(r"\bSTS", each)) for each in kernel.inner_loop) - of_tiles < 8, kernel.kernel
 
 
 def test_new_token_and_segment_counts_compile_nothing(compiler):
