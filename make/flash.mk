@@ -6,7 +6,6 @@ FLASH_4_RELEASE := flash-attn-4==4.0.0b43
 # The source release of flash-attn holds the layers of versions 2 and 3. Version 4 shares 2's package name.
 $(FLASH_LAYERS): make/flash.mk | $(INSTALLED)
 	rm -rf $(@D)
-	$(PYTHON) -m pip install --quiet 'setuptools>=77'
 	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(PYTHON) -m pip install --quiet \
 		--no-deps --no-compile --no-cache-dir --no-build-isolation --target $(@D)/2 flash-attn==2.8.3
 	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target $(@D)/4 $(FLASH_4_RELEASE)

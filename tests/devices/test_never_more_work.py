@@ -12,10 +12,12 @@ from tests.support.towers import BY_NAME, GRID_NAMES, ONE_OF_EACH_KIND, ONE_OF_E
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="a PrivateUse1 device in Python needs torch 2.11")
 
-DEVICES = [
-    *[(name, "float16") for name in ("sm_70", "sm_75", "mps", "xpu")],
-    *[(name, "bfloat16") for name in ("sm_75", "sm_80", "sm_90", "gfx942")],
-    *[(name, "float32") for name in ("sm_90", "cpu")],
+# These take the memory-efficient kernel, plain SDPA, a flash kernel and our CPU kernel.
+MAIN_DEVICES = [("sm_75", "float16"), ("mps", "float16"), ("sm_90", "bfloat16"), ("cpu", "float32")]
+OTHER_DEVICES = [
+    *[(name, "float16") for name in ("sm_70", "xpu")],
+    *[(name, "bfloat16") for name in ("sm_75", "sm_80", "gfx942")],
+    ("sm_90", "float32"),
 ]
 ONE_IMAGE, SEVERAL = [(1, 9, 7)], [(1, 5, 6), (2, 3, 3)]
 # Once a pass, a tower checks its rotary frequencies on the device, and its patch embedding is a product and a sum.
@@ -52,9 +54,10 @@ def assert_never_more_work(cases):
     assert not faults, "\n".join(faults)
 
 
-def test_each_device():
+@pytest.mark.parametrize("devices", [MAIN_DEVICES, pytest.param(OTHER_DEVICES, marks=pytest.mark.slow)], ids=str)
+def test_each_device(devices):
     inputs = [(ONE_IMAGE, False), (SEVERAL, False), (ONE_IMAGE, True)]
-    cases = [(*device, name, *each) for device, name, each in product(DEVICES, ONE_OF_EACH_KIND, inputs)]
+    cases = [(*device, name, *each) for device, name, each in product(devices, ONE_OF_EACH_KIND, inputs)]
     # On a CPU we gather the real keys of padded tiles, which the benchmark shows to be faster than SDPA with a mask.
     assert_never_more_work([case for case in cases if (case[0], *case[2:4]) != ("cpu", "idefics3", SEVERAL)])
 

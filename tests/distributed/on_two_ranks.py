@@ -91,10 +91,10 @@ def other_placements_are_redistributed():
         compare(case, lambda heads: Shard(heads + 1))
 
 
-def train(wrap):
+def train(wrap, backend):
     """Sizes differ between the ranks, and in turn each rank holds no image."""
     stock = make_tower().train()
-    tower = vitops.compile(copy.deepcopy(stock))
+    tower = vitops.compile(copy.deepcopy(stock), backend=backend)
     model = wrap(tower)
     for grids in [(GRIDS[0], GRIDS[5]), (GRIDS[2], []), ([], GRIDS[3])]:
         stock.zero_grad(), tower.zero_grad()
@@ -104,17 +104,22 @@ def train(wrap):
         assert_near(torch.cat([x.flatten() for x in grads]), torch.cat([x.grad.flatten() for x in stock.parameters()]))
 
 
-def ddp():
-    train(DistributedDataParallel)
+def ddp(backend="aot_eager"):
+    train(DistributedDataParallel, backend)
 
 
-def fsdp2():
+def fsdp2(backend="aot_eager"):
     def shard(tower):
         for block in tower.blocks:
             fully_shard(block, mesh=MESH)
         return fully_shard(tower, mesh=MESH)
 
-    train(shard)
+    train(shard, backend)
+
+
+def both_under_inductor():
+    ddp("inductor")
+    fsdp2("inductor")
 
 
 def the_docs():

@@ -48,9 +48,10 @@ def output_of(*arguments):
     [
         ("on_two_ranks.py", 2, DTENSOR + TRAINING),
         ("split_on_three_ranks.py", 3, SPLIT),
+        pytest.param("on_two_ranks.py", 2, ["both_under_inductor"], marks=pytest.mark.slow),
         pytest.param("on_two_ranks.py", 2, ["the_docs"], marks=pytest.mark.slow),
     ],
-    ids=["ops and training", "split", "the docs"],
+    ids=["ops and training", "split", "training under Inductor", "the docs"],
 )
 def test_ranks(tmp_path, script, ranks, checks):
     lines = output_of(ROOT / "tests" / "distributed" / script, tmp_path / "store", *checks)
