@@ -29,19 +29,23 @@ def backend(
     settings = internals.mode_options(mode or "default") | {
         name.replace("-", "_"): value for name, value in (options or {}).items()
     }
-    if base := internals.graph_pass.or_else(None):
-        base.register(_Pass)  # Inductor caches a graph only if its passes are of this class.
-        users_pass = settings.get(_PASS, getattr(internals.inductor_config.get(), _PASS))
-        settings[_PASS] = internals.passes_in_turn(users_pass, _Pass())
-        if any(node.target is torch.ops.vitops.grid_bias_attention.default for node in graph.graph.nodes):
-            users_pass = settings.get(_JOINT_PASS, getattr(internals.inductor_config.get(), _JOINT_PASS))
-            settings[_JOINT_PASS] = internals.passes_in_turn(users_pass, _JointPass())
+    _add_pass(settings, _PASS, _Pass())
+    if any(node.target is torch.ops.vitops.grid_bias_attention.default for node in graph.graph.nodes):
+        _add_pass(settings, _JOINT_PASS, _JointPass())
     if _ANY_ROW_COUNT in internals.list_options.or_else(list)():
         settings.setdefault(_ANY_ROW_COUNT, True)  # Without it, training on a GPU compiles again at 4,096 patches.
     # Guards have checked the inputs, and our ops are held to their fakes by tests. Other libraries' ops may not be.
     if not any(_is_from_another_library(node.target) for each in graph.modules() for node in _nodes(each)):
         settings.setdefault("size_asserts", False)
     return internals.inductor(graph, inputs, config_patches=settings)  # type: ignore[no-any-return]
+
+
+def _add_pass(settings: dict[str, Any], option: str, ours: Callable[[Graph], None]) -> None:
+    """It runs after the pass that the user has given for this option, in `settings` or in Inductor's config."""
+    if base := internals.graph_pass.or_else(None):
+        base.register(type(ours))  # Inductor caches a graph only if its passes are of this class.
+        users_pass = settings.get(option, getattr(internals.inductor_config.get(), option))
+        settings[option] = internals.passes_in_turn(users_pass, ours)
 
 
 def _nodes(module: Any) -> Any:
