@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from vitops._internals.torch import in_forward_mode
 from vitops.integrations import overrides
 from vitops.integrations.attention.mode import has_a_users_mode
-from vitops.integrations.inductor.linear import linear_op
+from vitops.integrations.inductor.linear import is_ours_faster, linear_op
 from vitops.integrations.tracing import as_in_the_forward_pass, dispatch_modes, in_func_transform, is_traced
 from vitops.kernels.cpu import products
-from vitops.kernels.cpu.linear import MIN_WEIGHTS, ROWS_FOR_BFLOAT16, ROWS_TO_WIDEN
+from vitops.kernels.cpu.linear import MIN_WEIGHTS
 
 # To choose a product in Python takes some 20 microseconds, which a smaller one would not win back.
 _MIN_MULTIPLIES = 1 << 23
-# On Zen 4, oneDNN's bfloat16 was as fast as ours on weights of 384 by 384, and with gradients at any size.
-_MIN_WEIGHTS_IN_BFLOAT16 = 512 * 512
 _PLAIN = Tensor, nn.Parameter
 _STOCK_FORWARD = nn.Linear.forward
 
@@ -74,12 +72,11 @@ def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
         return False
-    rows = x.numel() // x.shape[-1]
-    if x.dtype in products.dtypes_to_reroute():
-        is_long_and_wide = rows >= ROWS_FOR_BFLOAT16 and weight.numel() >= _MIN_WEIGHTS_IN_BFLOAT16
-        is_faster = x.dtype != torch.bfloat16 or (is_long_and_wide and not torch.is_grad_enabled())
-    else:
-        is_faster = rows >= ROWS_TO_WIDEN and x.dtype in products.dtypes_slower_than_float32()
+    widens = x.dtype not in products.dtypes_to_reroute()
+    if widens and x.dtype not in products.dtypes_slower_than_float32():
+        return False
+    columns, inner = weight.shape
+    is_faster = is_ours_faster(x.dtype, x.numel() // inner, inner, columns, widens=widens, is_eager=True)
     return is_faster and not torch.is_autocast_enabled("cpu") and not as_in_the_forward_pass(weight, _is_watched(x))
 
 
