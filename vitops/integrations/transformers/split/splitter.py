@@ -50,14 +50,15 @@ class Splitter:
     def is_asked(self) -> bool:
         return self.max_patches is not None or self.group is not None
 
-    def __call__(self, call: Pass) -> Any:
+    def __call__(self, call: Pass, *, is_unnoticed: bool = False) -> Any:
+        """A caller that has found the pass unnoticed says so, which saves a second walk over the tower."""
         if self.group is not None:
             ranks.require_one_input(account_of(call, self.layout, self.rules), self.group)
             if sharding.is_sharded_by_head(call.tower):
                 raise ValueError(f"vitops cannot split {type(call.tower).__name__}, because {obstacles.BY_HEAD}")
         lockstep = sharding.lockstep_groups(call.tower) if self.is_asked else []
         as_dict = call if _wants_a_dict(call) else replace(call, keywords=call.keywords | {"return_dict": True})
-        parts, pieces = self._pieces(as_dict)
+        parts, pieces = self._pieces(as_dict, is_unnoticed)
         spare = sharding.most_pieces(max(len(pieces), 1), lockstep) - len(pieces)
         if parts is None:
             return _tied(self.layout.forward(call), [self._idle(call) for _ in range(spare - 1)])
@@ -67,7 +68,7 @@ class Splitter:
             outputs = self._on_ranks(as_dict, parts, pieces, spare, is_in_lockstep=bool(lockstep))
         return outputs if as_dict is call else outputs.to_tuple()
 
-    def _pieces(self, call: Pass) -> tuple[Parts | None, list[list[int]]]:
+    def _pieces(self, call: Pass, is_unnoticed: bool) -> tuple[Parts | None, list[list[int]]]:
         """The input's parts and this rank's pieces of them, or None if the input runs whole."""
         images = self.layout.images(call.tower, call.pixels, call.keywords, call.patch_shape)
         if images is None:
@@ -80,7 +81,8 @@ class Splitter:
         if self.group is not None:
             costs = list(map(self.rules.cost_of, self.layout.real_patches(call.keywords) or patches))
             own = balancing.shares(costs, dist.get_world_size(self.group))[dist.get_rank(self.group)]
-        if limit is None and parts.patches_in(own) > 2 * _unasked_limit() and obstacles.is_unnoticed(call):
+        may_gain = limit is None and parts.patches_in(own) > 2 * _unasked_limit()
+        if may_gain and (is_unnoticed or obstacles.is_unnoticed(call)):
             limit = _unasked_limit()
         pieces = balancing.pieces_of(own, patches, limit, may_skip=self.rules.is_proportional)
         if self.group is None and len(pieces) == 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import nn
@@ -28,7 +29,8 @@ class Unasked:
             return self.layout.forward(call)
         if self.cutter is None:
             try:
-                self.cutter = splitter.Splitter(self.layout, proved_rules(find_towers(call.tower)[0]), self.notices)
+                rules = proved_rules(find_towers(call.tower)[0])
+                self.cutter = partial(splitter.Splitter(self.layout, rules, self.notices), is_unnoticed=True)
             except Exception:  # A tower that cannot be cut simply is not.
                 self.cutter = self.layout.forward
         return self.cutter(call)
