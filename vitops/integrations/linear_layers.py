@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from vitops._internals.torch import in_forward_mode
 from vitops.integrations import overrides
-from vitops.integrations.attention.mode import has_a_users_mode
+from vitops.integrations.attention.mode import are_calls_intercepted
 from vitops.integrations.inductor.linear import is_ours_faster, linear_op
-from vitops.integrations.tracing import as_in_the_forward_pass, dispatch_modes, in_func_transform, is_traced
+from vitops.integrations.tracing import as_in_the_forward_pass, is_traced
 from vitops.kernels.cpu import products
 from vitops.kernels.cpu.linear import MIN_WEIGHTS
 
@@ -83,7 +83,7 @@ def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _is_watched(x: Tensor) -> bool:
     if not isinstance(F.linear, BuiltinFunctionType):  # A library has replaced it.
         return True
-    return bool(in_func_transform() or in_forward_mode() or is_traced(x) or dispatch_modes() or has_a_users_mode())
+    return are_calls_intercepted() or in_forward_mode() or is_traced(x)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

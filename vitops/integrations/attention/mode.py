@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from vitops._internals.torch import function_modes
 from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.attention import call, choice
-from vitops.integrations.tracing import current_checkpoint, is_traced
+from vitops.integrations.tracing import current_checkpoint, dispatch_modes, in_func_transform, is_traced
 
 SWAPPED = "swapped"  # This is the state of a module whose only override is `forward` below.
 
@@ -45,9 +45,14 @@ def _may_pay(args: tuple[Any, ...], kwargs: Arguments) -> bool:
     is_small = x.dim() == 3 and x.numel() * max(x.shape[:2]) < choice.UNMASKED
     if not ((x.is_cpu and not is_small) or choice.is_steered()):
         return False
-    return not has_a_users_mode() and _Swap not in map(type, _function_modes())
+    return not _has_a_users_mode() and _Swap not in map(type, _function_modes())
 
 
-def has_a_users_mode() -> bool:
+def are_calls_intercepted() -> bool:
+    """Whether a mode or a `torch.func` transform would see that an op was replaced, or that its input was cut."""
+    return bool(dispatch_modes() or in_func_transform() or _has_a_users_mode())
+
+
+def _has_a_users_mode() -> bool:
     """Whether a function mode may be waiting for a call that we replace. One that sets a default device is not."""
     return any(type(each) is not _Swap and type(each).__name__ != "DeviceContext" for each in _function_modes())

@@ -75,6 +75,7 @@ def _forward(block: Any, state: CompiledBlock, /, *args: Any, **kwargs: Any) -> 
 
 
 def _obstacle_in_the_process() -> str | None:
+    """A function mode is none, since Dynamo traces it and guards on it."""
     if dispatch_modes():
         return "a dispatch mode, such as FlopCounterMode, is active"
     if in_func_transform() or torch_internals.in_forward_mode():

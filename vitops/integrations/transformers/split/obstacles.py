@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from vitops._internals.torch import hooks_of
 from vitops.integrations.arguments import is_set
-from vitops.integrations.attention.mode import has_a_users_mode
-from vitops.integrations.tracing import dispatch_modes, in_func_transform
+from vitops.integrations.attention.mode import are_calls_intercepted
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.implementations import implementation_of, why_foreign
 from vitops.integrations.transformers.layouts.layout import Pass
@@ -49,9 +48,7 @@ def has_a_users_hook(tower: nn.Module) -> bool:
 def is_unnoticed(call: Pass) -> bool:
     """Whether a pass could be cut with nothing to tell but its speed."""
     tower = call.tower
-    if not call.pixels.is_cpu or torch.is_grad_enabled() or tower.training:
-        return False
-    if dispatch_modes() or in_func_transform() or has_a_users_mode():
+    if not call.pixels.is_cpu or torch.is_grad_enabled() or tower.training or are_calls_intercepted():
         return False
     # Sharded weights are subclasses. So are torchao's, which may scale a whole input at once.
     is_plain = all(type(x) in (Tensor, nn.Parameter) for x in (call.pixels, *tower.parameters()))
