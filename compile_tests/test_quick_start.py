@@ -3,7 +3,6 @@
 import copy
 import gc
 import platform
-from itertools import count
 
 import pytest
 import torch
@@ -18,17 +17,15 @@ HEADERS, PROBES = "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "TORCHINDUCTOR_V
 
 @pytest.fixture
 def fresh(monkeypatch):
-    monkeypatch.setattr(quick_start, "_graphs", count())
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.delenv(HEADERS)
     monkeypatch.delenv(PROBES)
 
 
 @torch.no_grad()
-def test_a_program_with_many_graphs_gets_the_header(fresh):
-    first, second, third = (quick_start.inductor_settings() for _ in range(3))
-    assert first == second == {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-    assert third == {"cpp.vec_isa_ok": True}
+def test_a_graphs_settings_do_not_depend_on_the_graphs_before_it(fresh):
+    for _ in range(5):
+        assert quick_start.inductor_settings() == {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
 
 
 def test_training_and_the_users_variables_come_first(fresh, monkeypatch):

@@ -5,26 +5,24 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
 import torch
 
 from vitops._internals import torch as internals
 
-_GRAPHS_WITHOUT_A_HEADER = 2
-_graphs = count()
-
 
 def inductor_settings() -> dict[str, Any]:
-    """The settings for one more graph. Each gives way to the user's own environment variable."""
+    """Each gives way to the user's own environment variable.
+
+    The cache keys of a graph and of its kernels hold them, so none may depend on what the process compiled before.
+    """
     settings = {}
     # Inductor builds a probe for each set of vector instructions, at 3 s each. On x86 any compiler passes them.
     if platform.machine() == "x86_64" and "TORCHINDUCTOR_VEC_ISA_OK" not in os.environ:
         settings["cpp.vec_isa_ok"] = True
     # To precompile its header takes as long as that saves on five kernels. In inference a block has two or three.
-    has_few_kernels = next(_graphs) < _GRAPHS_WITHOUT_A_HEADER and not torch.is_grad_enabled()
-    if has_few_kernels and "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS" not in os.environ:
+    if not torch.is_grad_enabled() and "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS" not in os.environ:
         settings["cpp_cache_precompile_headers"] = False
     known = internals.list_options.or_else(list)()
     return {name: value for name, value in settings.items() if name in known}
