@@ -3,13 +3,18 @@
 import copy
 import gc
 import platform
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
+from jinja2 import TemplateSyntaxError
 from torch import nn
+from torch._inductor.codegen.common import KernelTemplate
 
 import vitops
 from vitops._internals import torch as internals
+from vitops._internals.private import Private
 from vitops.integrations.inductor import quick_start
 
 HEADERS, PROBES = "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "TORCHINDUCTOR_VEC_ISA_OK"
@@ -56,3 +61,41 @@ def test_garbage_is_collected_as_before(was_enabled):
         assert (seen, gc.isenabled()) == ([False], was_enabled)
     finally:
         gc.enable()
+
+
+def test_templates_are_parsed_at_first_use_and_later_ones_at_once(monkeypatch):
+    made = []
+
+    def importing(name=None):
+        made.extend(map(KernelTemplate._template_from_string, ["{{ x + 1 }}", "{{ broken"]))
+
+    monkeypatch.setattr(internals, "import_module", importing)
+    internals.import_inductor()
+    assert copy.copy(made[0]).render(x=1) == "2"
+    for parse in (lambda: made[1].render(), importing):
+        with pytest.raises(TemplateSyntaxError):
+            parse()
+
+
+def test_triton_is_hashed_beside_the_import_and_may_be_missing(monkeypatch):
+    is_imported, threads = threading.Event(), []
+
+    def triton_key():
+        if is_imported.wait(10):
+            threads.append(threading.current_thread())
+        raise RuntimeError("Triton is not installed")
+
+    monkeypatch.setattr(internals, "triton_key", SimpleNamespace(or_else=lambda _: triton_key))
+    monkeypatch.setattr(internals, "import_inductor", is_imported.set)
+    monkeypatch.setattr(threading, "excepthook", threads.append)
+    quick_start.load_inductor.__wrapped__()()
+    assert [each.is_alive() for each in threads] == [False]
+
+
+def test_without_the_private_names_and_with_frozen_objects(monkeypatch):
+    for name in ("triton_key", "_parse_template"):
+        monkeypatch.setattr(internals, name, Private("torch:gone", "it is slower"))
+    assert gc.get_freeze_count()  # conftest.py has frozen some, as a server may.
+    with pytest.warns(UserWarning, match="has no torch.gone"):
+        quick_start.load_inductor.__wrapped__()()
+    assert gc.get_freeze_count()

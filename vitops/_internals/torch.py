@@ -2,7 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
+from importlib import import_module
+from threading import Lock
 from types import SimpleNamespace
 from typing import Any
 
@@ -101,6 +104,10 @@ without_dispatch_modes = Private(
     "torch.utils._python_dispatch:_disable_current_modes", "nothing is fused with linear layers"
 )
 list_options = Private("torch._inductor:list_options", "training on a GPU may compile again for a large image")
+_SLOWER_START = "the first compiled call takes longer"
+triton_key = Private("torch._inductor.runtime.triton_compat:triton_key", _SLOWER_START)
+_kernel_template = Private("torch._inductor.codegen.common:KernelTemplate", _SLOWER_START)
+_parse_template = Private("torch._inductor.codegen.common:KernelTemplate._template_from_string", _SLOWER_START)
 _size_oblivious = Private(
     "torch.fx.experimental._config:backed_size_oblivious", "a program cannot be exported for every size"
 )
@@ -114,6 +121,38 @@ def dynamo_settings() -> Callable[..., AbstractContextManager[Any]]:
     unwanted = "record_runtime_overhead", "use_recursive_dict_tags_for_guards"
     off = {name: False for name in unwanted if hasattr(torch._dynamo.config, name)}
     return lambda **settings: torch._dynamo.config.patch(settings | off)
+
+
+_templates_lock = Lock()
+
+
+class _LazyTemplate:
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    @cached_property
+    def _parsed(self) -> Any:
+        return _parse_template(self._source)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # A copy asks for some of these before it has a source.
+            raise AttributeError(name)
+        return getattr(self._parsed, name)
+
+
+def import_inductor() -> None:
+    """Its import would parse dozens of templates for GPU kernels, in a third of its time. Each now waits until used."""
+    with _templates_lock:
+        if _parse_template.or_else(None) is None:
+            return
+        owner = _kernel_template.get()
+        stock = inspect.getattr_static(owner, "_template_from_string")
+        owner._template_from_string = staticmethod(_LazyTemplate)
+        try:
+            with suppress(ImportError):  # The backend says so if it is missing.
+                import_module("torch._inductor.compile_fx")
+        finally:
+            owner._template_from_string = stock
 
 
 def passes_in_turn(first: Any, second: Any) -> Any:

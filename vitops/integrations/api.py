@@ -46,9 +46,12 @@ def compile(tower: Model, **options: Any) -> Model:
     `fullgraph=True` applies to that tower alone.
     """
     _check_module(tower)
-    from vitops.integrations import serving
+    from vitops.integrations.inductor.quick_start import without_collecting_garbage
 
-    serving.serve(tower, options)
+    with without_collecting_garbage():
+        from vitops.integrations import serving
+
+        serving.serve(tower, options)
     return tower
 
 

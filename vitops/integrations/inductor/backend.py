@@ -61,6 +61,8 @@ def with_our_attention(name: Any, mode: str | None, options: dict[str, Any]) -> 
     """The backend for a block: the one that the user names, after the swap. Bad settings raise here."""
     settings = {key: value for key, value in (("mode", mode), ("options", options)) if value}
     is_inductor = name in (None, "inductor", "vitops")
+    if is_inductor:
+        quick_start.load_inductor()
     torch.compile(swap_attention, backend="inductor" if is_inductor else name, **settings)  # type: ignore[call-overload]
     if is_inductor:
         return partial(_for_a_block, mode, options)
@@ -69,6 +71,8 @@ def with_our_attention(name: Any, mode: str | None, options: dict[str, Any]) -> 
 
 
 def _for_a_block(mode: str | None, options: dict[str, Any], graph: GraphModule, inputs: list[Any]) -> Any:
+    wait_for_the_hash = quick_start.load_inductor()
+    wait_for_the_hash()  # Inductor would otherwise start it over.
     # With `fallback_random`, dropout draws the same numbers as it does in the uncompiled block.
     defaults = {"fallback_random": True} | quick_start.inductor_settings()
     return backend(graph, inputs, mode=mode, options=defaults | options)

@@ -3,13 +3,36 @@
 import gc
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from threading import Thread
 from typing import Any
 
 import torch
 
 from vitops._internals import torch as internals
+
+
+@cache
+def load_inductor() -> Callable[[], None]:
+    """Import it, and return a function that waits for the hash of Triton, which every cache key asks for.
+
+    That hash reads up to 500 MB, mostly without the GIL, so a thread works it out during the import and the trace.
+    """
+    hashing = Thread(target=_call_quietly, args=[internals.triton_key.or_else(bool)], name="vitops-hash-triton")
+    _call_quietly(hashing.start)
+    internals.import_inductor()
+    # This moves all objects to the oldest generation, which the collection that ends Dynamo's trace does not walk.
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()
+    return lambda: hashing.join() if hashing.is_alive() else None
+
+
+def _call_quietly(function: Callable[[], Any]) -> None:
+    with suppress(Exception):  # Inductor then works out the hash itself, if it has Triton.
+        function()
 
 
 def inductor_settings() -> dict[str, Any]:
