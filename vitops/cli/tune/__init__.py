@@ -43,6 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    """A backend that fails its check is ranked last. A damaged file, or another machine's, is left alone."""
     device = ready_to_time(arguments.device, arguments.threads)
     _check_folder()
     with _keeping_the_file(device):

@@ -1,6 +1,7 @@
 """One CUDA graph for each bucket of sizes, where the host would otherwise be slower than the GPU.
 
 Inductor's own graphs do not serve: each entry into the shared block would free the outputs of the one before.
+A graph runs the kernels of an uncaptured pass, so tiny images, and clips of over 17 frames, get graphs of their own.
 """
 
 import threading
