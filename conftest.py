@@ -26,8 +26,9 @@ def pytest_configure(config):
         cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="vitops-inductor-")
         os.environ["VITOPS_CACHE"] = f"{cache}/vitops"  # nor may a tuning file of this machine steer the tests
         if gold := shutil.which("ld.gold"):  # It links each of Inductor's kernels to libtorch in half of ld's time.
-            os.symlink(gold, f"{cache}/ld")
-            os.environ.setdefault("COMPILER_PATH", cache)
+            os.mkdir(f"{cache}/linker")  # Inductor may want any name of two letters for a folder.
+            os.symlink(gold, f"{cache}/linker/ld")
+            os.environ.setdefault("COMPILER_PATH", f"{cache}/linker")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     else:
         torch.set_num_threads(1)
