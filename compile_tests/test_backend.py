@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU it leaves SDPA
 WITH_NO_IMPORT = """
 import sys, torch
 attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x)
-x = torch.randn(1, 2, 600, 16)
+x = torch.randn(1, 2, 1100, 16)
 assert "vitops" not in sys.modules
 compiled = torch.compile(attend, backend="vitops")
 torch.testing.assert_close(compiled(x), attend(x))

@@ -190,6 +190,19 @@ def test_a_small_call_goes_to_sdpa(our_calls, monkeypatch):
     assert [call.lengths for call in our_calls] == [[600, 600]]
 
 
+@pytest.mark.parametrize(
+    ("rerouted", "autocast", "reaches_us"), [([], False, False), ([], True, True), ([torch.float32], False, True)]
+)
+def test_fast_float32_products_raise_the_size_that_pays(our_calls, monkeypatch, rerouted, autocast, reaches_us):
+    monkeypatch.setattr(choice, "is_steered", lambda: False)
+    monkeypatch.setattr(choice, "_leads_sdpa", lambda dtype: True)
+    monkeypatch.setattr(choice.products, "dtypes_to_reroute", lambda: rerouted)
+    with torch.autocast("cpu", enabled=autocast):
+        for tokens in (600, 1100):
+            attention(*qkv(2, tokens, tokens, torch.float32), enable_gqa=True)
+    assert [call.lengths[0] for call in our_calls] == [600] * reaches_us + [1100]
+
+
 class Sizes(TorchDispatchMode):
     """It notes the bytes of each new tensor."""
 

@@ -280,7 +280,19 @@ def test_offloaded_weights(is_early, biased_calls):
 
 @torch.no_grad()
 def test_quantize(biased_calls):
+    """A last bit can decide how a value rounds to int8, so each of stock's layers checks our input, then takes it."""
     stock, model = map(vitops.quantize, pair())
+    inputs = []
+
+    def take_ours(layer, args):
+        ours = inputs.pop(0).view_as(args[0])
+        assert_near(ours, args[0])
+        return ours
+
+    for name, layer in stock.named_modules():
+        if name.endswith(("qkv", "proj", "lin1", "lin2")):
+            layer.register_forward_pre_hook(take_ours)
+            model.get_submodule(name).register_forward_pre_hook(lambda layer, args: inputs.append(args[0].clone()))
     assert_near(features(model, sam_inputs()), features(stock, sam_inputs()))
     assert len(biased_calls) == 3
     assert "int8: 12 of the blocks' 12 linear layers" in vitops.describe(model)
@@ -320,4 +332,4 @@ def test_transforms_and_a_chosen_kernel_keep_stock(biased_calls):
 def test_which_calls_pay(side, leads, stores_scores, is_ours, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(choice, "_leads_sdpa", lambda dtype: leads)
-    assert sam_choice.suits_our_op(torch.empty(1, side, side, 768), stores_scores) == is_ours
+    assert sam_choice.suits_our_op(torch.empty(2, side, side, 768), stores_scores) == is_ours

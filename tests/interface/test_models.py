@@ -105,8 +105,8 @@ def test_a_decoding_step_and_a_small_call_go_to_sdpa(our_calls, monkeypatch):
     monkeypatch.setattr("vitops.integrations.attention.choice._leads_sdpa", lambda dtype: True)
     model = build("llama", "AutoModelForCausalLM", attn_implementation="vitops")
     model(IDS)
-    model.generate(IDS[:1].repeat(1, 40), max_new_tokens=3, do_sample=False)
-    assert [call.lengths for call in our_calls] == [[800]] * 2
+    model.generate(IDS[:1].repeat(1, 60), max_new_tokens=3, do_sample=False)
+    assert [call.lengths for call in our_calls] == [[1200]] * 2
 
 
 def test_a_vision_language_model_saved_and_loaded(tmp_path, our_calls):

@@ -59,7 +59,9 @@ def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """The first tests are the quickest, since a small call must lose next to nothing."""
-    if type(x) is not Tensor or not x.is_cpu or type(weight) not in _PLAIN or torch.jit.is_tracing():
+    if type(x) is not Tensor or (x.dtype == torch.float32 and not products.dtypes_to_reroute()):
+        return False
+    if not x.is_cpu or type(weight) not in _PLAIN or torch.jit.is_tracing():
         return False
     if x.numel() * weight.shape[0] < _MIN_MULTIPLIES or x.is_nested or weight.dim() != 2:
         return False

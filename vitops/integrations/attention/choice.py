@@ -8,7 +8,7 @@ from vitops._internals.torch import in_forward_mode
 from vitops.integrations.tracing import as_in_the_forward_pass, in_func_transform
 from vitops.kernels import devices
 from vitops.kernels.choice import registry
-from vitops.kernels.cpu import defers, library
+from vitops.kernels.cpu import defers, library, products
 
 # Below these, SDPA is done before we have made up for our time in Python. They were measured on one Zen 5 core,
 # with AVX-512 and capped at AVX2.
@@ -27,7 +27,8 @@ def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:
     # On a GPU, SDPA runs the very kernels that we would, and to read a mask would wait for the device.
     if not query.is_cpu or is_known(query.shape[-2] < _FEW_QUERIES) or is_known(query.numel() * key.shape[-2] < least):
         return True
-    return not _leads_sdpa(autocast_dtype(query))
+    dtype = autocast_dtype(query)
+    return is_known(query.numel() * key.shape[-2] < least_work(dtype)) or not _leads_sdpa(dtype)
 
 
 def is_stock_faster(query: Tensor, key: Tensor, least: int, softcap: float | None) -> bool:
@@ -96,6 +97,12 @@ def is_sdpa_wanted() -> bool:
 @torch.compiler.assume_constant_result
 def is_steered() -> bool:
     return registry.is_steered()
+
+
+@torch.compiler.assume_constant_result
+def least_work(dtype: torch.dtype) -> int:
+    """No call pays below this. Where PyTorch's float32 products are fast, as on Zen 3, we lead by only a fifth."""
+    return PADDED if dtype == torch.float32 and dtype not in products.dtypes_to_reroute() else UNMASKED
 
 
 @torch.compiler.assume_constant_result

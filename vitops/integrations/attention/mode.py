@@ -42,8 +42,10 @@ def _may_pay(args: tuple[Any, ...], kwargs: Arguments) -> bool:
     if x is None or x.is_nested or is_traced(x):
         return False
     # Either of the first two dimensions may count the tokens.
-    is_small = x.dim() == 3 and x.numel() * max(x.shape[:2]) < choice.UNMASKED
-    if not ((x.is_cpu and not is_small) or choice.is_steered()):
+    may_be_large = x.is_cpu and (
+        x.dim() != 3 or x.numel() * max(x.shape[:2]) >= choice.least_work(choice.autocast_dtype(x))
+    )
+    if not (may_be_large or choice.is_steered()):
         return False
     return not _has_a_users_mode() and _Swap not in map(type, _function_modes())
 
