@@ -27,15 +27,23 @@ def fresh(monkeypatch):
     monkeypatch.delenv(PROBES)
 
 
+@pytest.mark.parametrize(
+    ("widths", "mode", "has_header"),
+    [((8, 8, 16), None, False), ((8, 16, 24), None, True), ((8,), "max-autotune", True)],
+)
 @torch.no_grad()
-def test_a_graphs_settings_do_not_depend_on_the_graphs_before_it(fresh):
-    for _ in range(5):
-        assert quick_start.inductor_settings() == {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+def test_the_header_depends_on_the_model_and_not_on_earlier_graphs(fresh, monkeypatch, widths, mode, has_header):
+    given = []
+    monkeypatch.setattr(internals, "inductor", lambda graph, _, config_patches: given.append(config_patches) or graph)
+    for _ in range(3):
+        model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, width) for width in widths)).eval()
+        vitops.compile(model, mode=mode)[0](torch.zeros(3, 2, 8))
+    assert [each.get("cpp_cache_precompile_headers", True) for each in given] == [has_header] * 3
 
 
 def test_training_and_the_users_variables_come_first(fresh, monkeypatch):
     monkeypatch.setenv(PROBES, "0")
-    assert quick_start.inductor_settings() == {}
+    assert quick_start.inductor_settings(has_few_kinds=True) == {}
 
 
 @pytest.mark.slow

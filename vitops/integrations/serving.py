@@ -1,5 +1,6 @@
 """`patch`, `compile` and `unpatch`: a family's tower takes step 3, and every other encoder step 2."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from vitops.integrations.attention import mode
 from vitops.integrations.blocks import block as compiled_block
 from vitops.integrations.blocks.compiler import Compiler
 from vitops.integrations.blocks.stacks import Stack, find_stacks
-from vitops.integrations.inductor.quick_start import without_collecting_garbage
+from vitops.integrations.inductor.quick_start import are_few_kinds, without_collecting_garbage
 from vitops.integrations.notices import Notices
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.interface import selecting
@@ -30,18 +31,20 @@ def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
     encoders = [stack for stack in stacks if not stack.is_decoder]
     if not encoders and not has_towers:
         raise ValueError(why_nothing_is_served(model, stacks))
+    parts = [*packed, *(block for stack in encoders for block in stack.blocks.values())]
+    new_compiler = partial(Compiler, has_few_kinds=options is not None and are_few_kinds(parts))
     if has_towers:
-        patching.serve_towers(model, None if options is None else partial(Compiler, options))
+        patching.serve_towers(model, None if options is None else partial(new_compiler, options))
         split_where_unnoticed(model)
     sam.patch(encoders)
     for module in [each for stack in encoders for each in stack.sdpa_callers]:
         if overrides.state_of(module) is None and not overrides.has_foreign_forward(module):
             overrides.override(module, mode.forward, mode.SWAPPED)
-    linear_layers.speed_up([*packed, *(block for stack in encoders for block in stack.blocks.values())])
+    linear_layers.speed_up(parts)
     torchao_layers.speed_up(model, decoders=[each.container for each in stacks if each.is_decoder])
     if options is not None:
         # A program that compiles a tower with `fullgraph=True` must not start to fail for a stack beside it.
-        _compile(encoders, options | {"fullgraph": False} if has_towers else options)
+        _compile(encoders, partial(new_compiler, options | {"fullgraph": False} if has_towers else options))
 
 
 def other_stacks(model: nn.Module) -> list[Stack]:
@@ -74,9 +77,9 @@ def _packed_parts(model: nn.Module) -> set[nn.Module]:
     return {tower.module for tower in find_towers(model)} | set(patching.packed_attention_with_no_row(model))
 
 
-def _compile(encoders: list[Stack], options: dict[str, Any]) -> None:
+def _compile(encoders: list[Stack], new_compiler: Callable[..., Compiler]) -> None:
     blocks = {block: block in stack.sdpa_callers for stack in encoders for block in stack.blocks.values()}
-    compilers, notices = {kind: Compiler(options, is_sparing=True) for kind in set(map(type, blocks))}, Notices()
+    compilers, notices = {kind: new_compiler(is_sparing=True) for kind in set(map(type, blocks))}, Notices()
     for block, calls_sdpa in blocks.items():
         obstacle = sam_forward.obstacle_in if sam.candidates(block) else None
         state = compiled_block.CompiledBlock(compilers[type(block)], notices, calls_sdpa, own_obstacle=obstacle)

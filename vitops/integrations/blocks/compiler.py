@@ -39,13 +39,16 @@ _dynamo_settings = internals.dynamo_settings()
 class Compiler:
     """It takes `torch.compile`'s options. A copy or a pickle compiles anew."""
 
-    def __init__(self, options: dict[str, Any], is_sparing: bool = False) -> None:
-        """If it `is_sparing`, a block that keeps needing new graphs stops getting them."""
-        self._options, self._is_sparing = options, is_sparing
+    def __init__(self, options: dict[str, Any], is_sparing: bool = False, has_few_kinds: bool = False) -> None:
+        """If it `is_sparing`, a block that keeps needing new graphs stops getting them.
+
+        `has_few_kinds` is said of the whole model's blocks, and shortens the first call.
+        """
+        self._options, self._is_sparing, self._has_few_kinds = options, is_sparing, has_few_kinds
         keywords, self.wants_cuda_graphs = _without_cuda_graphs(options)
         settings = dict(keywords.pop("options", None) or {})
         guard_filter = partial(_guards_to_keep, settings.pop("guard_filter_fn", None))
-        backend = with_our_attention(keywords.pop("backend", None), keywords.pop("mode", None), settings)
+        backend = with_our_attention(keywords.pop("backend", None), keywords.pop("mode", None), settings, has_few_kinds)
         # The parts of a block after a graph break would compile again for every size.
         keywords |= {"backend": backend, "fullgraph": True, "options": {"guard_filter_fn": guard_filter}}
         # Dynamo keeps graphs by code object, and what it has learnt of sizes by name, so each compiler has its own.
@@ -56,7 +59,7 @@ class Compiler:
         self._sizes: dict[Hashable, list[Hashable]] = defaultdict(list)  # A kind and a block have one for each graph.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiler, (self._options, self._is_sparing)
+        return Compiler, (self._options, self._is_sparing, self._has_few_kinds)
 
     def run(
         self, block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, uncompiled: Callable[[], Any]

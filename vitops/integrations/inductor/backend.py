@@ -57,7 +57,7 @@ def _is_from_another_library(target: Any) -> bool:
     return home.startswith("torch._ops.") and not home.endswith((".aten", "vitops", ".higher_order"))
 
 
-def with_our_attention(name: Any, mode: str | None, options: dict[str, Any]) -> Any:
+def with_our_attention(name: Any, mode: str | None, options: dict[str, Any], has_few_kinds: bool) -> Any:
     """The backend for a block: the one that the user names, after the swap. Bad settings raise here."""
     settings = {key: value for key, value in (("mode", mode), ("options", options)) if value}
     is_inductor = name in (None, "inductor", "vitops")
@@ -65,16 +65,18 @@ def with_our_attention(name: Any, mode: str | None, options: dict[str, Any]) -> 
         quick_start.load_inductor()
     torch.compile(swap_attention, backend="inductor" if is_inductor else name, **settings)  # type: ignore[call-overload]
     if is_inductor:
-        return partial(_for_a_block, mode, options)
+        return partial(_for_a_block, mode, options, has_few_kinds and not settings)  # Autotuning builds many kernels.
     find = internals.find_backend.or_else(None)
     return name if find is None else partial(_after_the_swap, partial(find(name), **settings))
 
 
-def _for_a_block(mode: str | None, options: dict[str, Any], graph: GraphModule, inputs: list[Any]) -> Any:
+def _for_a_block(
+    mode: str | None, options: dict[str, Any], has_few_kinds: bool, graph: GraphModule, inputs: list[Any]
+) -> Any:
     wait_for_the_hash = quick_start.load_inductor()
     wait_for_the_hash()  # Inductor would otherwise start it over.
     # With `fallback_random`, dropout draws the same numbers as it does in the uncompiled block.
-    defaults = {"fallback_random": True} | quick_start.inductor_settings()
+    defaults = {"fallback_random": True} | quick_start.inductor_settings(has_few_kinds)
     return backend(graph, inputs, mode=mode, options=defaults | options)
 
 

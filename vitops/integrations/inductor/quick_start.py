@@ -3,15 +3,19 @@
 import gc
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from threading import Thread
 from typing import Any
 
 import torch
+from torch import nn
 
 from vitops._internals import torch as internals
+
+# To precompile Inductor's header takes as long as that saves on five kernels. In inference a block has two or three.
+_FEW_KINDS = 2
 
 
 @cache
@@ -35,7 +39,12 @@ def _call_quietly(function: Callable[[], Any]) -> None:
         function()
 
 
-def inductor_settings() -> dict[str, Any]:
+def are_few_kinds(parts: Iterable[nn.Module]) -> bool:
+    """Each stage of an encoder such as Swin has its own widths, and so its own kernels."""
+    return len({(type(each), *(x.shape for x in each.parameters())) for each in parts}) <= _FEW_KINDS
+
+
+def inductor_settings(has_few_kinds: bool) -> dict[str, Any]:
     """Each gives way to the user's own environment variable.
 
     The cache keys of a graph and of its kernels hold them, so none may depend on what the process compiled before.
@@ -44,8 +53,7 @@ def inductor_settings() -> dict[str, Any]:
     # Inductor builds a probe for each set of vector instructions, at 3 s each. On x86 any compiler passes them.
     if platform.machine() == "x86_64" and "TORCHINDUCTOR_VEC_ISA_OK" not in os.environ:
         settings["cpp.vec_isa_ok"] = True
-    # To precompile its header takes as long as that saves on five kernels. In inference a block has two or three.
-    if not torch.is_grad_enabled() and "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS" not in os.environ:
+    if has_few_kinds and not torch.is_grad_enabled() and "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS" not in os.environ:
         settings["cpp_cache_precompile_headers"] = False
     known = internals.list_options.or_else(list)()
     return {name: value for name, value in settings.items() if name in known}
