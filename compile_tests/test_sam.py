@@ -76,15 +76,21 @@ def test_a_shared_graph_does_not_hide_an_edit(name, biased_calls):
     assert len(biased_calls) == 3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("is_one_graph", [False, True])
+REPLACEMENTS = {
+    "add_decomposed_relative_positions": lambda scores, *rest: scores,
+    "get_rel_pos": lambda q, k, table: table[:q].expand(k, -1, -1),  # Stock's is wrapped by torch.jit.
+}
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+@pytest.mark.parametrize("is_one_graph", [pytest.param(False, marks=pytest.mark.slow), True])
 @torch.no_grad()
-def test_a_graph_does_not_hide_a_replaced_function(is_one_graph, biased_calls, monkeypatch):
-    stock, code, name = make_sam("vitdet", num_hidden_layers=1), code_of("vitdet"), "add_decomposed_relative_positions"
+def test_a_graph_does_not_hide_a_replaced_function(name, is_one_graph, biased_calls, monkeypatch):
+    stock, code = make_sam("vitdet", num_hidden_layers=1), code_of("vitdet")
     model = vitops.patch(copy.deepcopy(stock))
     model = (torch.compile if is_one_graph else vitops.compile)(model, backend="eager", fullgraph=True)
     model(**sam_inputs())
-    monkeypatch.setattr(code, name, lambda scores, *rest: scores)
+    monkeypatch.setattr(code, name, REPLACEMENTS[name])
     with pytest.warns(UserWarning, match=f"vitops.*{name}"):
         assert_near(features(model, sam_inputs()), features(stock, sam_inputs()))
     assert len(biased_calls) == 1

@@ -123,6 +123,21 @@ def dynamo_settings() -> Callable[..., AbstractContextManager[Any]]:
     return lambda **settings: torch._dynamo.config.patch(settings | off)
 
 
+def guard_identity(value: object) -> None:
+    """Makes a graph that is being traced invalid once another object stands where `value` was read from."""
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_install_identity_guard)
+
+
+def _install_identity_guard(frame: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    if source := frame.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().source:
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
 _templates_lock = Lock()
 
 

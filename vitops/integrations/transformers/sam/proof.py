@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vitops._internals.torch import guard_identity
 from vitops.integrations.arguments import positional_names
 from vitops.integrations.notices import first_line
 from vitops.integrations.source import names_reached
@@ -41,8 +42,14 @@ class Proof:
     returns_weights: bool  # This is true if it does so unasked.
     holds_in_training: bool
 
-    @torch.compiler.assume_constant_result  # Dynamo in torch 2.9 cannot compare functions that torch.jit has wrapped.
     def replaced_function(self) -> str | None:
+        # Dynamo does not guard an `is` between functions that torch.jit has wrapped, and in torch 2.9 cannot trace it.
+        for name, _ in self.functions:
+            guard_identity(getattr(sys.modules[self.home], name, None))
+        return self._first_replaced()
+
+    @torch.compiler.assume_constant_result
+    def _first_replaced(self) -> str | None:
         home = sys.modules[self.home]
         return next((name for name, each in self.functions if getattr(home, name, None) is not each), None)
 
