@@ -1,4 +1,6 @@
-"""ONNX Runtime's own tools take the file, with their default arguments."""
+"""ONNX Runtime's own tools take the file."""
+
+from functools import partial
 
 import pytest
 
@@ -13,8 +15,10 @@ quantization = pytest.importorskip("onnxruntime.quantization")
 def test_quantize_dynamic(name, exported, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # When shape inference fails, it leaves files in the current folder.
     quantization.quant_pre_process(exported(name), "prepared.onnx")
-    quantization.quantize_dynamic("prepared.onnx", "after.onnx")
-    quantization.quantize_dynamic(exported(name), "alone.onnx")
+    # Without VNNI, its products of signed weights overflow.
+    quantize = partial(quantization.quantize_dynamic, weight_type=quantization.QuantType.QUInt8)
+    quantize("prepared.onnx", "after.onnx")
+    quantize(exported(name), "alone.onnx")
     stock, prepared, quantised = make_tower(name), onnx_runtime("prepared.onnx"), []
     for path in ("after.onnx", "alone.onnx"):
         assert sum(node.op_type == "MatMulInteger" for node in onnx.load(path).graph.node) >= 8
