@@ -11,6 +11,8 @@ import pytest
 
 import vitops
 from tests.support.docs import ROOT, samples
+from vitops.cli.options import DTYPES
+from vitops.testing._samples import op_names
 
 TOP_LEVEL = {"vitops", f"vitops-{vitops.__version__}.dist-info"}
 SCRIPT = """
@@ -71,7 +73,7 @@ def test_pip_installs_run_the_readmes_sample_and_the_demo(wheel, tmp_path):
 
     output_of(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     run("pip", "install", "--no-compile", wheel)
-    assert "39 passed, 0 failed" in run("vitops", "opcheck")
+    assert f"\n{len(op_names()) * len(DTYPES)} passed, 0 failed" in run("vitops", "opcheck")
     for requirement in (f"{wheel}[demo]", f"git+{ROOT.as_uri()}"):
         run("pip", "uninstall", "--yes", "vitops")
         run("pip", "install", "--no-compile", requirement)
