@@ -19,10 +19,11 @@ from tests.support.towers import (
 
 
 @pytest.fixture
-def name(request, monkeypatch):
-    if request.param in ("idefics3", "smolvlm") and torch.__version__ < "2.10":  # as docs/limits.md advises
-        monkeypatch.setattr(torch._dynamo.config, "capture_dynamic_output_shape_ops", True)
-    return request.param
+def name(request):
+    is_needed = request.param in ("idefics3", "smolvlm") and torch.__version__ < "2.10"  # as docs/compile.md advises
+    # pytest's monkeypatch would delete the setting afterwards, and so break every later compilation.
+    with torch._dynamo.config.patch({"capture_dynamic_output_shape_ops": True} if is_needed else {}):
+        yield request.param
 
 
 def compiled_pair(name="qwen2_5_vl", backend="inductor", **changes):
