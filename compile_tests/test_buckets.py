@@ -42,7 +42,9 @@ class CpuRecorder:
 
     def record(self, function):
         function()  # As on a GPU, a first run compiles what the capture needs.
-        with torch.compiler.set_stance("fail_on_recompile"), Graph(may_read=False) as graph:
+        # Under a dispatch mode such as this stand-in, torch 2.9 compiles any function anew for every call.
+        stance = "default" if torch.__version__ < "2.10" else "fail_on_recompile"
+        with torch.compiler.set_stance(stance), Graph(may_read=False) as graph:
             outputs = function()
         return graph.replay, outputs
 
