@@ -55,8 +55,8 @@ def known_offsets(values: list[int], device: torch.device) -> Tensor:
 
 
 def home_of_offsets(device: torch.device) -> torch.device:
-    """Where to keep known offsets. Off CUDA a copy would wait, and other vendors' kernels want them on the host."""
-    return device if devices.is_cuda(device) else torch.device("cpu")
+    """Where to keep known offsets. Only the kernels of a recent GPU read them on the device."""
+    return torch.device("cpu") if devices.why_not_a_recent_gpu(device) else device
 
 
 def noted(offsets: Tensor, found: Bounds | None) -> Tensor:
