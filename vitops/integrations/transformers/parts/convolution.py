@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from vitops.integrations.linear_layers import fastest_linear
+from vitops.integrations.tracing import is_traced
 
 
 def forward(module: Any, stock_forward: Any, /, input: Tensor) -> Any:
@@ -12,6 +13,9 @@ def forward(module: Any, stock_forward: Any, /, input: Tensor) -> Any:
     if type(module).forward is stock_forward and _is_plain(module):
         weight = module.weight
         if input.dim() == weight.dim() and input.shape[1:] == weight.shape[1:]:
+            # With channels last, flattening must copy either the input or the weight, so it copies the smaller.
+            if not is_traced(input) and len(input) > len(weight) and input.movedim(1, -1).is_contiguous():
+                input, weight = input.movedim(1, -1), weight.movedim(1, -1)
             out = fastest_linear(input.flatten(1), weight.flatten(1), module.bias)
             return out.unflatten(1, (-1, *[1] * (input.dim() - 2)))
     return type(module).forward(module, input)
