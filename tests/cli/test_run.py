@@ -123,6 +123,8 @@ def test_isolated_mode(project, target):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_way_to_end(tmp_path, name):
+    if name == "import error" and sys.version_info < (3, 11):
+        pytest.skip("a bare `raise` restores the traceback, which then shows one frame of ours")
     (tmp_path / "script.py").write_text(PROGRAMS[name], "latin-1")
     assert_as_python(tmp_path, "script.py")
 

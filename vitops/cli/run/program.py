@@ -21,7 +21,8 @@ def prepare(target: str, arguments: list[str], *, is_module: bool) -> Callable[[
     """Set `sys.argv`, `sys.path` and `__main__`, and return what starts the program. It raises `OSError` for a file."""
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter, __annotations__={})
-    path = os.getcwd() if target == "." else os.path.join(os.getcwd(), target)
+    is_here = target == "." and sys.version_info >= (3, 11)  # Python 3.10 keeps the dot in the path.
+    path = os.getcwd() if is_here else os.path.join(os.getcwd(), target)
     is_archive = not is_module and target != "-" and pkgutil.get_importer(path) is not None
     if is_module:
         folder, start = os.getcwd(), partial(run_as_main, target, sets_argv=True)
