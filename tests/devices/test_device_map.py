@@ -47,6 +47,8 @@ def test_no_block_reads_the_offsets(reads, hooks_first, offload):
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3", "siglip2"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_offsets_that_move_to_another_gpu_stay_known(own_registry, monkeypatch, name, compiled):
+    if compiled:
+        pytest.importorskip("accelerate", "1.16")  # Older hooks forbid compiling.
     calls, send = [], hooks.send_to_device
     vitops.register_backend("logging", attention=lambda call: calls.append(call) or reference.attention(call))
     stock, tower = stock_and_copy(name)

@@ -58,6 +58,7 @@ def test_the_features_are_stocks(name, runtime, connected):
 def test_the_file_can_be_quantised(connected, tmp_path, monkeypatch):
     from onnxruntime.quantization import quant_pre_process, quantize_dynamic
 
+    pytest.importorskip("onnxruntime", "1.24")  # Up to 1.23, its shape inference ignores a Shape node's range.
     monkeypatch.chdir(tmp_path)
     quant_pre_process(connected("Idefics3"), "prepared.onnx")
     quantize_dynamic("prepared.onnx", "int8.onnx")

@@ -13,6 +13,7 @@ quantization = pytest.importorskip("onnxruntime.quantization")
 
 @pytest.mark.parametrize("name", every_family(WHOLE_NAMES, quick=["idefics3"]))
 def test_quantize_dynamic(name, exported, tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime", "1.24")  # Up to 1.23, its shape inference ignores a Shape node's range.
     monkeypatch.chdir(tmp_path)  # When shape inference fails, it leaves files in the current folder.
     quantization.quant_pre_process(exported(name), "prepared.onnx")
     # Without VNNI, its products of signed weights overflow.
