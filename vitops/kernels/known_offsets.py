@@ -55,7 +55,10 @@ def known_offsets(values: list[int], device: torch.device) -> Tensor:
 
 
 def home_of_offsets(device: torch.device) -> torch.device:
-    """Where to keep known offsets. Only the kernels of a recent GPU read them on the device."""
+    """Where to keep known offsets. Only the kernels of a recent GPU read them on the device.
+
+    Off CUDA a copy would also wait, and other vendors' kernels want them on the host.
+    """
     return torch.device("cpu") if devices.why_not_a_recent_gpu(device) else device
 
 
