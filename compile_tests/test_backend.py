@@ -14,6 +14,7 @@ from tests.support.fresh import output_of
 from tests.support.towers import DEVICE, assert_near
 from vitops.integrations.inductor.backend import backend
 from vitops.kernels.cpu import products
+from vitops.testing._samples import samples
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU it leaves SDPA and the products as they are")
 
@@ -49,6 +50,7 @@ def test_a_decoder_on_a_padded_batch(our_calls, graphs):
 
 @torch.no_grad()
 def test_bfloat16_is_widened_but_not_for_a_decoding_step(monkeypatch):
+    monkeypatch.setattr(products, "dtypes_to_reroute", list)
     monkeypatch.setattr(products, "dtypes_slower_than_float32", lambda: [torch.bfloat16])
 
     def step(x, weight, keys):
@@ -60,8 +62,8 @@ def test_bfloat16_is_widened_but_not_for_a_decoding_step(monkeypatch):
         out, (code,) = run_and_get_code(torch.compile(step, backend=backend, dynamic=False), *inputs)
         exact = step(*(x.double() for x in inputs))
         assert (out - exact).norm() <= 2 * (step(*inputs) - exact).norm()
-        assert "_vitops.attention" not in code
-        assert ("_vitops.linear" in code) == (rows > 1)
+        assert "vitops.masked_attention" not in code
+        assert ("vitops.linear" in code) == (rows > 1)
 
 
 @pytest.mark.parametrize("is_global", [True, False])
@@ -87,10 +89,8 @@ def test_a_sum_over_a_scalar():
 
 
 @pytest.mark.usefixtures("small_calls_reach_our_op")
-def test_the_private_ops_pass_opcheck():
-    q, k, v = (noise(2, 9, heads, 8).transpose(1, 2).requires_grad_() for heads in (4, 2, 2))
-    padded, bias = torch.arange(9) < torch.tensor([9, 4]).view(2, 1, 1, 1), noise(9, 9)
-    for mask in (padded, bias):
-        torch.library.opcheck(torch.ops._vitops.attention.default, (q, k, v, mask, False, 0.5))
-    x, weight = noise(40, 256), noise(256, 256)
-    torch.library.opcheck(torch.ops._vitops.linear.default, (x, weight, weight[0], False), atol=1e-3, rtol=1e-4)
+@pytest.mark.parametrize("name", ["masked_attention", "masked_attention_backward"])
+def test_the_op_for_sdpa_passes_opcheck_on_our_kernels_too(name, our_calls):
+    for arguments in samples(name, torch.float32):
+        vitops.testing.opcheck(getattr(torch.ops.vitops, name), arguments)
+    assert our_calls

@@ -8,24 +8,21 @@ from torch._inductor.utils import run_and_get_code
 import vitops
 from tests.support.towers import DEVICE, GRIDS, assert_near, gradients, make_inputs, run, stock_and_copy
 from vitops.integrations import linear_layers
+from vitops.kernels import linear as reference
 from vitops.kernels.cpu import abi, linear, products
 
-pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's products")
 
 WIDE = {"hidden_size": 256, "intermediate_size": 260, "out_hidden_size": 256}
 
 
 @pytest.fixture
 def rerouted(monkeypatch):
-    """On any processor. The list gains the shape of each weight that our kernel or oneDNN is given."""
+    """On any processor. The list gains the arguments of each call of our kernel, or without AVX-512 of a stand-in."""
     monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
     monkeypatch.setattr(linear_layers, "_MIN_MULTIPLIES", linear.MIN_MULTIPLIES)  # The merger here is small.
-    calls = []
-    for owner, name in ((linear.internals, "onednn_linear"), (abi, "linear")):
-        product = getattr(owner, name)
-        monkeypatch.setattr(
-            owner, name, lambda x, w, *rest, product=product: calls.append(w.shape) or product(x, w, *rest)
-        )
+    calls, kernel = [], abi.linear if products.has_linear_kernel(torch.float32) else reference.linear
+    monkeypatch.setattr(abi, "linear", lambda *arguments: calls.append(arguments) or kernel(*arguments))
     return calls
 
 
@@ -71,27 +68,7 @@ def test_a_wide_tower_trains_on_one_graph(rerouted, graphs):
 def test_a_thin_layer_is_left_to_pytorch(rerouted):
     x, thin, wide = torch.randn(4000, 256), torch.randn(128, 256), torch.randn(256, 256)
     compiled_by_our_pass(lambda x: (F.linear(x, thin), F.linear(x, wide)))(x)
-    assert rerouted == [wide.shape]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_our_op_takes_any_strides(dtype):
-    if dtype in products.dtypes_slower_than_float32():
-        pytest.skip("oneDNN is never given it here")
-    x, weight, bias = torch.randn(3, 600, 600, generator=torch.Generator().manual_seed(0)).to(dtype)
-    for left in (x[:70, :300], x.T[:70, :300], x[::9, ::2], x[:1, :300].expand(70, -1)):
-        for right in (weight[:300, :300], weight.T[:300, :300], weight[::2, ::2]):
-            exact = F.linear(left.double(), right.double(), bias[::2, 0].double())
-            out = linear.linear(left, right, bias[::2, 0], False)
-            assert out.is_contiguous()
-            assert (out - exact).norm() <= 2 * (F.linear(left, right, bias[::2, 0]) - exact).norm()
-
-
-def test_our_op_broadcasts_a_bias_and_refuses_a_misfit_as_pytorch_does():
-    x, weight = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(linear.linear(x, weight, torch.ones(1), False), F.linear(x, weight, torch.ones(1)))
-    with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        linear.linear(x, weight[:, :128], None, False)
+    assert [weight.shape for _, weight, *_ in rerouted] == [wide.shape]
 
 
 def test_gelu_is_as_exact_as_pytorchs():
@@ -116,19 +93,16 @@ FORMULAS = {
 
 
 @torch.no_grad()
-def test_an_activation_or_a_residual_is_fused_only_where_it_is_one(rerouted, monkeypatch):
-    if not linear.has_kernel(torch.float32):
-        pytest.skip("needs AVX-512")
-    numbers, kernel = [], abi.linear
-    monkeypatch.setattr(abi, "linear", lambda *args: numbers.append((args[-2], args[-1] is not None)) or kernel(*args))
+def test_an_activation_or_a_residual_is_fused_only_where_it_is_one(rerouted):
     x, *weights = torch.randn(len(FORMULAS) + 1, 256, 256, generator=torch.Generator().manual_seed(0)) / 3
 
     def layers(x, weights):
         return [formula(F.linear(x, each)) for formula, each in zip(FORMULAS.values(), weights, strict=True)]
 
     outs = compiled_by_our_pass(layers)(x.view(2, 128, 256), weights)
-    assert sorted(number for number, _ in numbers) == [0, 0, 0, 0, 1, 2, 2, 3, 4]
-    assert sum(has_residual for _, has_residual in numbers) == 1
+    activations = sorted(activation or "" for *_, activation, _ in rerouted)
+    assert activations == ["", "", "", "", "gelu", "gelu_tanh", "gelu_tanh", "quick_gelu", "silu"]
+    assert sum(residual is not None for *_, residual in rerouted) == 1
     assert_near(
         [out.double() for out in outs], layers(x.view(2, 128, 256).double(), [each.double() for each in weights])
     )

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 from unittest import mock
 
 import pytest
@@ -26,7 +27,8 @@ def test_a_tower_compiles_once_and_sees_new_weights(graphs):
     _, (code,) = run_and_get_code(run, tower, make_inputs(stock))
     assert code.count("vitops.int8_round.default(") == 4  # q, k and v share one
     if DEVICE == "cpu" and int8.runs_our_kernel():  # Two norms, an activation and two residuals are fused.
-        assert (code.count("_vitops.int8_round.default("), code.count("_vitops.int8_linear.default(")) == (2, 3)
+        assert len(re.findall(r"int8_round.default\(.*, 1e-0\d\)", code)) == 2
+        assert len(re.findall(r"int8_linear.default\(.*torch.float32, ", code)) == 3
     for grid in (GRIDS[0], GRIDS[7]):
         ours, uncompiled, exact = (run(each, make_inputs(stock, grid))[0] for each in (tower, eager, stock))
         assert relative_error(ours, uncompiled) < 0.3 * relative_error(uncompiled, exact)
@@ -67,7 +69,7 @@ def test_torchaos_layer_keeps_its_values(dtype, monkeypatch):
     torch.manual_seed(0)
     layer, x = with_torchao(torch.nn.Sequential(torch.nn.Linear(64, 40).to(dtype))), torch.randn(1700, 64).to(dtype)
     compiled = torch.compile(layer, backend="vitops", fullgraph=True)
-    assert "_vitops.int8_product" in run_and_get_code(compiled, x)[1][0]
+    assert "vitops.int8_linear" in run_and_get_code(compiled, x)[1][0]
     for isa in range(library.load().isa, -1, -1):
         monkeypatch.setattr(library.load(), "isa", isa)
         assert_near(compiled(x), layer(x), 1e-5 if dtype == torch.float32 else 2**-5)
@@ -86,5 +88,5 @@ def test_without_vnni_torchaos_tower_never_meets_pytorchs_slow_product(graphs, m
     with profile() as calls, mock.patch.object(int8, "whole_product", wraps=int8.whole_product) as uncompiled:
         run(tower, make_inputs(exact))
     names = [each.name for each in calls.events()]
-    assert names.count("_vitops::int8_product") == 5 * len(blocks_of(tower))
+    assert names.count("vitops::int8_linear") == 5 * len(blocks_of(tower))
     assert names.count("aten::_int_mm") == uncompiled.call_count == 2  # The merger's calls are taken over as they come.

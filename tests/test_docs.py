@@ -166,7 +166,7 @@ def test_opcheck_page():
 
 def test_schemas():
     shown = re.split(r"\n(?! )", "".join(samples("docs/ops.md", "text")).strip())
-    assert len(shown) == 7
+    assert len(shown) == 10
     for schema in shown:
         op = getattr(torch.ops.vitops, schema.partition("(")[0]).default
         assert "vitops::" + " ".join(schema.split()) == str(op._schema)

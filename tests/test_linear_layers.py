@@ -3,6 +3,7 @@
 import copy
 import pickle
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -13,10 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import vitops
-from vitops.integrations import linear_layers
-from vitops.kernels.cpu import products
+from vitops.kernels import linear as reference
+from vitops.kernels.cpu import abi, linear, products
 
-pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 WIDTH, TOKENS = 256, 160
 
 
@@ -32,11 +32,13 @@ class Block(nn.Module):
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    """It stages a processor that reroutes float32 and widens bfloat16, and gets whether each of our products widens."""
-    monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
+    """It stages a processor on which float32 and bfloat16 both gain, and gets the dtype of each of our products."""
+    if torch.float32 not in products.dtypes_to_reroute():
+        monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
+        monkeypatch.setattr(abi, "linear", reference.linear)
     monkeypatch.setattr(products, "dtypes_slower_than_float32", lambda: [torch.bfloat16])
-    log, op = [], linear_layers.linear_op
-    monkeypatch.setattr(linear_layers, "linear_op", lambda *args: log.append(args[3]) or op(*args))
+    log, product = [], linear.linear
+    monkeypatch.setattr(linear, "linear", lambda x, *rest: log.append(x.dtype) or product(x, *rest))
     return log
 
 
@@ -58,7 +60,7 @@ def test_outputs_and_gradients_are_as_near_float64_as_stocks(dtype, calls):
     for ours, theirs, expected in zip(results(model, x), results(stock, x), exact, strict=True):
         assert ours.dtype == dtype
         assert (ours - expected).norm() <= 2 * (theirs - expected).norm() + 1e-6 * expected.norm()
-    assert calls == [dtype == torch.bfloat16] * 6
+    assert calls == [dtype] * 6
 
 
 def test_second_derivatives():
@@ -95,14 +97,36 @@ def test_what_stays_with_pytorch(context, tokens, dtype, calls):
 
 def test_graphs_hold_plain_linear(calls):
     _, model, x = pair()
-    graphs = [
-        str(torch.export.export(model, (x,)).graph),
-        str(torch.jit.trace(model, x, check_trace=False).inlined_graph),
-    ]
+    graphs = [str(torch.export.export(model, (x,)).graph)]
     torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(x)
-    assert all("linear" in each and "_vitops" not in each for each in graphs[::2])
-    assert graphs[1].count("aten::linear") == 2
+    assert all("linear" in each and "vitops" not in each for each in graphs)
     assert not calls
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch.jit.trace is gone")
+def test_a_trace_holds_plain_linear(calls):
+    _, model, x = pair()
+    assert str(torch.jit.trace(model, x, check_trace=False).inlined_graph).count("aten::linear") == 2
+    assert not calls
+
+
+def test_batched_gradients(calls):
+    *models, x = pair()
+    jacobian = partial(torch.autograd.functional.jacobian, inputs=x, vectorize=True)
+    torch.testing.assert_close(
+        *(jacobian(lambda x, model=each: model(x).sum((1, 2))) for each in models), atol=1e-4, rtol=1e-4
+    )
+    assert calls
+
+
+def test_an_input_that_is_not_contiguous_may_be_written_to(calls):
+    def gradient(layer):
+        x = pair()[2].transpose(0, 1)
+        x += layer(x)
+        return torch.autograd.grad(x.sum(), layer.weight)
+
+    torch.testing.assert_close(*(gradient(each[0].out) for each in pair()[:2]), atol=1e-3, rtol=1e-4)
+    assert calls
 
 
 def test_a_checkpoint_is_recomputed_as_it_was_computed():
@@ -147,15 +171,6 @@ def test_an_input_and_a_gradient_that_are_broadcast():
     x = torch.randn(WIDTH).expand(2, TOKENS, WIDTH)
     stock, ours = (torch.autograd.grad(each[0].qkv(x).sum(), each[0].qkv.weight)[0] for each in pair()[:2])
     assert (ours - stock).norm() <= 1e-5 * stock.norm()
-
-
-@torch.no_grad()
-def test_bfloat16_on_amd_gains_only_in_wide_layers_without_gradients(monkeypatch):
-    monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.bfloat16])
-    for rows, width, trains in [(512, 256, False), (16, 1024, False), (64, 1024, True), (64, 1024, False)]:
-        x, weight = torch.ones(rows, width).bfloat16(), torch.ones(width, width).bfloat16()
-        with torch.set_grad_enabled(trains):
-            assert linear_layers._gains(x, weight, None) == ((rows, trains) == (64, False))
 
 
 def test_a_library_may_take_the_function_out_of_our_forward():

@@ -41,7 +41,7 @@ def test_no_private_name_is_used_elsewhere():
     exempt = ("_internals", "_triton_interpreter.py", "vllm")
     paths = [path for path in ROOT.glob("vitops/**/*.py") if not set(exempt) & set(path.relative_to(ROOT).parts)]
     ours = {name for path in paths for name in defined_in(path)} | {"_replace", "_asdict", "_fields"}  # a named tuple's
-    ours.add("_vitops")  # the namespace of our private ops
+    ours.add("_vitops")  # the namespace of the helpers for ONNX
     found = {f"{path.name}: {name}" for path in paths for name in private_uses(path, ours)}
     assert not found
 

@@ -99,6 +99,48 @@ def test_a_mask_that_broadcasts(shape, our_calls):
     assert [call.lengths_k for call in our_calls] == [[4, 4]]
 
 
+UNFUSED = {
+    "q by channel": lambda q, k, v: (q.mT.contiguous().mT, k, v),
+    "k by channel": lambda q, k, v: (q, k.mT.contiguous().mT, v),
+    "v with a stride of 2": lambda q, k, v: (q, k, v.repeat_interleave(2, 3)[..., ::2]),
+    "a narrower v": lambda q, k, v: (q, k, v[..., :3]),
+}
+
+
+@pytest.mark.parametrize("function", [attention, in_graph])
+@pytest.mark.parametrize("name", UNFUSED)
+@pytest.mark.parametrize("is_cast", [False, True])
+@torch.no_grad()
+def test_where_sdpa_has_no_fused_kernel_the_strides_are_still_its_own(name, function, is_cast, our_calls):
+    inputs = UNFUSED[name](*(x.float().transpose(1, 2).contiguous().transpose(1, 2) for x in qkv()))
+    with torch.autocast("cpu", enabled=is_cast):
+        out, expected = (each(*inputs, enable_gqa=True) for each in (function, F.scaled_dot_product_attention))
+    torch.testing.assert_close(out, expected, check_stride=True, atol=0.03 if is_cast else 1e-6, rtol=0)
+    assert our_calls
+
+
+@pytest.mark.parametrize("name", UNFUSED)
+def test_and_so_are_the_derivatives(name):
+    def derivatives(function):
+        real, leaves = torch.arange(6) < 4, qkv()
+        out = function(*UNFUSED[name](*leaves), as_terms(real[:, None] & real), enable_gqa=True).mul_(2)
+        first = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
+        return first, torch.autograd.grad(first[0].square().sum(), leaves)
+
+    torch.testing.assert_close(derivatives(attention), derivatives(F.scaled_dot_product_attention))
+
+
+@pytest.mark.parametrize(("padding", "rows", "reaches_us"), [(0, 1, 1), (-900, 1, 1), (-900, 2, 0), (900, 1, 0)])
+@torch.no_grad()
+def test_a_mask_that_would_leave_most_queries_to_sdpa_is_not_read(padding, rows, reaches_us, our_calls, monkeypatch):
+    monkeypatch.setattr(choice, "is_steered", lambda: False)
+    monkeypatch.setattr(choice, "_leads_sdpa", lambda dtype: True)
+    places, q = torch.arange(1024), torch.randn(rows, 4, 1024, 32)
+    mask = (places[:, None] >= places) & (places >= padding if padding >= 0 else places < 1024 + padding)
+    attention(q, q, q, torch.where(mask, 0.0, torch.finfo().min).expand(rows, 1, -1, -1))
+    assert len(our_calls) == reaches_us
+
+
 LEFT_TO_SDPA = {
     "a bias": lambda q, k, v: (q, k, v, torch.linspace(0, 1, 36, dtype=q.dtype).view(6, 6)),
     "a mask for each head": lambda q, k, v: (q, k, v, torch.arange(6) <= torch.arange(4).view(4, 1, 1)),

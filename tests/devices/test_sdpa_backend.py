@@ -127,7 +127,7 @@ def test_an_exported_program_names_the_public_op(gpu):
     gpu.become("mps")
     stock, tower = stock_and_copy()
     program = vitops.export(tower)
-    assert "_vitops" not in program.graph_module.code
+    assert "segment_attention" not in program.graph_module.code
     assert_near(program.module()(*make_inputs(stock)), dict(run(stock, make_inputs(stock))))
 
 
@@ -159,4 +159,4 @@ def test_segments_on_sdpa(apple, lengths, key_lengths, tail, causal):
     out = segment_attention(q, k, v, *offsets, 0.3, causal)
     torch.testing.assert_close(out, oracle.attention(q, k, v, lengths, keys, 0.3, causal=causal)[0])
     if len(q):
-        torch.library.opcheck(torch.ops._vitops.segment_attention.default, (q, k, v, *offsets, 0.3, causal, 1))
+        torch.library.opcheck(torch.ops.vitops.segment_attention.default, (q, k, v, *offsets, 0.3, causal, 1))

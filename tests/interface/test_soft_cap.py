@@ -110,8 +110,10 @@ def test_the_graphs_op(is_a_pattern, our_calls):
     expected = (CAP * (scores / CAP).tanh() + mask).softmax(3) @ v.repeat_interleave(2, 1)
     torch.testing.assert_close(capped.in_graph(q, k, v, mask, None, CAP), expected.transpose(1, 2))
     assert_capped(our_calls, is_a_pattern)
-    arguments = *(x.requires_grad_() for x in (q, k, v)), mask, None, CAP
-    torch.library.opcheck(capped._op, arguments, test_utils=("test_schema", "test_faketensor"))
+    arguments = *(x.requires_grad_() for x in (q, k, v)), mask, False, None, CAP
+    torch.library.opcheck(
+        torch.ops.vitops.masked_attention.default, arguments, test_utils=("test_schema", "test_faketensor")
+    )
 
 
 @torch.no_grad()

@@ -1,11 +1,9 @@
 """torch's private names."""
 
 import inspect
+import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property
-from importlib import import_module
-from threading import Lock
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,7 +53,6 @@ may_use_amx = Private("torch.cpu:_init_amx", "vitops takes it that PyTorch does 
 _NO_WIDENING = "half-precision products stay as they are on every processor"
 has_bfloat16_products = Private("torch:ops.mkldnn._is_mkldnn_bf16_supported", _NO_WIDENING)
 has_float16_products = Private("torch:ops.mkldnn._is_mkldnn_fp16_supported", _NO_WIDENING)
-onednn_linear = Private("torch:ops.mkldnn._linear_pointwise.default", "linear layers on a CPU run as PyTorch has them")
 _NO_INT8 = "torchao's int8 layers run as it has them"
 int8_product = Private("torch:ops.aten._int_mm", _NO_INT8)
 materialise = Private("torch._inductor.inductor_prims:force_stride_order", _NO_INT8)
@@ -89,6 +86,7 @@ saved_tensor_hooks = Private(
     "torch._C._autograd:_top_saved_tensors_default_hooks", "a checkpoint may fail if its block ran uncompiled"
 )
 dynamo_config = Private("torch._dynamo:config.recompile_limit", "blocks run uncompiled past torch's limit of graphs")
+_DEFAULT_RECOMPILE_LIMIT = 8
 compile_error = Private("torch._dynamo.exc:TorchDynamoException", "a block that cannot be compiled may raise")
 dispatch_mode_count = Private("torch._C:_len_torch_dispatch_stack", "a compiled block may raise under a dispatch mode")
 in_func_transform = Private(
@@ -103,24 +101,39 @@ graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", "graph
 without_dispatch_modes = Private(
     "torch.utils._python_dispatch:_disable_current_modes", "nothing is fused with linear layers"
 )
-list_options = Private("torch._inductor:list_options", "training on a GPU may compile again for a large image")
-_SLOWER_START = "the first compiled call takes longer"
-triton_key = Private("torch._inductor.runtime.triton_compat:triton_key", _SLOWER_START)
-_kernel_template = Private("torch._inductor.codegen.common:KernelTemplate", _SLOWER_START)
-_parse_template = Private("torch._inductor.codegen.common:KernelTemplate._template_from_string", _SLOWER_START)
+list_options = Private("torch._inductor:list_options", "the first compiled call takes longer")
+CACHE_KEYS = "unsafe_marked_cacheable_functions"
+inductor_cache_keys = Private(
+    f"torch._inductor.config:{CACHE_KEYS}", "the cache of plain torch.compile does not notice a new vitops"
+)
+_early_backward = Private(
+    "torch._functorch.config:force_non_lazy_backward_lowering", "a block whose backward pass cannot be compiled raises"
+)
 _size_oblivious = Private(
     "torch.fx.experimental._config:backed_size_oblivious", "a program cannot be exported for every size"
 )
 
 
 def dynamo_settings() -> Callable[..., AbstractContextManager[Any]]:
-    """A function that gives the context for compiling a block, from settings of Dynamo's."""
+    """A function that gives the context for compiling a block, from a limit of graphs and settings of Dynamo's."""
     if dynamo_config.or_else(None) is None:
-        return lambda **settings: nullcontext()
-    # The profiler's mark on Dynamo's own work adds to it. Guards that trust dict tags miss a module's new class.
-    unwanted = "record_runtime_overhead", "use_recursive_dict_tags_for_guards"
-    off = {name: False for name in unwanted if hasattr(torch._dynamo.config, name)}
-    return lambda **settings: torch._dynamo.config.patch(settings | off)
+        return lambda limit, **settings: nullcontext()
+    config, dict_tags = torch._dynamo.config, "use_recursive_dict_tags_for_guards"
+    # Guards that trust dict tags miss a module's new class.
+    off = {dict_tags: False} if hasattr(config, dict_tags) else {}
+
+    def context(limit: int, **settings: Any) -> Any:
+        is_users_limit = config.recompile_limit != _DEFAULT_RECOMPILE_LIMIT
+        return config.patch(settings | off | ({} if is_users_limit else {"recompile_limit": limit}))
+
+    return context
+
+
+def compiling_the_backward_pass_too() -> AbstractContextManager[Any]:
+    """AOTAutograd would otherwise put it off, or hide its failure, until `.backward()`."""
+    if _early_backward.or_else(None) is None:
+        return nullcontext()
+    return functorch_config.get().patch(force_non_lazy_backward_lowering=True)  # type: ignore[no-any-return]
 
 
 def guard_identity(value: object) -> None:
@@ -138,36 +151,14 @@ def _install_identity_guard(frame: Any) -> None:
         install_guard(source.make_guard(GuardBuilder.ID_MATCH))
 
 
-_templates_lock = Lock()
-
-
-class _LazyTemplate:
-    def __init__(self, source: str) -> None:
-        self._source = source
-
-    @cached_property
-    def _parsed(self) -> Any:
-        return _parse_template(self._source)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # A copy asks for some of these before it has a source.
-            raise AttributeError(name)
-        return getattr(self._parsed, name)
-
-
-def import_inductor() -> None:
-    """Its import would parse dozens of templates for GPU kernels, in a third of its time. Each now waits until used."""
-    with _templates_lock:
-        if _parse_template.or_else(None) is None:
-            return
-        owner = _kernel_template.get()
-        stock = inspect.getattr_static(owner, "_template_from_string")
-        owner._template_from_string = staticmethod(_LazyTemplate)
-        try:
-            with suppress(ImportError):  # The backend says so if it is missing.
-                import_module("torch._inductor.compile_fx")
-        finally:
-            owner._template_from_string = stock
+def is_called_by_inductor() -> bool:
+    """For an op's kernel: whether the op's caller is code that Inductor has made, for a graph or for a package."""
+    frame: Any = sys._getframe(2)
+    # The op's own `__call__`, and any function mode, stand between.
+    while frame and (frame.f_globals.get("__name__") == "torch._ops" or frame.f_code.co_name == "__torch_function__"):
+        frame = frame.f_back
+    home = frame.f_globals.get("__name__", "") if frame else ""
+    return bool(home.startswith(("torch._inductor.", "torch.export.pt2_archive.")))
 
 
 def passes_in_turn(first: Any, second: Any) -> Any:

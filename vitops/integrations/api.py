@@ -46,12 +46,9 @@ def compile(tower: Model, **options: Any) -> Model:
     `fullgraph=True` applies to that tower alone.
     """
     _check_module(tower)
-    from vitops.integrations.inductor.quick_start import without_collecting_garbage
+    from vitops.integrations import serving
 
-    with without_collecting_garbage():
-        from vitops.integrations import serving
-
-        serving.serve(tower, options)
+    serving.serve(tower, options)
     return tower
 
 

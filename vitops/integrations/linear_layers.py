@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from vitops._internals.torch import in_forward_mode
 from vitops.integrations import overrides
 from vitops.integrations.attention.mode import are_calls_intercepted
-from vitops.integrations.inductor.linear import is_ours_faster, linear_op
 from vitops.integrations.tracing import as_in_the_forward_pass, is_traced
 from vitops.kernels.cpu import products
-from vitops.kernels.cpu.linear import MIN_WEIGHTS
+from vitops.kernels.cpu.linear import MIN_WEIGHTS, faster_product
+from vitops.ops.linear import linear
 
 # To choose a product in Python takes some 20 microseconds, which a smaller one would not win back.
 _MIN_MULTIPLIES = 1 << 23
@@ -54,7 +54,7 @@ def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """This is `F.linear` itself where that is as fast, where something may be watching for it, or where it raises."""
     if torch.compiler.is_dynamo_compiling() or not _gains(x, weight, bias):
         return F.linear(x, weight, bias)
-    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)  # type: ignore[no-any-return]
+    return linear(x, weight, bias)
 
 
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -74,11 +74,8 @@ def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
         return False
-    widens = x.dtype not in products.dtypes_to_reroute()
-    if widens and x.dtype not in products.dtypes_slower_than_float32():
-        return False
-    columns, inner = weight.shape
-    is_faster = is_ours_faster(x.dtype, x.numel() // inner, inner, columns, widens=widens, is_eager=True)
+    outputs, inputs = weight.shape
+    is_faster = faster_product(x.dtype, x.numel() // inputs, inputs, outputs) is not None
     return is_faster and not torch.is_autocast_enabled("cpu") and not as_in_the_forward_pass(weight, _is_watched(x))
 
 
@@ -86,30 +83,3 @@ def _is_watched(x: Tensor) -> bool:
     if not isinstance(F.linear, BuiltinFunctionType):  # A library has replaced it.
         return True
     return are_calls_intercepted() or in_forward_mode() or is_traced(x)
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """It goes through an op, so that a profiler shows it, and a function mode sees one call."""
-    out: Tensor = linear_op(_rows(x), weight, bias, x.dtype not in products.dtypes_to_reroute())
-    return out.resize_(*x.shape[:-1], weight.shape[0])  # Autograd would forbid some writes to a view.
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
-        return _product(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        grad = grad.contiguous()
-        return (
-            None if weight is None else fastest_linear(grad, weight.T, None),
-            None if x is None else fastest_linear(_rows(grad).T, _rows(x).contiguous().T, None),
-            _rows(grad).sum(0) if ctx.needs_input_grad[2] else None,
-        )

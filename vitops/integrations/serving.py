@@ -11,7 +11,7 @@ from vitops.integrations.attention import mode
 from vitops.integrations.blocks import block as compiled_block
 from vitops.integrations.blocks.compiler import Compiler
 from vitops.integrations.blocks.stacks import Stack, find_stacks
-from vitops.integrations.inductor.quick_start import are_few_kinds, without_collecting_garbage
+from vitops.integrations.inductor.quick_start import are_few_kinds
 from vitops.integrations.notices import Notices
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.interface import selecting
@@ -21,7 +21,6 @@ from vitops.integrations.transformers.sam import patching as sam
 from vitops.integrations.transformers.split.unasked import split_where_unnoticed
 
 
-@without_collecting_garbage()
 def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
     """Patch the model, and compile it too if it is given `torch.compile`'s options."""
     if options is not None:

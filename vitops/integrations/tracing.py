@@ -29,7 +29,7 @@ def is_readable(x: Tensor) -> bool:
 
 
 def is_compiled() -> bool:
-    """Whether Dynamo is tracing a graph that will not be stored, and so may name our private ops."""
+    """Whether Dynamo is tracing a graph that will not be stored, and so may hold ops that have no form in ONNX."""
     return torch.compiler.is_dynamo_compiling() and not _is_exporting()
 
 

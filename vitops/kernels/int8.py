@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vitops.kernels.linear import epilogue
 from vitops.meta.int8 import Operands, rotated_width
 
 _LEAST_SPAN = 1e-30  # This keeps the inverse of a scale finite.
@@ -64,9 +65,9 @@ def round_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def linear(operands: Operands) -> Tensor:
     """float32 holds these whole numbers exactly, and their sums too, up to 2^24."""
-    codes, scales, zero_points, weight, weight_scales, bias, dtype = operands
+    codes, scales, zero_points, weight, weight_scales, bias, dtype, activation, residual = operands
     sums = F.linear(codes.float() - zero_points[..., None], weight.float())
-    return scaled(sums, scales, weight_scales, bias).to(dtype).contiguous()
+    return epilogue(scaled(sums, scales, weight_scales, bias).to(dtype), activation, residual)
 
 
 def scaled(sums: Tensor, scales: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:

@@ -45,12 +45,16 @@ def check_attention(
     elif k_shape[0] != q_shape[0]:
         raise ValueError(f"without cu_seqlens_k, k must have q's {q_shape[0]} tokens, got {k_shape[0]}")
 
-    if scale is not None and not -MAX_SCALE <= scale <= MAX_SCALE:
-        raise ValueError(f"scale must be finite and at most {MAX_SCALE} in size, got {scale}")
+    check_scale(scale)
     if window is not None and (len(window) != 2 or window[0] < -1 or window[1] < -1):
         raise ValueError(f"window must be (left, right), each at least 0 or -1 for open, got {tuple(window)}")
     check_softcap(softcap)
     check_slopes(q, cu_seqlens, alibi_slopes)
+
+
+def check_scale(scale: float | None) -> None:
+    if scale is not None and not -MAX_SCALE <= scale <= MAX_SCALE:
+        raise ValueError(f"scale must be finite and at most {MAX_SCALE} in size, got {scale}")
 
 
 def check_scale_is_a_number(scale: object, softcap: object = None) -> None:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vitops.meta.checks import check_device, check_float, check_float_dtype, check_positive, check_shape
+from vitops.meta.checks import check_alike, check_device, check_float, check_float_dtype, check_positive, check_shape
+from vitops.meta.linear import check_epilogue
 
 # A sum of more products could pass the range of int32.
 MAX_CHANNELS = 1 << 16
@@ -19,11 +20,17 @@ def rotated_width(channels: int) -> int:
     return (channels + step - 1) // step * step
 
 
-def check_round(x: Tensor) -> None:
+def check_round(x: Tensor, norm_weight: Tensor | None, norm_bias: Tensor | None) -> None:
     check_float("x", x)
     if x.dim() == 0:
         raise ValueError("x must be [..., K], got no dimensions")
     check_positive("x's last size", x.shape[-1], MAX_CHANNELS)
+    if (norm_weight is None) != (norm_bias is None):
+        raise ValueError("norm_weight and norm_bias must be given together")
+    for name, tensor in (("norm_weight", norm_weight), ("norm_bias", norm_bias)):
+        if tensor is not None:
+            check_alike(name, tensor, "x", x)
+            check_shape(name, tensor, x.shape[-1:])
 
 
 def round_outputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -42,10 +49,12 @@ class Operands(NamedTuple):
     weight_scales: Tensor
     bias: Tensor | None
     dtype: torch.dtype
+    activation: str | None = None
+    residual: Tensor | None = None
 
 
 def check_linear(operands: Operands) -> None:
-    codes, scales, zero_points, weight, weight_scales, bias, dtype = operands
+    codes, scales, zero_points, weight, weight_scales, bias, dtype, activation, residual = operands
     if codes.dim() == 0 or weight.dim() != 2:
         raise ValueError(f"codes must be [..., P] and weight [N, P], got {list(codes.shape)} and {list(weight.shape)}")
     check_positive("codes' last size", codes.shape[-1], MAX_CHANNELS)
@@ -63,6 +72,7 @@ def check_linear(operands: Operands) -> None:
             raise TypeError(f"{name} must be {wanted}, got {tensor.dtype}")
         check_shape(name, tensor, shape)
         check_device(name, tensor, "codes", codes)
+    check_epilogue(activation, residual, (*rows, *outputs), dtype, weight)
 
 
 def linear_output(operands: Operands) -> Tensor:

@@ -65,7 +65,12 @@ class _Rule:
 
 
 def register_autograd(
-    library: torch.library.Library, op: Any, schema: Any, derivative: Derivative | None, run: Callable[..., Any]
+    library: torch.library.Library,
+    op: Any,
+    schema: Any,
+    derivative: Derivative | None,
+    run: Callable[..., Any],
+    composed: Callable[..., Any] | None,
 ) -> Callable[..., Any]:
     """Returns what the op's device kernels are to run: `run`, unless they must refuse forward-mode AD themselves."""
     defaults = {argument.name: argument.default_value for argument in schema.arguments}
@@ -75,13 +80,15 @@ def register_autograd(
         warnings.warn(f"vitops: {error}", stacklevel=1)
         rule = _Rule(op.name(), defaults, derivative, skipped=0)
         torch.library.register_autograd(op, rule.backward, setup_context=rule.save, lib=library)
-        return lambda *args: _refuse_tangents(op, args) or run(*args)
-    kernel = _kernel(op, _Rule(op.name(), defaults, derivative, skipped=1), parts, run)
+        return lambda *args: _with_tangents(op, None, args) if _has_tangents(args) else run(*args)
+    kernel = _kernel(op, _Rule(op.name(), defaults, derivative, skipped=1), parts, run, composed)
     library.impl(op, kernel, "Autograd", with_keyset=True)
     return run
 
 
-def _kernel(op: Any, rule: _Rule, parts: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+def _kernel(
+    op: Any, rule: _Rule, parts: Any, run: Callable[..., Any], composed: Callable[..., Any] | None
+) -> Callable[..., Any]:
     def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
         # Applying a function turns both modes off, but an outer `torch.func` transform must still see the call.
         with torch.enable_grad(), parts.set_forward_mode(True), parts.below():
@@ -98,8 +105,8 @@ def _kernel(op: Any, rule: _Rule, parts: Any, run: Callable[..., Any]) -> Callab
     }
 
     def kernel(keyset: Any, *args: Any) -> Any:
-        if parts.in_forward_mode():
-            _refuse_tangents(op, args)
+        if parts.in_forward_mode() and _has_tangents(args):
+            return _with_tangents(op, composed, args)
         if torch.is_grad_enabled() and parts.any_requires_grad(*args):
             with parts.allow_function():
                 return function.apply(keyset & parts.keys_below, *args)
@@ -111,6 +118,11 @@ def _kernel(op: Any, rule: _Rule, parts: Any, run: Callable[..., Any]) -> Callab
     return kernel
 
 
-def _refuse_tangents(op: Any, args: Sequence[Any]) -> Any:
-    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args):
+def _has_tangents(args: Sequence[Any]) -> bool:
+    return any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args)
+
+
+def _with_tangents(op: Any, composed: Callable[..., Any] | None, args: Sequence[Any]) -> Any:
+    if composed is None:
         raise NotImplementedError(f"{op.name()} does not support forward-mode AD")
+    return composed(*args)

@@ -39,11 +39,20 @@ def _int8_linear(codes: Tensor, scales: Tensor, zero_points: Tensor, weight: Ten
     return 2 * codes.numel() * weight.shape[0]
 
 
+def _linear(x: Tensor, weight: Tensor, *rest: Any, **_: Any) -> int:
+    return 2 * x.numel() * weight.shape[0]
+
+
+def _linear_backward(grad: Tensor, x: Tensor | None, weight: Tensor | None, *rest: Any, **_: Any) -> int:
+    return sum(2 * grad.numel() * each.shape[-1] for each in (x, weight) if each is not None)
+
+
 def _register(counter: ModuleType) -> None:
-    counter.register_flop_formula(torch.ops.vitops.int8_linear, get_raw=True)(_int8_linear)
+    formulas: dict[str, Any] = {"int8_linear": _int8_linear, "linear": _linear, "linear_backward": _linear_backward}
     for name, has_tables in (("varlen_attention", False), ("rotary_attention", True), ("grid_bias_attention", True)):
-        for op, formula in ((name, _forward), (f"{name}_backward", _backward)):
-            counter.register_flop_formula(getattr(torch.ops.vitops, op), get_raw=True)(partial(formula, has_tables))
+        formulas |= {name: partial(_forward, has_tables), f"{name}_backward": partial(_backward, has_tables)}
+    for name, formula in formulas.items():
+        counter.register_flop_formula(getattr(torch.ops.vitops, name), get_raw=True)(formula)
 
 
 class _RegisterOnImport:

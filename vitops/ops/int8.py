@@ -8,18 +8,25 @@ from vitops.kernels.cpu import int8 as kernels
 from vitops.meta import int8 as meta
 from vitops.ops.library import define
 
-
-def _round(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    meta.check_round(x)
-    return kernels.round_rows(x)
+_Codes = tuple[Tensor, Tensor, Tensor]
 
 
-def _fake_round(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    meta.check_round(x)
+def _round(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> _Codes:
+    meta.check_round(x, weight, bias)
+    return kernels.round_rows(x, () if weight is None or bias is None else (weight, bias), eps)
+
+
+def _fake_round(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> _Codes:
+    meta.check_round(x, weight, bias)
     return meta.round_outputs(x)
 
 
-define("int8_round(Tensor x) -> (Tensor codes, Tensor scales, Tensor zero_points)", run=_round, fake=_fake_round)
+define(
+    "int8_round(Tensor x, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1e-05)"
+    " -> (Tensor codes, Tensor scales, Tensor zero_points)",
+    run=_round,
+    fake=_fake_round,
+)
 
 
 def _linear(*arguments: Any) -> Tensor:
@@ -35,7 +42,7 @@ def _fake_linear(*arguments: Any) -> Tensor:
 
 define(
     "int8_linear(Tensor codes, Tensor scales, Tensor zero_points, Tensor weight, Tensor weight_scales, Tensor? bias, "
-    "ScalarType dtype) -> Tensor",
+    "ScalarType dtype, str? activation=None, Tensor? residual=None) -> Tensor",
     run=_linear,
     fake=_fake_linear,
 )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vitops.kernels import dispatch
 from vitops.meta import rotary as meta
+from vitops.ops import full_width
 from vitops.ops.autograd import Derivative
 from vitops.ops.library import define
 
@@ -17,12 +18,14 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) ->
     Channel i pairs with channel i + R/2, or with its neighbour if `interleaved`.
     """
     out: Tensor = torch.ops.vitops.rotary.default(x, cos, sin, interleaved)
+    full_width.refuse("rotary", cos, sin)
     return out
 
 
 def rotary_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
     """`rotary` on `q` and `k` in one call. They may differ in their number of heads."""
     rotated: tuple[Tensor, Tensor] = torch.ops.vitops.rotary_qk.default(q, k, cos, sin, interleaved)
+    full_width.refuse("rotary_qk", cos, sin)
     return rotated
 
 

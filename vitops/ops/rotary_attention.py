@@ -16,6 +16,7 @@ from vitops.meta.attention import (
     check_scale_is_a_number,
 )
 from vitops.meta.rotary import check_rotary, table_gradients
+from vitops.ops import full_width
 from vitops.ops.attention import (
     BACKWARD_ARGUMENTS,
     OPTIONS,
@@ -72,6 +73,7 @@ def rotary_attention(  # type: ignore[misc]
     results: tuple[Tensor, Tensor] = torch.ops.vitops.rotary_attention.default(
         q, k, v, cos, sin, cu_seqlens, interleaved, hint, scale, causal, window, softcap, alibi_slopes
     )
+    full_width.refuse("rotary_attention", cos, sin)
     return results if return_lse else results[0]
 
 

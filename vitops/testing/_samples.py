@@ -1,5 +1,6 @@
 """Arguments for every op in the namespace: strided views, empty inputs, options and gradients."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -85,13 +86,62 @@ def _grid(options: list[Sample], dtype: torch.dtype, device: Device) -> Iterator
 def _int8_round(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
     x = torch.arange(2 * 5 * 80, device=device).sin().view(2, 5, 80).to(dtype)
     yield from ((each,) for each in (x, x[0, :, 1::2].T, x[:, :0]))
+    yield x, x[0, 0], x[:, :, ::2].flatten()[::5], 1e-3
 
 
 def _int8_linear(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
-    for index, (x,) in enumerate(_int8_round(dtype, device)):
+    for index, (x, *norm) in enumerate(_int8_round(dtype, device)):
         weight = torch.arange(7 * x.shape[-1], device=device).cos().view(7, -1)
         bias = None if index == 1 else weight[:, 0].to(dtype)
-        yield *torch.ops.vitops.int8_round(x), *round_weight(weight), bias, dtype
+        epilogue = ("gelu", x[..., :7]) if norm else ()
+        yield *torch.ops.vitops.int8_round(x, *norm), *round_weight(weight), bias, dtype, *epilogue
+
+
+def _wave(shape: tuple[int, ...], dtype: torch.dtype, device: Device) -> Tensor:
+    """Values that vary, with no random state."""
+    return (torch.arange(math.prod(shape), device=device) * len(shape) + shape[0]).sin().view(shape).to(dtype)
+
+
+def _trained(*arguments: Any) -> Sample:
+    return tuple(x.detach().requires_grad_() if isinstance(x, Tensor) else x for x in arguments)
+
+
+def _linear(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    """The first is large enough for the fastest products."""
+    x, weight = _wave((2, 17, 256), dtype, device), _wave((256, 256), dtype, device) / 64
+    yield _trained(x, weight, weight[:, 0])
+    yield *_trained(x[0, :5, :14:2].T), weight[:3, :5]
+    yield _trained(x[:, :3, :8].transpose(0, 1), weight[:8, :4].T, weight[0, :4], "silu", x[:, :3, :4].transpose(0, 1))
+    yield _trained(x[:, :0], weight)
+
+
+def _linear_backward(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    for index, (x, weight, *_) in enumerate(_linear(dtype, device)):
+        grad = _wave((*x.shape[:-1], len(weight)), dtype, device) / 8
+        yield _trained(grad, None if index == 1 else x, None if index == 2 else weight, index != 1)
+
+
+def _masked_attention(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    q, k, v = (_wave((2, 9, heads, 8), dtype, device).transpose(1, 2) for heads in (4, 2, 2))
+    is_real = torch.arange(9, device=device) < torch.tensor([9, 4], device=device).view(2, 1, 1, 1)
+    yield *_trained(q, k, v.cos()), is_real, False, 0.5
+    yield *_trained(q, k.mT.contiguous().mT, v[..., :6]), None, True
+    yield *_trained(q.contiguous(), k, v), _wave((9, 9), dtype, device), False, None, 2.0
+    yield _trained(q[:, :, :0], k, v)
+
+
+def _segment_attention(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    q, k, v = (_wave((12, heads, 8), dtype, device) for heads in (4, 2, 2))
+    offsets, key_offsets = torch.tensor([[0, 4, 8, 8, 11], [0, 3, 3, 5, 12]], device=device)
+    yield *_trained(q, k, v[..., ::2]), offsets, None, 0.5, True
+    yield *_trained(q, k, v.cos()), offsets, key_offsets, None, False, 2
+    yield *_trained(q[:0], k[:0], v[:0]), offsets[:1]
+
+
+def _recomputing_backward(op_name: str, dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    for given in _SAMPLERS[op_name](dtype, device):
+        arguments = [x.detach() if isinstance(x, Tensor) else x for x in given]
+        yield getattr(torch.ops.vitops, op_name)(*arguments).cos(), *arguments
 
 
 _SAMPLERS: dict[str, Callable[[torch.dtype, Device], Iterator[Sample]]] = {
@@ -101,6 +151,12 @@ _SAMPLERS: dict[str, Callable[[torch.dtype, Device], Iterator[Sample]]] = {
     "grid_bias_attention_backward": partial(_attention_backward, "grid_bias_attention"),
     "rotary_backward": partial(_rotary_backward, "rotary"),
     "rotary_qk_backward": partial(_rotary_backward, "rotary_qk"),
+    "masked_attention": _masked_attention,
+    "masked_attention_backward": partial(_recomputing_backward, "masked_attention"),
+    "segment_attention": _segment_attention,
+    "segment_attention_backward": partial(_recomputing_backward, "segment_attention"),
+    "linear": _linear,
+    "linear_backward": _linear_backward,
     "int8_round": _int8_round,
     "int8_linear": _int8_linear,
     "grid_checked": partial(_grid, [()]),

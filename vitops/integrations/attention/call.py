@@ -13,7 +13,9 @@ from vitops.integrations.attention import choice, masks
 from vitops.integrations.attention.masks import Packing
 from vitops.integrations.tracing import is_readable
 from vitops.meta.attention import MAX_SCALE
+from vitops.meta.masked import is_fused_by_sdpa, sdpa_output
 from vitops.ops.attention import varlen_attention
+from vitops.ops.autocast import to_active_dtype
 from vitops.ops.batches import batch_attention
 
 # It takes q, k, v and a mask as SDPA does, and gives the answer that the model would have had without us.
@@ -46,7 +48,13 @@ class Sdpa(NamedTuple):
             return False
         if mask is not None and (is_causal or not choice.may_be_packed(mask, query, key)):
             return False
-        return choice.are_heads(query, key, value, enable_gqa) and not choice.is_sdpa_wanted()
+        if not choice.are_heads(query, key, value, enable_gqa) or choice.is_sdpa_wanted():
+            return False
+        # SDPA's unfused formula has second derivatives, and lets a program write to its inputs and output afterwards.
+        return not self.needs_gradients() or is_fused_by_sdpa(query, key, value)
+
+    def needs_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(x.requires_grad for x in (self.query, self.key, self.value))
 
 
 def if_it_suits(*args: Any, **kwargs: Any) -> Sdpa | None:
@@ -59,14 +67,16 @@ def attention(*args: Any, **kwargs: Any) -> Tensor:
     """SDPA's result for SDPA's arguments: from our op where that can express the call and is faster."""
     if (call := if_it_suits(*args, **kwargs)) is None:
         return SDPA(*args, **kwargs)
-    query, key, value, mask, _, is_causal, scale, enable_gqa = call
+    _, _, _, mask, _, is_causal, scale, enable_gqa = call
+    # SDPA chooses its kernel, and so its output's strides, by the tensors that autocast has made.
+    query, key, value = map(to_active_dtype, (call.query, call.key, call.value))
     out = unmasked(query, key, value, is_causal, scale) if mask is None else None
     if mask is not None and is_readable(mask) and isinstance(packing := read(mask, query, key), Packing):
         sdpa = partial(SDPA, scale=scale, enable_gqa=enable_gqa)
         out = packed(query, key, value, mask, packing, scale, sdpa)
     if out is None:
         return SDPA(*args, **kwargs)
-    return with_sdpa_strides(out.transpose(1, 2), query)
+    return with_sdpa_strides(out.transpose(1, 2), query, key, value)
 
 
 def unmasked(
@@ -92,8 +102,13 @@ def read(
         return packing
     if if_it_pays and choice.is_stock_faster(query, key, choice.PATTERNED, softcap):
         return None
+    if if_it_pays and not choice.is_mask_worth_reading(mask, query, masks.likely_strays(mask), softcap):
+        return None
     if (packing := masks.packing_of(mask, rows, queries)) is None:
         return "its attention_mask is more than padding, segments and a window"
+    # Rows that are cut out of such a query would take SDPA's fused kernel, whose gradients for them differ.
+    if packing.strays is not None and query.stride(3) != 1 and softcap is None:
+        return None
     least = 0 if packing.strays is None else int(packing.strays.any(1).sum()) * choice.FOR_EACH_ROW_WITH_STRAYS
     return None if if_it_pays and choice.is_stock_faster(query, key, least, softcap) else packing
 
@@ -133,14 +148,7 @@ def tokens(x: Tensor, indices: Tensor | None = None) -> Tensor:
     return flat if indices is None else flat.index_select(0, indices)
 
 
-def sdpa_output(query: Tensor, head_size: int, dtype: torch.dtype) -> Tensor:
-    """An empty output with the strides that SDPA gives, since the caller may take a view of it."""
-    if is_known(head_size == query.shape[3]) and is_known(query.stride(3) == 1):
-        return torch.empty_like(query, dtype=dtype)
-    return query.new_empty(*query.shape[:3], head_size, dtype=dtype)
-
-
-def with_sdpa_strides(out: Tensor, query: Tensor) -> Tensor:
-    wanted = sdpa_output(query, out.shape[3], out.dtype)
+def with_sdpa_strides(out: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    wanted = sdpa_output(query, key, value)
     steps = zip(out.shape, out.stride(), wanted.stride(), strict=True)
     return out if all(is_known(size == 1) or is_known(a == b) for size, a, b in steps) else wanted.copy_(out)

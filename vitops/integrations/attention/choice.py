@@ -9,6 +9,7 @@ from vitops.integrations.tracing import as_in_the_forward_pass, in_func_transfor
 from vitops.kernels import devices
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import defers, library, products
+from vitops.ops.autocast import active_dtype
 
 # Below these, SDPA is done before we have made up for our time in Python. They were measured on one Zen 5 core,
 # with AVX-512 and capped at AVX2.
@@ -18,6 +19,10 @@ FOR_EACH_ROW_WITH_STRAYS = 1 << 25
 # Eager attention with a soft cap falls behind at sizes this many times smaller. In a decoding step it spends its time
 # on copies of the keys, and so takes as long as a few queries would.
 _EAGER_SLOWNESS, _QUERIES_IN_A_STEP = 4, 4
+# These were measured on Zen 4. To read one value of a mask takes as long as so many of SDPA's channels would, and to
+# cut a token out and put it back as long as so many keys.
+_READING_FLOATS, _READING_BOOLS, _COPYING = 50, 15, 200
+_STRAYS_SLOWNESS, _OUR_TIME = 1.15, 0.5
 
 
 def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:
@@ -27,7 +32,7 @@ def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:
     # On a GPU, SDPA runs the very kernels that we would, and to read a mask would wait for the device.
     if not query.is_cpu or is_known(query.shape[-2] < _FEW_QUERIES) or is_known(query.numel() * key.shape[-2] < least):
         return True
-    dtype = autocast_dtype(query)
+    dtype = active_dtype(query)
     return is_known(query.numel() * key.shape[-2] < least_work(dtype)) or not _leads_sdpa(dtype)
 
 
@@ -41,12 +46,23 @@ def is_stock_faster(query: Tensor, key: Tensor, least: int, softcap: float | Non
         return least != UNMASKED or not has_fused_kernel(query, but="sdpa")
     rows, heads, queries, size = query.shape
     works = [rows * heads * count * size * key.shape[2] * _EAGER_SLOWNESS for count in (queries, _QUERIES_IN_A_STEP)]
-    return all(is_known(work < least) for work in works) or not _has_cpu_kernel(autocast_dtype(query))
+    return all(is_known(work < least) for work in works) or not _has_cpu_kernel(active_dtype(query))
+
+
+def is_mask_worth_reading(mask: Tensor, query: Tensor, strays: float, softcap: float | None) -> bool:
+    """Stock's kernel still gets the `strays`, a share of the queries. All terms are shares of its time for the call."""
+    if is_steered():
+        return True
+    _, heads, queries, size = query.shape
+    saved = 1 - _STRAYS_SLOWNESS * strays - _OUR_TIME * (1 - strays) ** 2  # Padding is left out of the keys too.
+    reading = (_READING_FLOATS if mask.is_floating_point() else _READING_BOOLS) / (heads * size)
+    spent = reading * len(mask) / len(query) + (_COPYING / queries if strays else 0)
+    return saved > spent / (1 if softcap is None else _EAGER_SLOWNESS)
 
 
 def has_fused_kernel(x: Tensor, but: str | None = None) -> bool:
     """Whether a backend other than `but` attends on the device and in the dtype of `x` without storing scores."""
-    return x.is_meta or _has_fused_kernel(x.device, autocast_dtype(x), but)
+    return x.is_meta or _has_fused_kernel(x.device, active_dtype(x), but)
 
 
 def was_steered() -> bool:
@@ -58,7 +74,7 @@ def are_heads(query: Tensor, key: Tensor, value: Tensor, may_group: bool) -> boo
     """Whether these three, each `[B, H, T, D]`, have nothing to broadcast and nothing for SDPA to refuse."""
     if not query.is_floating_point():
         return False
-    if not all(autocast_dtype(x) == autocast_dtype(query) and x.device == query.device for x in (key, value)):
+    if not all(active_dtype(x) == active_dtype(query) and x.device == query.device for x in (key, value)):
         return False
     (rows, heads, _, size), (key_rows, key_heads, keys, key_size) = query.shape, key.shape
     if any(is_known(x.numel() == 0) for x in (query, key, value)):
@@ -77,13 +93,6 @@ def may_be_packed(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     rows, heads, queries, keys = (1,) * (4 - mask.dim()) + tuple(mask.shape)
     allowed = (rows, query.shape[0]), (heads, 1), (queries, query.shape[2])
     return is_known(keys == key.shape[2]) and all(is_known(a == 1) or is_known(a == b) for a, b in allowed)
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which SDPA would take `x`."""
-    device = x.device.type
-    is_cast = x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_cast and x.is_floating_point() else x.dtype
 
 
 @torch.compiler.assume_constant_result

@@ -46,6 +46,19 @@ def padding(real: Tensor, queries: int) -> Packing | None:
     return Packing(None, _indices(real), known_offsets(offsets[0], real.device), known_offsets(offsets[1], real.device))
 
 
+def likely_strays(mask: Tensor) -> float:
+    """The share of the queries that `packing_of` will find no pattern for, guessed from a few values of each."""
+    rows, _, queries, keys = mask.shape
+    if not 1 < queries <= keys:
+        return 0
+    # A query on padding does not see itself. It stands at the start of the keys, or at their end.
+    samples = torch.stack([mask.diagonal(0, 2, 3), mask.diagonal(keys - queries, 2, 3), mask[..., 0]])
+    *sees_itself, sees_first = samples == 0 if mask.is_floating_point() else samples
+    # One window cannot fit rows that are padded on the right by different amounts. Hidden floats still give weights.
+    is_stray = torch.where(sees_first, rows > 1, mask.is_floating_point()) & ~(sees_itself[0] | sees_itself[1])
+    return int(is_stray.sum()) / is_stray.numel()
+
+
 def packing_of(mask: Tensor, rows: int, queries: int) -> Packing | None:
     """Read any mask of `[B, 1, T, Tk]`, in which B and T may be 1."""
     keys = mask.shape[3]

@@ -10,6 +10,7 @@ from vitops._internals.torch import function_modes
 from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.attention import call, choice
 from vitops.integrations.tracing import current_checkpoint, dispatch_modes, in_func_transform, is_traced
+from vitops.ops.autocast import active_dtype
 
 SWAPPED = "swapped"  # This is the state of a module whose only override is `forward` below.
 
@@ -42,9 +43,7 @@ def _may_pay(args: tuple[Any, ...], kwargs: Arguments) -> bool:
     if x is None or x.is_nested or is_traced(x):
         return False
     # Either of the first two dimensions may count the tokens.
-    may_be_large = x.is_cpu and (
-        x.dim() != 3 or x.numel() * max(x.shape[:2]) >= choice.least_work(choice.autocast_dtype(x))
-    )
+    may_be_large = x.is_cpu and (x.dim() != 3 or x.numel() * max(x.shape[:2]) >= choice.least_work(active_dtype(x)))
     if not (may_be_large or choice.is_steered()):
         return False
     return not _has_a_users_mode() and _Swap not in map(type, _function_modes())

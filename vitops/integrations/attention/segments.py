@@ -3,17 +3,18 @@
 There the op would add the work of lse, which on some devices takes stored scores, as their backward pass does.
 """
 
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitops.integrations.attention import choice, recomputed
+from vitops.integrations.attention import choice, ops
 from vitops.integrations.tracing import is_compiled, is_readable
 from vitops.kernels.blocks import joined
-from vitops.kernels.calls import lengths_of
+from vitops.kernels.calls import offsets_within
 from vitops.ops.attention import varlen_attention
+from vitops.ops.autocast import active_dtype, to_active_dtype
 
 # Where SDPA may store its scores, segments share a call up to this many, or as stock's batch does.
 _MAX_SCORES = 1 << 24
@@ -32,32 +33,38 @@ def segment_attention(
     batch: int = 1,
 ) -> Tensor:
     """As `varlen_attention`. Stock would attend to `batch` segments in one call."""
-    # SDPA has no cap, and lines up a causal call's first query and key, where the op lines up the last ones.
-    if softcap is None and not choice.has_fused_kernel(q, but="sdpa") and not (causal and key_offsets is not None):
+    if softcap is None and not choice.has_fused_kernel(q, but="sdpa") and _is_as_in_sdpa(causal, key_offsets):
         if is_readable(q):
-            return _by_runs(q, k, v, offsets, key_offsets, scale, causal, batch)
-        # The private op's backward pass repeats the forward one, which the kernels that give lse have no need to do.
+            return by_runs(q, k, v, offsets, key_offsets, scale, causal, batch)
+        # This op's backward pass repeats the forward one, which the kernels that give lse have no need to do.
         if is_compiled() and not choice.has_fused_kernel(q):
-            q, k, v = (x.to(choice.autocast_dtype(x)) for x in (q, k, v))
-            return _in_graph(q, k, v, offsets, key_offsets, scale, causal, batch)  # type: ignore[no-any-return]
+            q, k, v = (to_active_dtype(x) for x in (q, k, v))
+            return ops.segment_attention(q, k, v, offsets, key_offsets, scale, causal, batch)  # type: ignore[no-any-return]
     return varlen_attention(q, k, v, offsets, key_offsets, scale=scale, causal=causal, softcap=softcap)
 
 
-def _by_runs(
+def _is_as_in_sdpa(causal: bool, key_offsets: Tensor | None) -> bool:
+    """SDPA lines up a causal call's first query and key, where our ops line up the last ones."""
+    return not causal or key_offsets is None
+
+
+def by_runs(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     offsets: Tensor,
-    key_offsets: Tensor | None,
-    scale: float | None,
-    causal: bool,
-    least: int,
+    key_offsets: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    least: int = 1,
 ) -> Tensor:
-    if choice.was_steered():  # This is asked at run time, so that a graph follows `use_backend`.
+    """The kernel of the op `segment_attention`."""
+    # The first is asked at run time, so that a graph follows `use_backend`.
+    if choice.was_steered() or not _is_as_in_sdpa(causal, key_offsets):
         return varlen_attention(q, k, v, offsets, key_offsets, scale=scale, causal=causal)
-    lengths = lengths_of(offsets)
+    lengths = _lengths("cu_seqlens", offsets, q)
     least = len(lengths) if choice.has_fused_kernel(q) else least
-    key_lengths = lengths if key_offsets is None else lengths_of(key_offsets)
+    key_lengths = lengths if key_offsets is None else _lengths("cu_seqlens_k", key_offsets, k)
     batches = []  # Each has a count of segments, and the queries and keys of one.
     for (queries, keys), run in groupby(zip(lengths, key_lengths, strict=True)):
         count, most = len(list(run)), max(_MAX_SCORES // max(q.shape[1] * queries * keys, 1), least, 1)
@@ -77,16 +84,12 @@ def _by_runs(
     outputs = [
         _SDPA(query, key, value, **options)
         if key.shape[2]
-        else query.new_zeros(*query.shape[:3], v.shape[2], dtype=choice.autocast_dtype(q))
+        else query.new_zeros(*query.shape[:3], v.shape[2], dtype=active_dtype(q))
         for query, key, value in zip(split(q, 1), split(k, 2), split(v, 2), strict=True)
         if query.shape[2]
     ]
-    return joined(outputs) if outputs else q.new_empty(0, q.shape[1], v.shape[2], dtype=choice.autocast_dtype(q))
+    return joined(outputs) if outputs else q.new_empty(0, q.shape[1], v.shape[2], dtype=active_dtype(q))
 
 
-_in_graph = recomputed.define(
-    "segment_attention",
-    "Tensor offsets, Tensor? key_offsets, float? scale, bool causal, SymInt least",
-    _by_runs,
-    lambda q, k, v, *rest: q.new_empty(*q.shape[:2], v.shape[2]),
-)
+def _lengths(name: str, offsets: Tensor, x: Tensor) -> list[int]:
+    return [end - start for start, end in pairwise(offsets_within(name, offsets, len(x)))]

@@ -19,8 +19,8 @@ from vitops._internals.transformers import while_a_block_compiles
 from vitops.integrations import overrides
 from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.inductor.backend import with_our_attention
-from vitops.integrations.inductor.quick_start import without_collecting_garbage
 from vitops.integrations.notices import first_line
+from vitops.ops import fingerprint
 
 # Dynamo's default, 8, is soon spent on dtypes, modes, LoRA adapters and layers that differ in shape.
 _MAX_GRAPHS = 256
@@ -82,7 +82,7 @@ class Compiler:
                 cause = "it keeps needing new graphs, and this call fits none that it has"
             else:
                 try:
-                    with _dynamic_sizes(args, kwargs), while_a_block_compiles(), without_collecting_garbage():
+                    with _settings(args, kwargs), while_a_block_compiles():
                         out = self._compile_and_run(*call)
                 except Exception as error:
                     if self._options.get("fullgraph") or not internals.is_from_compiling(error, _CompileError):
@@ -104,8 +104,8 @@ def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> An
 
 
 @contextmanager
-def _dynamic_sizes(args: tuple[Any, ...], kwargs: Arguments) -> Iterator[None]:
-    """Have the sizes of these arguments' tensors be symbols from the first call on.
+def _settings(args: tuple[Any, ...], kwargs: Arguments) -> Iterator[None]:
+    """For one compile of ours, in which the sizes of these arguments' tensors are symbols from the first call on.
 
     Integers stay constants, and so do the sides of an input that is laid out as an image. Such a block cuts windows,
     and with symbols that takes minutes to compile.
@@ -118,7 +118,9 @@ def _dynamic_sizes(args: tuple[Any, ...], kwargs: Arguments) -> Iterator[None]:
     config: Any = torch.compiler.config
     with (
         config.patch(dynamic_sources=",".join(filter(None, (config.dynamic_sources, *sources)))),
-        _dynamo_settings(recompile_limit=_MAX_GRAPHS, specialize_int=True, automatic_dynamic_shapes=not is_image),
+        _dynamo_settings(_MAX_GRAPHS, specialize_int=True, **({"automatic_dynamic_shapes": False} if is_image else {})),
+        internals.compiling_the_backward_pass_too(),
+        fingerprint.for_one_compile(),
     ):
         yield
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +12,8 @@ from vitops.integrations.attention.graph import swap_attention
 from vitops.integrations.inductor import arithmetic, endings, int8, linear, quick_start, recompute
 from vitops.kernels.cpu import products
 from vitops.kernels.cpu.int8 import runs_our_kernel
-from vitops.kernels.cpu.linear import has_kernel
+from vitops.ops import fingerprint
 
-_ANY_ROW_COUNT = "triton.mix_order_reduction_non_strict_mode"
 _PASS, _JOINT_PASS = "post_grad_custom_post_pass", "joint_custom_post_pass"
 
 
@@ -32,12 +29,7 @@ def backend(
     _add_pass(settings, _PASS, _Pass())
     if any(node.target is torch.ops.vitops.grid_bias_attention.default for node in graph.graph.nodes):
         _add_pass(settings, _JOINT_PASS, _JointPass())
-    if _ANY_ROW_COUNT in internals.list_options.or_else(list)():
-        settings.setdefault(_ANY_ROW_COUNT, True)  # Without it, training on a GPU compiles again at 4,096 patches.
-    # Guards have checked the inputs, and our ops are held to their fakes by tests. Other libraries' ops may not be.
-    if not any(_is_from_another_library(node.target) for each in graph.modules() for node in _nodes(each)):
-        settings.setdefault("size_asserts", False)
-    return internals.inductor(graph, inputs, config_patches=settings)  # type: ignore[no-any-return]
+    return internals.inductor(graph, inputs, config_patches=fingerprint.as_option() | settings)  # type: ignore[no-any-return]
 
 
 def _add_pass(settings: dict[str, Any], option: str, ours: Callable[[Graph], None]) -> None:
@@ -48,21 +40,10 @@ def _add_pass(settings: dict[str, Any], option: str, ours: Callable[[Graph], Non
         settings[option] = internals.passes_in_turn(users_pass, ours)
 
 
-def _nodes(module: Any) -> Any:
-    return module.graph.nodes if isinstance(module, GraphModule) else ()
-
-
-def _is_from_another_library(target: Any) -> bool:
-    home = getattr(target, "__module__", None) or ""
-    return home.startswith("torch._ops.") and not home.endswith((".aten", "vitops", ".higher_order"))
-
-
 def with_our_attention(name: Any, mode: str | None, options: dict[str, Any], has_few_kinds: bool) -> Any:
     """The backend for a block: the one that the user names, after the swap. Bad settings raise here."""
     settings = {key: value for key, value in (("mode", mode), ("options", options)) if value}
     is_inductor = name in (None, "inductor", "vitops")
-    if is_inductor:
-        quick_start.load_inductor()
     torch.compile(swap_attention, backend="inductor" if is_inductor else name, **settings)  # type: ignore[call-overload]
     if is_inductor:
         return partial(_for_a_block, mode, options, has_few_kinds and not settings)  # Autotuning builds many kernels.
@@ -73,8 +54,6 @@ def with_our_attention(name: Any, mode: str | None, options: dict[str, Any], has
 def _for_a_block(
     mode: str | None, options: dict[str, Any], has_few_kinds: bool, graph: GraphModule, inputs: list[Any]
 ) -> Any:
-    wait_for_the_hash = quick_start.load_inductor()
-    wait_for_the_hash()  # Inductor would otherwise start it over.
     # With `fallback_random`, dropout draws the same numbers as it does in the uncompiled block.
     defaults = {"fallback_random": True} | quick_start.inductor_settings(has_few_kinds)
     return backend(graph, inputs, mode=mode, options=defaults | options)
@@ -87,22 +66,22 @@ def _after_the_swap(inner: Callable[..., Any], graph: GraphModule, inputs: list[
 
 class _Pass:
     def __init__(self) -> None:
+        """These are part of a graph's key in the cache, so they hold all that the pass asks of the processor."""
         self._widened, self._rerouted = products.dtypes_slower_than_float32(), products.dtypes_to_reroute()
-        self._fuses_floats, self._fuses_int8 = list(filter(has_kernel, self._rerouted)), runs_our_kernel()
+        self._fuses_int8 = runs_our_kernel()
         self._has_int8 = all(name.or_else(None) for name in (internals.int8_product, internals.materialise))
 
     def __call__(self, graph: Graph) -> None:
         arithmetic.widen_sums(graph)
-        linear.to_our_op(graph, self._widened, self._rerouted)
-        endings.fuse(graph, self._fuses_floats, self._fuses_int8)
+        linear.to_our_op(graph)
+        endings.fuse(graph, self._rerouted, self._fuses_int8)
         arithmetic.gelu_by_sigmoid(graph)
         int8.round_once(graph)
         if self._has_int8:
             int8.reroute_torchao(graph)
 
-    def uuid(self) -> bytes:
-        sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-        return sha256(b"".join(sources) + str(vars(self)).encode()).digest()
+    def uuid(self) -> str:
+        return f"{fingerprint.fingerprint()} {vars(self)}"
 
 
 class _JointPass(_Pass):

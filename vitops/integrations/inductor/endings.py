@@ -11,11 +11,8 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
 from vitops._internals.torch import without_dispatch_modes
-from vitops.integrations.inductor.linear import linear_op
 from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, only_user, value
-from vitops.kernels.cpu import int8
-from vitops.kernels.cpu.endings import ACTIVATIONS
-from vitops.meta.int8 import Operands, linear_output
+from vitops.kernels.linear import ACTIVATIONS
 
 # These are all smooth, so two formulas that agree on a wide range agree everywhere.
 _SMOOTH = {
@@ -23,39 +20,34 @@ _SMOOTH = {
     *(aten.exp.default, aten.erf.default, aten.tanh.default, aten.sigmoid.default),
 }
 
-# These are the arguments that the fused op gains, and the nodes that it stands in for.
-_Ending = tuple[tuple[int, Node | None], list[Node]]
+# These are the activation and the residual that the op gains, and the nodes that it then stands in for.
+_Ending = tuple[tuple[str | None, Node | None], list[Node]]
 
-_library = torch.library.Library("_vitops", "FRAGMENT")
-_library.define(
-    "int8_linear(Tensor codes, Tensor scales, Tensor zero_points, Tensor weight, Tensor weight_scales, Tensor? bias, "
-    "ScalarType dtype, int activation, Tensor? residual) -> Tensor"
-)
-_library.impl("int8_linear", lambda *given: int8.linear(Operands(*given[:-2]), *given[-2:]), "CPU")
-_int8_op = torch.ops._vitops.int8_linear.default
-
-
-@torch.library.register_fake("_vitops::int8_linear", lib=_library)
-def _fake_int8_linear(*arguments: Any) -> Any:
-    return linear_output(Operands(*arguments[:-2]))
+_LINEAR, _INT8_LINEAR = torch.ops.vitops.linear.default, torch.ops.vitops.int8_linear.default
+_ARGUMENTS_BEFORE_THE_ENDING = {_LINEAR: 3, _INT8_LINEAR: 7}
 
 
 def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
     """Float layers are fused only in `dtypes`."""
     if without_dispatch_modes.or_else(None) is None:
         return
-    for layer in on_cpu(graph, linear_op, torch.ops.vitops.int8_linear.default):
-        is_float = layer.target is linear_op
-        is_ours = value(layer).dtype in dtypes and value(layer.args[1]).stride(1) == 1 if is_float else with_int8
+    for layer in on_cpu(graph, _LINEAR, _INT8_LINEAR):
+        missing = _ARGUMENTS_BEFORE_THE_ENDING[layer.target] - len(layer.args)
+        if missing < 0 or layer.kwargs or not (value(layer).dtype in dtypes if layer.target is _LINEAR else with_int8):
+            continue
         views = [layer]
         while (user := only_user(views[-1])) and user.target in (aten.reshape.default, aten.view.default):
             views.append(user)
-        ending = is_ours and not layer.kwargs and (_residual_of(views[-1]) or _activation_of(views[-1]))
-        if ending:
-            arguments, steps = ending
+        # A residual must have the layer's own shape, which a graph can spell only if one size at most is a symbol.
+        shape = [size if isinstance(size, int) else -1 for size in value(layer).shape]
+        may_add = len(views) == 1 or (shape.count(-1) <= 1 and 0 not in shape)
+        if ending := (may_add and _residual_of(views[-1])) or _activation_of(views[-1]):
+            (activation, residual), steps = ending
             # The residual may be worked out after the layer, so the layer moves to where its ending was.
             with graph.inserting_before(steps[-1]):
-                fused = call(graph, linear_op if is_float else _int8_op, *layer.args, *arguments)
+                if residual is not None and len(views) > 1:
+                    residual = call(graph, aten.reshape.default, residual, shape)
+                fused = call(graph, layer.target, *layer.args, *[None] * missing, activation, residual)
                 for view in views[1:]:
                     fused = call(graph, view.target, fused, *view.args[1:])
             steps[-1].replace_all_uses_with(fused)
@@ -72,7 +64,7 @@ def _residual_of(start: Node) -> _Ending | None:
     if not isinstance(theirs, Tensor) or not theirs.is_cpu or (theirs.dtype, theirs.dim()) != (ours.dtype, ours.dim()):
         return None
     sizes = zip((*ours.shape, *ours.stride()), (*theirs.shape, *theirs.stride()), strict=True)
-    return ((0, residual), [total]) if all(is_known(a == b) for a, b in sizes) else None
+    return ((None, residual), [total]) if all(is_known(a == b) for a, b in sizes) else None
 
 
 def _activation_of(start: Node) -> _Ending | None:
@@ -90,7 +82,7 @@ def _activation_of(start: Node) -> _Ending | None:
             values[node] = args[0] if is_cast else node.target(*args, **node.kwargs)
             if not is_closed_by_it or value(node).dtype != value(start).dtype:
                 continue
-            for number, activation in list(enumerate(ACTIVATIONS))[1:]:
+            for name, activation in ACTIVATIONS.items():
                 if torch.allclose(values[node], activation(probe), rtol=1e-8, atol=1e-8):
-                    return (number, None), list(values)[1:]
+                    return (name, None), list(values)[1:]
     return None

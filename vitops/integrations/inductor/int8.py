@@ -9,29 +9,14 @@ from torch.fx import Graph, GraphModule, Node
 
 from vitops._internals import torch as internals
 from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, only_user, replace, value
-from vitops.kernels.cpu import int8
-from vitops.meta.int8 import round_outputs
 
-_library = torch.library.Library("_vitops", "FRAGMENT")
-_library.define("int8_product(Tensor x, Tensor weight, ScalarType dtype) -> Tensor")
-_library.impl("int8_product", int8.whole_product, "CPU")
-
-
-@torch.library.register_fake("_vitops::int8_product", lib=_library)
-def _fake_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[1], dtype=dtype)
-
-
-_library.define("int8_round(Tensor x, Tensor weight, Tensor bias, float epsilon) -> (Tensor, Tensor, Tensor)")
-_library.impl("int8_round", int8.round_normalised, "CPU")
-torch.library.register_fake("_vitops::int8_round", lambda x, *_: round_outputs(x), lib=_library)
-_ROUND, _ROUND_NORMALISED = torch.ops.vitops.int8_round.default, torch.ops._vitops.int8_round.default
+_ROUND = torch.ops.vitops.int8_round.default
 
 
 def round_with_norms(module: GraphModule) -> None:
     """A layer norm that only int8 layers use is done while its row is rounded. This takes Dynamo's graph."""
     for norm in module.graph.find_nodes(op="call_function", target=F.layer_norm):
-        if len(norm.args) != 5 or any(user.target is not _ROUND for user in norm.users):
+        if len(norm.args) != 5 or not all(_only_rounds(user) for user in norm.users):
             continue
         (x, _, weight, bias, epsilon), out = norm.args, norm.meta.get("example_value")
         given = [each.meta.get("example_value") if isinstance(each, Node) else None for each in (x, weight, bias)]
@@ -40,7 +25,7 @@ def round_with_norms(module: GraphModule) -> None:
         if all(isinstance(each, Tensor) and each.dtype == out.dtype for each in given) and given[1].dim() == 1:  # type: ignore[union-attr]
             # The op stands where the norm stood, since x may be written to after that.
             with module.graph.inserting_before(norm):
-                fused = module.graph.call_function(_ROUND_NORMALISED, (x, weight, bias, epsilon))
+                fused = module.graph.call_function(_ROUND, (x, weight, bias, epsilon))
             for user in list(norm.users):
                 fused.meta = user.meta
                 replace(user, fused)
@@ -48,11 +33,15 @@ def round_with_norms(module: GraphModule) -> None:
     module.recompile()
 
 
+def _only_rounds(node: Node) -> bool:
+    return node.target is _ROUND and len(node.args) + len(node.kwargs) == 1
+
+
 def round_once(graph: Graph) -> None:
     """Layers that take the same input, such as those for q, k and v, share its codes."""
     first: dict[Any, Node] = {}
     for node in graph.find_nodes(op="call_function", target=_ROUND):
-        if (earlier := first.setdefault(node.args, node)) is not node:
+        if (earlier := first.setdefault((node.args, *node.kwargs.items()), node)) is not node:
             replace(node, earlier)
 
 
@@ -72,7 +61,7 @@ def reroute_torchao(graph: Graph) -> None:
         if not all(value(user).is_floating_point() for user in result.users):
             continue
         dtype = torch.bfloat16 if _is_soon_bfloat16(result) else torch.float32
-        result.replace_all_uses_with(call(graph, torch.ops._vitops.int8_product.default, signed, right, dtype))
+        result.replace_all_uses_with(_whole_product(graph, signed, right, dtype))
     # Inductor would scale q, k and v apart, one head at a time, which takes several times as long.
     for split in graph.find_nodes(op="call_function", target=aten.split_with_sizes.default) if found else ():
         heads = split.args[0]
@@ -81,6 +70,22 @@ def reroute_torchao(graph: Graph) -> None:
                 strides = [value(rows).shape[1], 1]
                 heads.replace_input_with(rows, call(graph, internals.materialise.get(), rows, strides))
     graph.eliminate_dead_code()
+
+
+def _whole_product(graph: Graph, signed: Node, weight: Node, dtype: torch.dtype) -> Node:
+    """`signed @ weight` as `int8_linear`, with scales of one."""
+
+    def filled(like: Node, dim: int, number: int, dtype: torch.dtype) -> Node:
+        return call(graph, aten.full_like.default, call(graph, aten.select.int, like, dim, 0), number, dtype=dtype)
+
+    shifted = call(graph, aten.add.Tensor, call(graph, convert, signed, torch.int32), 128)
+    rows = (
+        call(graph, convert, shifted, torch.uint8),
+        filled(signed, 1, 1, torch.float32),
+        filled(signed, 1, 128, torch.uint8),
+    )
+    columns = call(graph, aten.permute.default, weight, [1, 0]), filled(weight, 0, 1, torch.float32)
+    return call(graph, torch.ops.vitops.int8_linear.default, *rows, *columns, None, dtype)
 
 
 def _is(node: Any, target: Any, *constants: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm import envs
 from vllm.logger import init_logger
@@ -12,7 +13,6 @@ from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderA
 from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
 
 from vitops.integrations.vllm import calls
-from vitops.ops.rotary import rotary
 
 _logger = init_logger("vllm.vitops")  # vLLM prints only the loggers under its own name
 
@@ -82,7 +82,7 @@ class VitopsRotary(ApplyRotaryEmb):
         # On a GPU, vLLM has a fused kernel of its own.
         if not x.is_cpu or not calls.has_row_per_token(x, cos):
             return None
-        return rotary(x, cos, sin, interleaved=not self.is_neox_style)
+        return torch.ops.vitops.rotary.default(x, cos, sin, not self.is_neox_style)  # type: ignore[no-any-return]
 
 
 def register() -> None:

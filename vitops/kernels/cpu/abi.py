@@ -18,6 +18,7 @@ from vitops.kernels.calls import (
 )
 from vitops.kernels.cpu import library, structs
 from vitops.kernels.cpu.library import DTYPES, Library
+from vitops.meta import linear as floats
 from vitops.meta.attention import attention_outputs
 from vitops.meta.int8 import Operands, linear_output, round_outputs
 from vitops.meta.rotary import rotary_outputs
@@ -98,30 +99,30 @@ def round_rows(x: Tensor, norm: Sequence[Tensor] = (), epsilon: float = 0) -> tu
     return codes, scales, zero_points
 
 
-def is_in_words(matrix: Tensor) -> bool:
-    """Whether each row is a whole number of aligned 32-bit words, side by side."""
-    (stride, step), size = matrix.stride(), matrix.itemsize
-    return step == 1 and ((stride | matrix.shape[1]) * size | matrix.data_ptr()) % 4 == 0
+def _as_matrix(x: Tensor, may_be_transposed: bool) -> tuple[Tensor, int, int]:
+    """The tensor, its stride and whether it is transposed. It is a copy if the kernel cannot read `x` where it lies."""
+    (stride, step), inputs, size = x.stride(), x.shape[1], x.itemsize
+    if step == 1 and ((stride | inputs) * size | x.data_ptr()) % 4 == 0:
+        return x, stride, False
+    if may_be_transposed and stride == 1:
+        return x, step, True
+    if inputs * size % 4:  # Only in a transposed matrix may a row end in the middle of a word.
+        return x.T.contiguous().T, len(x), True
+    return x.new_empty(x.shape).copy_(x), inputs, False
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: int = 0, residual: Tensor | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    """`x` and the weight are matrices that are in words."""
-    return _multiply(x.new_empty(x.shape[0], weight.shape[0]), x, weight, bias, activation, residual, (0, 0, 0))
+    """`x` is `[..., K]`. No operand is empty."""
+    return _multiply(floats.linear_output(x, weight), x, weight, bias, activation, residual, None)
 
 
-def int8_linear(operands: Operands, activation: int = 0, residual: Tensor | None = None) -> Tensor:
+def int8_linear(operands: Operands) -> Tensor:
     """Rows have a multiple of four bytes."""
-    codes, scales, zero_points, weight, weight_scales, bias, _ = operands
-    x, weight = _in_words(codes.reshape(-1, codes.shape[-1])), _in_words(weight)
-    zero_points, scales, weight_scales = zero_points.contiguous(), scales.contiguous(), weight_scales.contiguous()
-    terms = zero_points.data_ptr(), scales.data_ptr(), weight_scales.data_ptr()
-    return _multiply(linear_output(operands), x, weight, bias, activation, residual, terms)
-
-
-def _in_words(matrix: Tensor) -> Tensor:
-    return matrix if is_in_words(matrix) else matrix.new_empty(matrix.shape).copy_(matrix)
+    codes, scales, zero_points, weight, weight_scales, bias, _, activation, residual = operands
+    terms = zero_points.contiguous(), scales.contiguous(), weight_scales.contiguous()
+    return _multiply(linear_output(operands), codes, weight, bias, activation, residual, terms)
 
 
 def _multiply(
@@ -129,16 +130,21 @@ def _multiply(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    activation: int,
+    activation: str | None,
     residual: Tensor | None,
-    int8_terms: tuple[int, ...],
+    int8_terms: tuple[Tensor, Tensor, Tensor] | None,
 ) -> Tensor:
-    loaded, added = library.load(), [None if each is None else each.contiguous() for each in (bias, residual)]
+    loaded, (outputs, inputs) = library.load(), weight.shape
+    x, x_stride, is_x_transposed = _as_matrix(x if x.dim() == 2 else x.reshape(-1, inputs), not int8_terms)
+    weight, weight_stride, is_weight_transposed = _as_matrix(weight, not int8_terms)
+    bias = None if bias is None else bias.contiguous()
+    residual = None if residual is None else residual.contiguous()
     fields = structs.LINEAR.pack(
         loaded.isa, DTYPES[out.dtype], torch.get_num_threads(), loaded.parallel,
-        *x.shape, weight.shape[0], x.stride(0), weight.stride(0), loaded.isa in loaded.vnni_isas, activation,
-        x.data_ptr(), weight.data_ptr(), *[0 if each is None else each.data_ptr() for each in added],
-        *int8_terms, out.data_ptr(),
+        x.shape[0], inputs, outputs, loaded.isa in loaded.vnni_isas, floats.ACTIVATIONS.index(activation),
+        x.data_ptr(), x_stride, is_x_transposed, weight.data_ptr(), weight_stride, is_weight_transposed,
+        0 if bias is None else bias.data_ptr(), 0 if residual is None else residual.data_ptr(),
+        *([each.data_ptr() for each in int8_terms] if int8_terms else (0, 0, 0)), out.data_ptr(),
     )  # fmt: skip
     if status := loaded.linear(fields):
         raise _error(status)

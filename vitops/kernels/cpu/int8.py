@@ -1,6 +1,7 @@
 """The int8 ops on the fastest kernel that a device has."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -11,35 +12,25 @@ from vitops._internals import torch as internals
 from vitops.kernels import int8 as reference
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import abi, library, products
-from vitops.kernels.cpu.endings import ended
+from vitops.kernels.linear import epilogue
 from vitops.meta.int8 import Operands, linear_output
 
 _ROWS_IN_THE_CACHE = 256
 
 
-def round_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return abi.round_rows(x) if _is_ours_to_round(x) else reference.round_rows(x)
+def round_rows(x: Tensor, norm: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`norm` is empty, or the weight and the bias of a layer norm that comes first."""
+    if x.is_cpu and x.dtype in library.DTYPES and products.loaded() is not None and not _is_reference_forced():
+        return abi.round_rows(x, norm, eps)
+    return reference.round_rows(F.layer_norm(x, x.shape[-1:], norm[0], norm[1], eps) if norm else x)
 
 
-def round_normalised(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`round_rows` of a layer norm, whose parameters have x's dtype."""
-    if _is_ours_to_round(x):
-        return abi.round_rows(x, (weight, bias), epsilon)
-    return reference.round_rows(F.layer_norm(x, x.shape[-1:], weight, bias, epsilon))
-
-
-def _is_ours_to_round(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype in library.DTYPES and products.loaded() is not None and not _is_reference_forced()
-
-
-def linear(operands: Operands, activation: int = 0, residual: Tensor | None = None) -> Tensor:
+def linear(operands: Operands) -> Tensor:
     codes, weight = operands.codes, operands.weight
     is_usual = operands.dtype in library.DTYPES and codes.shape[-1] % 4 == 0 and codes.numel() and weight.numel()
     if not is_usual or why_slow(codes.device) or _is_reference_forced():
-        return ended(reference.linear(operands), activation, residual)
-    if _is_onednn_faster():
-        return ended(_by_onednn(operands), activation, residual)
-    return abi.int8_linear(operands, activation, residual)
+        return reference.linear(operands)
+    return _by_onednn(operands) if _is_onednn_faster() else abi.int8_linear(operands)
 
 
 def runs_our_kernel() -> bool:
@@ -83,10 +74,10 @@ def _is_onednn_faster() -> bool:
 
 
 def _by_onednn(operands: Operands) -> Tensor:
-    codes, scales, zero_points, weight, weight_scales, bias, _ = operands
+    codes, scales, zero_points, weight, weight_scales, bias, _, activation, residual = operands
     out, totals = linear_output(operands), weight.sum(1, dtype=torch.int32)
     by_row = out.view(-1, len(weight)), codes.reshape(-1, weight.shape[1]), scales.flatten(), zero_points.flatten()
     for to, rows, row_scales, row_zeros in zip(*(each.split(_ROWS_IN_THE_CACHE) for each in by_row), strict=True):
         sums = internals.int8_product((rows ^ 128).view(torch.int8).contiguous(), weight.contiguous().T)
         to.copy_(reference.scaled(sums.addr_(128 - row_zeros.int(), totals), row_scales, weight_scales, bias))
-    return out
+    return epilogue(out, activation, residual)

@@ -10,7 +10,7 @@ import torch
 from vitops._internals import torch as internals
 from vitops.kernels.cpu import structs
 
-ABI_VERSION = 6  # kAbiVersion in csrc/abi.h
+ABI_VERSION = 7  # kAbiVersion in csrc/abi.h
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16")  # by their numbers there
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 PATH = Path(__file__).with_name("libvitops_cpu.so")

@@ -10,6 +10,8 @@ from vitops.kernels import devices
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import library
 
+_LINEAR_ISAS = {torch.float32: "avx512", torch.bfloat16: "avx512_bf16"}
+
 
 def loaded() -> library.Library | None:
     return None if registry.why_unavailable(registry.find("cpu")) else library.load()
@@ -43,15 +45,18 @@ def dtypes_slower_than_float32() -> list[torch.dtype]:
 
 @cache
 def dtypes_to_reroute() -> list[torch.dtype]:
-    """Those whose linear layers are known to be faster through linear.py than through `F.linear`.
+    """Those whose linear layers are known to be faster on our kernel than through `F.linear`.
 
     On AMD, PyTorch's MKL does without AVX-512, and reaches half of the peak in float32. bfloat16 goes to oneDNN, which
     packs the weights again in every call.
     """
     is_amd = "AMD" in devices.name(torch.device("cpu")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    if not is_amd or not torch.backends.mkldnn.is_available() or internals.onednn_linear.or_else(None) is None:
-        return []
-    return [dtype for dtype in (torch.float32, torch.bfloat16) if dtype not in dtypes_slower_than_float32()]
+    return [dtype for dtype in _LINEAR_ISAS if is_amd and has_linear_kernel(dtype)]
+
+
+def has_linear_kernel(dtype: torch.dtype) -> bool:
+    ours = loaded()
+    return ours is not None and dtype in _LINEAR_ISAS and ours.isa >= library.ISAS.index(_LINEAR_ISAS[dtype])
 
 
 def _ask(has_products: Private) -> bool:

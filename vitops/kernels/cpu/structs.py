@@ -17,6 +17,7 @@ def _fields(*groups: dict[str, str]) -> str:
 _LAUNCH = _fields(_ints("isa", "dtype", "threads"), {"parallel": _POINTER})
 _TENSOR = _fields({"data": _POINTER}, _ints("token_stride", "head_stride", "channel_stride"))
 _OFFSETS = _fields({"data": _POINTER}, _ints("stride", "item_bytes"))
+_MATRIX = _fields({"data": _POINTER}, _ints("stride", "is_transposed"))
 ROW_VALUES = _fields({"data": _POINTER}, _ints("head_stride", "token_stride"))
 TABLES = _fields({"cos": _POINTER, "sin": _POINTER}, _ints("cos_stride", "sin_stride", "pairs", "interleaved"))
 CHANGES = _fields(
@@ -61,8 +62,9 @@ ROUNDING = Struct(
 LINEAR = Struct(
     _fields(
         {"launch": _LAUNCH},
-        _ints("tokens", "inputs", "outputs", "x_stride", "weight_stride", "uses_vnni", "activation"),
-        dict.fromkeys(("x", "weight", "bias", "residual", "zero_points", "scales", "weight_scales", "out"), _POINTER),
+        _ints("tokens", "inputs", "outputs", "uses_vnni", "activation"),
+        dict.fromkeys(("x", "weight"), _MATRIX),
+        dict.fromkeys(("bias", "residual", "zero_points", "scales", "weight_scales", "out"), _POINTER),
     )
 )
 # In the order of `vitops_struct_bytes`, against which their sizes are checked when the library loads.

@@ -16,7 +16,6 @@ from vitops.integrations.notices import Notices
 from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.marks import UNCOVERED, Vouched, checked, mark_among
-from vitops.ops.rotary_attention import rotary_attention
 
 PLAIN = Vouched(is_plain=True)
 
@@ -124,7 +123,11 @@ def _fused(module: Any, attention: Attention, states: Tensor, arguments: Argumen
         x[:, ::2] if layers.interleaved else x.unflatten(1, (2, -1))[:, 0] for x in arguments["position_embeddings"]
     ]
     offsets = arguments["cu_seqlens"]
-    out = rotary_attention(q, k, v, cos, sin, offsets, scale=module.scaling, interleaved=layers.interleaved).flatten(1)
+    # The wrapper would take the tables of patches that lie on a diagonal for full-width ones.
+    out = torch.ops.vitops.rotary_attention.default(
+        q, k, v, cos, sin, offsets, layers.interleaved, None, module.scaling
+    )
+    out = out[0].flatten(1)
     out = getattr(module, layers.output)(out[None] if states.dim() == 3 else out)
     return (out, None) if attention.returns_weights else out
 

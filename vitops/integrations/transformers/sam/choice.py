@@ -8,6 +8,7 @@ from vitops._internals.torch import function_modes
 from vitops.integrations.attention import choice
 from vitops.integrations.tracing import is_compiled, is_traced
 from vitops.kernels.choice import registry
+from vitops.ops.autocast import active_dtype
 
 # A kernel with no bias of its own takes it as wider heads, with up to three times the products. That pays only where
 # stock would write and read the scores of at least this many tokens.
@@ -29,7 +30,7 @@ def suits_our_op(states: Tensor, stock_stores_scores: bool) -> bool:
         heads = states.new_empty(()).expand(batch, 1, rows * columns, channels)
         leads = not choice.is_sdpa_faster(heads, heads, choice.UNMASKED)
     else:
-        leads = _adds_the_bias(states.device, choice.autocast_dtype(states))
+        leads = _adds_the_bias(states.device, active_dtype(states))
     return leads or (stock_stores_scores and is_known(rows * columns >= _LONG) and choice.has_fused_kernel(states))
 
 

@@ -6,7 +6,7 @@
 namespace vitops {
 
 // Raise it here and in library.py whenever this file changes meaning.
-constexpr int64_t kAbiVersion = 6;
+constexpr int64_t kAbiVersion = 7;
 
 enum Isa : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kIsaCount };
 enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kDtypeCount };
@@ -96,12 +96,20 @@ struct Rounding {
   float* scales;
 };
 
-// x is [tokens, inputs] and the weight is [outputs, inputs], each with neighbouring inputs and rows of whole words.
+// [rows, inputs]. Either its inputs are neighbours and its rows are whole words, or it is transposed: its rows are
+// neighbours. Only floats may be transposed.
+struct Matrix {
+  const void* data;
+  int64_t stride, is_transposed;  // `stride` is the one that is not 1
+};
+
+// x has `tokens` rows, and the weight has `outputs`.
 // With `scales`, they are uint8 and int8. Otherwise they have the launch's dtype, as do the bias and the result.
 struct Linear {
   Launch launch;
-  int64_t tokens, inputs, outputs, x_stride, weight_stride, uses_vnni, activation;
-  const void *x, *weight, *bias, *residual;  // the last two may be null; `residual` is like `out`, and is added last
+  int64_t tokens, inputs, outputs, uses_vnni, activation;
+  Matrix x, weight;
+  const void *bias, *residual;  // either may be null; `residual` is like `out`, and is added last
   const uint8_t* zero_points;
   const float *scales, *weight_scales;
   void* out;

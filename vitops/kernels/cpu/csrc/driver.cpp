@@ -307,9 +307,12 @@ int64_t vitops_linear(const Linear* call) {
                                : call->uses_vnni ? kernels.vnni_linear
                                                  : kernels.int8_linear;
   const int64_t per_word = call->scales ? 4 : 4 / item_bytes(call->launch);
-  const bool is_in_words = (call->inputs | call->x_stride | call->weight_stride) % per_word == 0;
+  auto is_readable = [&](const Matrix& matrix) {
+    return matrix.is_transposed ? !call->scales : (call->inputs | matrix.stride) % per_word == 0;
+  };
   const bool has_sizes = call->tokens > 0 && call->outputs > 0 && is_head_size(call->inputs);
-  return kernel.run && is_in_words && has_sizes ? linear(*call, kernel) : kBadArgument;
+  const bool is_taken = kernel.run && has_sizes && is_readable(call->x) && is_readable(call->weight);
+  return is_taken ? linear(*call, kernel) : kBadArgument;
 }
 
 int64_t vitops_spin(const Launch* launch, int64_t rounds) {

@@ -1,7 +1,8 @@
 // A linear layer, in floats or in int8.
 //
 // Tokens lie across the lanes, and weights are broadcast a word at a time from where the module keeps them. So weights
-// are never packed, and no copy of them is kept.
+// are never packed, and no copy of them is kept. A backward pass has transposed operands, which are turned as they
+// pass through the cache.
 #pragma once
 
 #include <type_traits>
@@ -12,7 +13,7 @@
 namespace vitops {
 namespace {
 
-// sums[row][token], over the words of `run`. After a first run they are added to.
+// sums[row][token], over the words of `run`, at which `weights` start. After a first run they are added to.
 template <class Format, int kTokens, int kCount, int kWidth>
 __attribute__((noinline)) void multiply_rows(float* to, Scalars weights, const float* tile, Range rows, Range run,
                                              Lookahead& ahead) {
@@ -23,7 +24,7 @@ __attribute__((noinline)) void multiply_rows(float* to, Scalars weights, const f
     VITOPS_UNROLL for (int row = 0; row < kCount; ++row) {
       VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) sums[row][i] = Vec{};
     }
-    const float *scalars = weights.words + first * stride + run.begin, *vectors = tile + run.begin * kTokens;
+    const float *scalars = weights.words + first * stride, *vectors = tile + run.begin * kTokens;
     const float* const end = scalars + size(run);
     auto step = [&]() VITOPS_LAMBDA {
       Vec columns[kWidth];
@@ -59,17 +60,19 @@ class LinearPass {
  public:
   static constexpr int64_t kTokens = kVectors * kLanes, kBlock = 96;
 
-  // Packed tokens share a 1 MB second-level cache with a block of weights. More of them pay for setting excesses aside.
+  // Packed tokens share a 1 MB second-level cache with a block of weights. More of them pay for weights that must
+  // first be turned, or have their excesses set aside.
   static int64_t most_tokens(const Linear& call) {
     constexpr int64_t kPackedWords = 100 << 10;
-    return kSaturates ? 512 : most(round_down(kPackedWords * Format::kPerWord / call.inputs, kTokens), kTokens);
+    if (kSaturates || call.weight.is_transposed) return 512;
+    return most(round_down(kPackedWords * Format::kPerWord / call.inputs, kTokens), kTokens);
   }
 
   static int64_t bytes(const Linear& call, int64_t tokens) { return LinearPass(call, tokens, nullptr).arena_.bytes(); }
 
   static void run(const Linear& call, Range tokens, Range outputs, char* scratch) {
     LinearPass pass(call, size(tokens), scratch);
-    pass.pack(tokens);
+    call.x.is_transposed ? pass.pack_transposed(tokens) : pass.pack(tokens);
     each_part(outputs, kBlock, [&](Range block) { pass.meet(tokens, block); });
   }
 
@@ -81,19 +84,20 @@ class LinearPass {
   LinearPass(const Linear& call, int64_t tokens, char* scratch)
       : call_(call),
         arena_(scratch),
-        words_(call.inputs / Format::kPerWord),
+        words_(divide_up(call.inputs, Format::kPerWord)),
         excesses_(arena_, kSaturates ? kBlock : 0, words_, kTokens) {
     const int64_t tiles = divide_up(tokens, kTokens);
     tile_words_ = round_up(words_, kLanes) * kTokens;
     tiles_ = arena_.take(tiles * tile_words_);
     sums_ = arena_.take((words_ > kRun ? tiles : 1) * kBlock * kTokens);
+    turned_ = arena_.take(call.weight.is_transposed ? kBlock * row_stride(kRun) : 0);
   }
 
   // tiles[tile][word][token]. The last vector's spare lanes repeat the last token.
   void pack(Range tokens) const {
-    const int64_t words = words_, stride = call_.x_stride / Format::kPerWord;
+    const int64_t words = words_, stride = call_.x.stride / Format::kPerWord;
     for (int64_t lane = 0; lane < size(tokens); lane += kLanes) {
-      const float* rows = static_cast<const float*>(call_.x) + (tokens.begin + lane) * stride;
+      const float* rows = static_cast<const float*>(call_.x.data) + (tokens.begin + lane) * stride;
       const int64_t last = size(tokens) - lane - 1;
       float* tile = tiles_ + lane / kTokens * tile_words_ + lane % kTokens;
       each_vector(words, [&](int64_t word, auto lanes) VITOPS_LAMBDA {
@@ -109,17 +113,59 @@ class LinearPass {
     }
   }
 
+  // to[row] = one word of each of `rows`, from a transposed matrix.
+  VITOPS_INLINE void gather(float* to, const Matrix& matrix, Range rows, int64_t word) const {
+    if constexpr (!kIsInt8<Format>) {
+      // Each input has a page of its own, where no hardware prefetcher follows.
+      constexpr int64_t kAhead = 8, kLineItems = kCacheLine / sizeof(T);
+      const int64_t input = word * Format::kPerWord;
+      const T* from = static_cast<const T*>(matrix.data) + input * matrix.stride + rows.begin;
+      VITOPS_UNROLL for (int i = 0; i < Format::kPerWord; ++i) {
+        for (int64_t at = 0; at < size(rows); at += kLineItems) prefetch(from, (kAhead + i) * matrix.stride + at);
+      }
+      Format::copy_down(to, from, matrix.stride, call_.inputs - input, size(rows));
+    }
+  }
+
+  // As `pack`, but the spare lanes hold anything.
+  __attribute__((noinline)) void pack_transposed(Range tokens) const {
+    for (int64_t word = 0; word < words_; ++word) {
+      float* tile = tiles_ + word * kTokens;
+      for (int64_t first = tokens.begin; first < tokens.end; first += kTokens, tile += tile_words_) {
+        gather(tile, call_.x, {first, least(first + kTokens, tokens.end)}, word);
+      }
+    }
+  }
+
+  // The words of `run` of transposed weights, with each output's side by side.
+  __attribute__((noinline)) Scalars turn(Range outputs, Range run) const {
+    constexpr int64_t kStride = row_stride(kRun);
+    alignas(kCacheLine) float staged[kLanes][kBlock] = {};
+    for (int64_t word = run.begin; word < run.end; word += kLanes) {
+      for (int64_t i = 0; i < least(kLanes, run.end - word); ++i) gather(staged[i], call_.weight, outputs, word + i);
+      for (int64_t row = 0; row < size(outputs); row += kLanes) {
+        Vec square[kLanes];
+        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(staged[i] + row);
+        transpose(square);
+        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) store(turned_ + (row + i) * kStride + word - run.begin, square[i]);
+      }
+    }
+    return {turned_, kStride, 1};
+  }
+
   void meet(Range tokens, Range outputs) {
-    const int64_t stride = call_.weight_stride / Format::kPerWord;
-    const Scalars given = {static_cast<const float*>(call_.weight) + outputs.begin * stride, stride, 1};
-    Scalars weights = given;
-    if constexpr (kSaturates) weights = excesses_.take_from(given, size(outputs));
+    const bool is_transposed = call_.weight.is_transposed;
+    const int64_t stride = is_transposed ? 0 : call_.weight.stride / Format::kPerWord;
+    const Scalars given = {static_cast<const float*>(call_.weight.data) + outputs.begin * stride, stride, 1};
+    Scalars in_rows = given;
+    if constexpr (kSaturates) in_rows = excesses_.take_from(given, size(outputs));
     Target<T> out = {static_cast<T*>(call_.out) + outputs.begin, 0, 0, 1, call_.outputs};
     out.channels = size(outputs);
     Target<T> residual = out;
     residual.data = call_.residual ? static_cast<T*>(const_cast<void*>(call_.residual)) + outputs.begin : nullptr;
     // Runs of even length keep a tile's words in the cache, and bound the rounding error of a long sum.
     each_part({0, words_}, round_up(divide_up(words_, divide_up(words_, kRun)), kLineWords), [&](Range run) {
+      const Scalars weights = is_transposed ? turn(outputs, run) : in_rows.from(run.begin);
       for (int64_t index = 0; index * kTokens < size(tokens); ++index) {
         const int64_t first = tokens.begin + index * kTokens;
         const Range lanes = {first, least(first + kTokens, tokens.end)};
@@ -213,7 +259,7 @@ class LinearPass {
   Lookahead ahead_;
   int64_t words_, tile_words_;
   Excesses<Format> excesses_;
-  float *tiles_, *sums_;
+  float *tiles_, *sums_, *turned_;
   float bias_[kBlock] = {}, scales_[kBlock] = {};
   float totals_[kBlock] = {};  // int32: the sum of each row of weights
 };
