@@ -27,8 +27,8 @@ def test_a_tower_compiles_once_and_sees_new_weights(graphs):
     _, (code,) = run_and_get_code(run, tower, make_inputs(stock))
     assert code.count("vitops.int8_round.default(") == 4  # q, k and v share one
     if DEVICE == "cpu" and int8.runs_our_kernel():  # Two norms, an activation and two residuals are fused.
-        assert len(re.findall(r"int8_round.default\(.*, 1e-0\d\)", code)) == 2
-        assert len(re.findall(r"int8_linear.default\(.*torch.float32, ", code)) == 3
+        assert len(re.findall(r"int8_round.default\(.*, 1e-06\)", code)) == 2
+        assert len(re.findall(r"int8_linear.default\(.*float32, (?!activation=None)", code)) == 3
     for grid in (GRIDS[0], GRIDS[7]):
         ours, uncompiled, exact = (run(each, make_inputs(stock, grid))[0] for each in (tower, eager, stock))
         assert relative_error(ours, uncompiled) < 0.3 * relative_error(uncompiled, exact)

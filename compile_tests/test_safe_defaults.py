@@ -130,11 +130,26 @@ def attend_in_a_checkpoint(x, weight):
 
 @pytest.mark.parametrize("name", ["inductor", backend])
 def test_a_float32_graph_whose_backward_pass_runs_under_autocast(name):
+    """The backward graph holds `linear`, and `varlen_attention` to work its output out again."""
     inputs = noise(64, 256).requires_grad_(), (noise(256, 256) / 16).requires_grad_()
     exact = torch.autograd.grad(attend_in_a_checkpoint(*(x.double() for x in inputs)).sum(), inputs)
     out = torch.compile(attend_in_a_checkpoint, backend=name, fullgraph=True)(*inputs).sum()
     with torch.autocast("cpu"), torch.device("cpu"):
         assert_near(torch.autograd.grad(out, inputs), exact, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_float32_package_that_runs_under_autocast(tmp_path):
+    class Attention(nn.Module):
+        def forward(self, q, offsets):
+            return vitops.varlen_attention(q, q, q, offsets) + 1
+
+    inputs = noise(64, 4, 64), torch.tensor([0, 9, 64])
+    program = torch.export.export(Attention(), inputs)
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "attention.pt2"))
+    package, expected = torch._inductor.aoti_load_package(path), Attention()(*inputs)
+    with torch.autocast("cpu"):
+        assert_near(package(*inputs), expected)
 
 
 GRADIENT = """

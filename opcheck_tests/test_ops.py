@@ -59,7 +59,7 @@ def test_every_op_is_made_by_define():
         with suppress(ImportError):  # It needs an optional package.
             module.name.endswith("__main__") or import_module(module.name)
     assert_every_op_is_made_by_define()
-    registers = re.compile(r"library\.(Library|custom_op|triton_op|define)\b|from torch\S* import .*[lL]ibrary")
+    registers = re.compile(r"torch\.library\.(Library|custom_op|triton_op|define)\b|from torch\S* import .*[lL]ibrary")
     files = {str(path.relative_to(ROOT)) for path in ROOT.glob("vitops/**/*.py") if registers.search(path.read_text())}
     assert files == {"vitops/ops/library.py", "vitops/ops/autograd.py", "vitops/integrations/onnx/lowering.py"}
 

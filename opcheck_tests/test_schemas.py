@@ -21,7 +21,7 @@ vitops::grid_interpolation(Tensor grid_thw, SymInt num_patches, int merge_size, 
 vitops::grid_positions(Tensor grid_thw, SymInt num_patches, int merge_size) -> Tensor
 vitops::grid_windows(Tensor grid_thw, SymInt num_patches, int merge_size, int window_size) -> (Tensor order, Tensor cu_seqlens)
 vitops::int8_linear(Tensor codes, Tensor scales, Tensor zero_points, Tensor weight, Tensor weight_scales, Tensor? bias, ScalarType dtype, str? activation=None, Tensor? residual=None) -> Tensor
-vitops::int8_round(Tensor x, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1.0000000000000001e-05) -> (Tensor codes, Tensor scales, Tensor zero_points)
+vitops::int8_round(Tensor x, Tensor? norm_weight=None, Tensor? norm_bias=None, float? eps=None) -> (Tensor codes, Tensor scales, Tensor zero_points)
 vitops::linear(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None) -> Tensor
 vitops::linear_backward(Tensor grad, Tensor? x, Tensor? weight, bool bias_grad=False) -> (Tensor grad_x, Tensor grad_weight, Tensor grad_bias)
 vitops::masked_attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool is_causal=False, float? scale=None, float? softcap=None) -> Tensor

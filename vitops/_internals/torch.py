@@ -152,13 +152,15 @@ def _install_identity_guard(frame: Any) -> None:
 
 
 def is_called_by_inductor() -> bool:
-    """For an op's kernel: whether the op's caller is code that Inductor has made, for a graph or for a package."""
+    """For an op's kernel: whether the op's caller is Inductor, or code that it has made for a graph or a package."""
     frame: Any = sys._getframe(2)
-    # The op's own `__call__`, and any function mode, stand between.
-    while frame and (frame.f_globals.get("__name__") == "torch._ops" or frame.f_code.co_name == "__torch_function__"):
+    while frame:
+        home = frame.f_globals.get("__name__") or ""
+        # The op's own `__call__`, a function mode or the interpreter of a graph may stand between.
+        if not home.startswith(("torch._ops", "torch.fx.")) and frame.f_code.co_name != "__torch_function__":
+            return home.startswith(("torch._inductor.", "torch.export.pt2_archive."))
         frame = frame.f_back
-    home = frame.f_globals.get("__name__", "") if frame else ""
-    return bool(home.startswith(("torch._inductor.", "torch.export.pt2_archive.")))
+    return False
 
 
 def passes_in_turn(first: Any, second: Any) -> Any:

@@ -11,18 +11,20 @@ from vitops.ops.library import define
 _Codes = tuple[Tensor, Tensor, Tensor]
 
 
-def _round(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> _Codes:
+def _round(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float | None = None) -> _Codes:
     meta.check_round(x, weight, bias)
-    return kernels.round_rows(x, () if weight is None or bias is None else (weight, bias), eps)
+    return kernels.round_rows(x, () if weight is None or bias is None else (weight, bias), 1e-5 if eps is None else eps)
 
 
-def _fake_round(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> _Codes:
+def _fake_round(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float | None = None
+) -> _Codes:
     meta.check_round(x, weight, bias)
     return meta.round_outputs(x)
 
 
 define(
-    "int8_round(Tensor x, Tensor? norm_weight=None, Tensor? norm_bias=None, float eps=1e-05)"
+    "int8_round(Tensor x, Tensor? norm_weight=None, Tensor? norm_bias=None, float? eps=None)"
     " -> (Tensor codes, Tensor scales, Tensor zero_points)",
     run=_round,
     fake=_fake_round,

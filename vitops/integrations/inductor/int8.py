@@ -76,15 +76,17 @@ def _whole_product(graph: Graph, signed: Node, weight: Node, dtype: torch.dtype)
     """`signed @ weight` as `int8_linear`, with scales of one."""
 
     def filled(like: Node, dim: int, number: int, dtype: torch.dtype) -> Node:
-        return call(graph, aten.full_like.default, call(graph, aten.select.int, like, dim, 0), number, dtype=dtype)
+        size = value(like).shape[dim]
+        size = size if isinstance(size, int) else call(graph, aten.sym_size.int, like, dim)
+        node = graph.call_function(aten.full.default, ([size], number), {"dtype": dtype, "device": value(like).device})
+        node.meta["val"] = value(like).new_empty(value(like).shape[dim], dtype=dtype)
+        return node
 
-    shifted = call(graph, aten.add.Tensor, call(graph, convert, signed, torch.int32), 128)
-    rows = (
-        call(graph, convert, shifted, torch.uint8),
-        filled(signed, 1, 1, torch.float32),
-        filled(signed, 1, 128, torch.uint8),
+    codes = call(
+        graph, convert, call(graph, aten.add.Tensor, call(graph, convert, signed, torch.int32), 128), torch.uint8
     )
-    columns = call(graph, aten.permute.default, weight, [1, 0]), filled(weight, 0, 1, torch.float32)
+    rows = codes, filled(signed, 0, 1, torch.float32), filled(signed, 0, 128, torch.uint8)
+    columns = call(graph, aten.permute.default, weight, [1, 0]), filled(weight, 1, 1, torch.float32)
     return call(graph, torch.ops.vitops.int8_linear.default, *rows, *columns, None, dtype)
 
 
