@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -135,17 +136,55 @@ def a_failure_on_one_rank_reaches_the_others():
         tower(torch.zeros(112, make_inputs(stock)[0].shape[1]), grid)
 
 
-def tensor_parallelism_is_refused():
-    def parallel(tower):
-        styles = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
-        parallelize_module(tower.blocks[0].mlp, MESH, styles)
-        return tower
+def by_torch(tower, mesh):
+    styles = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+    parallelize_module(tower.blocks[0].mlp, mesh, styles)
 
-    with pytest.raises(ValueError, match="sharded by head"):
-        vitops.split(parallel(stock_and_copy()[1]), group=dist.group.WORLD)
-    stock, tower = shared()
-    with pytest.raises(ValueError, match="sharded by head"):
-        run(parallel(tower), make_inputs(stock))
+
+def with_no_hook(tower, mesh):
+    """As transformers does it. This weight is placed just as FSDP2 would place it."""
+    layer = tower.blocks[0].mlp.up_proj
+    layer.weight = torch.nn.Parameter(distribute_tensor(layer.weight.detach(), mesh, [Shard(0)]))
+
+
+def in_plain_shards(tower, mesh):
+    layer = tower.blocks[0].mlp.down_proj
+    layer.weight = torch.nn.Parameter(layer.weight.detach().chunk(RANKS, 1)[RANK].clone())
+
+
+def under_fsdp2(parallel, units):
+    def both(tower, _):
+        mesh = init_device_mesh("cpu", (1, RANKS), mesh_dim_names=("data", "heads"))
+        parallel(tower, mesh["heads"])
+        for each in units(tower):
+            fully_shard(each, mesh=mesh["data"])
+
+    return both
+
+
+def tensor_parallelism_is_refused():
+    with_fsdp2 = under_fsdp2(with_no_hook, lambda x: [x]), under_fsdp2(by_torch, lambda x: [*x.blocks, x])
+    for parallel in (by_torch, with_no_hook, in_plain_shards, *with_fsdp2):
+        (stock, before), after = stock_and_copy(), shared()[1]
+        parallel(before, MESH), parallel(after, MESH)
+        with pytest.raises(ValueError, match="sharded by head"):
+            vitops.split(before, group=dist.group.WORLD)
+        with pytest.raises(ValueError, match="sharded by head"):
+            run(after, make_inputs(stock))
+
+
+def fsdp2_is_no_tensor_parallelism():
+    """It is applied before `split`: to a model around the tower, and to the blocks with replicas of their shards."""
+    stock, tower = stock_and_copy()
+    model = torch.nn.Sequential(tower)
+    model.forward = lambda *args, **kwargs: tower(*args, **kwargs)
+    with_replicas = init_device_mesh("cpu", (1, RANKS), mesh_dim_names=("replicas", "shards"))
+    fully_shard(tower.blocks[0], mesh=with_replicas, reshard_after_forward=False)
+    fully_shard(model, mesh=MESH)
+    vitops.split(tower, group=dist.group.WORLD)
+    for grid in (MIXED, CLIP):
+        with torch.no_grad():
+            assert_near(model(*make_inputs(stock, grid)).pooler_output, stock(*make_inputs(stock, grid)).pooler_output)
 
 
 def main(rank):

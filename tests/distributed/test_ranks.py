@@ -27,6 +27,7 @@ SPLIT = [
     "different_inputs_raise_on_every_rank",
     "a_failure_on_one_rank_reaches_the_others",
     "tensor_parallelism_is_refused",
+    "fsdp2_is_no_tensor_parallelism",
 ]
 
 

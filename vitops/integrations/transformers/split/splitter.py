@@ -54,7 +54,7 @@ class Splitter:
         """A caller that has found the pass unnoticed says so, which saves a second walk over the tower."""
         if self.group is not None:
             ranks.require_one_input(account_of(call, self.layout, self.rules), self.group)
-            if sharding.is_sharded_by_head(call.tower):
+            if sharding.is_sharded_by_head(call.tower, is_running=True):
                 raise ValueError(f"vitops cannot split {type(call.tower).__name__}, because {obstacles.BY_HEAD}")
         lockstep = sharding.lockstep_groups(call.tower) if self.is_asked else []
         as_dict = call if _wants_a_dict(call) else replace(call, keywords=call.keywords | {"return_dict": True})

@@ -54,7 +54,7 @@ def _prepared(tower: Tower, group: Any) -> tuple[Plan, Rules]:
         raise refuse("its forward is not transformers' own")
     if cause := obstacles.why_images_may_meet(tower.module):
         raise refuse(cause)
-    if group is not None and sharding.is_sharded_by_head(tower.module):
+    if group is not None and sharding.is_sharded_by_head(tower.module, is_running=False):
         raise refuse(obstacles.BY_HEAD)
     if isinstance(plan := plan_for(tower), str):
         raise refuse(plan)
