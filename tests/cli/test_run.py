@@ -187,3 +187,55 @@ def test_a_script_that_loads_models_and_fails(tmp_path):
     assert (status, printed) == (3, "/elsewhere\n"), errors
     line = r"vitops: [red]my\nvit\x1b (ViTModel): blocks 0-2 of layers: attention patched, compiled (loaded 2 times)"
     assert errors.splitlines()[-1] == line
+
+
+IMPORTS_ITS_OWN = """
+import sys
+import argparse, json.decoder, os, time
+print([getattr(each, "OWN", None) for each in (argparse, json, json.decoder, os, time)])
+sys.path.insert(0, "lib")
+import pkgutil
+print(pkgutil.OWN)
+"""
+
+
+def write_modules(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"OWN = {name!r}\nprint('running', OWN)")
+
+
+@pytest.mark.parametrize("line", ["app/job.py", "app", "-m job", "-m argparse"])
+def test_a_module_that_is_loaded_early_hides_none_of_the_scripts(tmp_path, line):
+    folder = tmp_path if line.startswith("-m") else tmp_path / "app"
+    write_modules(folder, "argparse.py", "json/__init__.py", "json/decoder.py", "os.py", "time.py")
+    write_modules(tmp_path, "lib/pkgutil.py")
+    for name in ("job.py", "__main__.py"):
+        (folder / name).write_text(IMPORTS_ITS_OWN)
+    # The installed command has its own folder first in the path, and not the current one.
+    command = "import sys; sys.path[0] = 'bin'; import json.decoder\n" + WITHOUT_TORCH
+    right = outcome(tmp_path, *line.split())
+    assert right[0] == 0
+    assert outcome(tmp_path, "-c", command, *line.split()) == right
+
+
+COMPILES_BESIDE_ITS_OWN = """
+import torch, vitops
+import einops, random, statistics
+x = torch.ones(4, 1, 8)
+model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(8, 1, 8) for _ in range(2)))
+vitops.compile(model, backend="eager")
+import colorsys, profile
+print(einops.OWN, random.OWN, statistics.OWN, profile.OWN, hasattr(colorsys, "OWN"))
+"""
+
+
+def test_vitops_keeps_its_own_modules(tmp_path):
+    """To compile imports Dynamo, which imports `random` and `profile`."""
+    names = "einops.py", "random.py", "statistics.py", "profile.py"
+    write_modules(tmp_path / "app", *names)
+    write_modules(tmp_path, "colorsys.py")
+    (tmp_path / "app/job.py").write_text(COMPILES_BESIDE_ITS_OWN)
+    status, printed, errors = outcome(tmp_path, "-m", "vitops", "run", "app/job.py", PYTHONPATH=str(ROOT))
+    assert status == 0, errors
+    assert printed.splitlines() == [*(f"running {name}" for name in names), " ".join([*names, "False"])]

@@ -7,23 +7,13 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
-from types import ModuleType
+from importlib import import_module
 
 from vitops._internals.private import MissingNameError
-from vitops.cli import bench, check, demo, describe, info, opcheck, run, tune
 from vitops.cli.errors import UsageError
-from vitops.cli.memory import within_the_memory
 
-_COMMANDS: dict[str, ModuleType] = {
-    "demo": demo,
-    "info": info,
-    "check": check,
-    "opcheck": opcheck,
-    "bench": bench,
-    "tune": tune,
-    "describe": describe,
-    "run": run,
-}
+# They are imported at need, so that `vitops run` does not load what the others need ahead of a user's script.
+_COMMANDS = "demo", "info", "check", "opcheck", "bench", "tune", "describe", "run"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -31,7 +21,8 @@ def make_parser() -> argparse.ArgumentParser:
         prog="vitops", description="Attention and rotary ops for packed vision towers.", allow_abbrev=False
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    for name in _COMMANDS:
+        module = import_module(f"{__name__}.{name}")
         # An abbreviated option would stop working once another with the same start was added.
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
@@ -42,14 +33,18 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     command = list(sys.argv[1:] if argv is None else argv)
     if command[:1] == ["run"]:  # Nothing below may touch a user's script.
+        from vitops.cli import run
+
         return run.main(command[1:])
+    from vitops.cli.memory import within_the_memory
+
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # for a file name that is not UTF-8
     arguments = make_parser().parse_args(argv)
     try:
         with within_the_memory():
-            return int(_COMMANDS[arguments.command].run(arguments))
+            return int(import_module(f"{__name__}.{arguments.command}").run(arguments))
     except (UsageError, MissingNameError) as error:
         print(f"vitops {arguments.command}: {error}", file=sys.stderr)
         return 2

@@ -1,9 +1,10 @@
 """Run a Python script, and patch each model that it loads through transformers or timm."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
-from vitops.cli.run import program, summary, threads
+from vitops.cli.run import imports, program, summary, threads
 from vitops.integrations.loading.api import enable
 
 
@@ -20,13 +21,14 @@ def main(words: Sequence[str]) -> int:
     add_arguments(parser)
     ours, rest = _split(words)
     arguments = parser.parse_args(ours)
+    our_path = sys.path.copy()
     try:
         start = program.prepare(arguments.target, rest, is_module=arguments.is_module)
     except OSError as error:
         parser.exit(2, f"vitops run: can't open file {error.filename!r}: [Errno {error.errno}] {error.strerror}\n")
     summary.print_at_exit()
     enable(arguments.compile)
-    threads.set_when_torch_is_imported()
+    imports.watch(our_path, on_torch=threads.setter())
     program.run(start)
     return 0
 

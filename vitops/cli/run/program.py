@@ -13,6 +13,7 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 from vitops._internals.python import run_as_main
+from vitops.cli.run.imports import FIRST_FOLDERS
 
 _BYTECODE_HEADER = 16  # bytes
 
@@ -36,9 +37,7 @@ def prepare(target: str, arguments: list[str], *, is_module: bool) -> Callable[[
         loader = SourcelessFileLoader if content.startswith(MAGIC_NUMBER) else SourceFileLoader
         main.__loader__ = loader("__main__", path)
         folder, start = os.path.dirname(os.path.realpath(path)), partial(_execute, content, path, main)
-    # Unless it was told not to, Python has put the folder of `vitops` itself first.
-    has_first = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
-    sys.path[:has_first] = [folder] if has_first or is_archive else []
+    sys.path[:FIRST_FOLDERS] = [folder] if FIRST_FOLDERS or is_archive else []
     sys.argv = ["-m" if is_module else target, *arguments]
     # multiprocessing looks under the second name for the classes of the objects that a spawned process sends back.
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main

@@ -1,33 +1,22 @@
 """Honours a number of threads that a script sets before it imports torch, although torch is loaded by then."""
 
-import builtins
 import os
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 _VARIABLES = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # torch goes by the first of these that is set.
 
 
-def set_when_torch_is_imported() -> None:
-    """No finder is asked for a module that is loaded, so until then this stands in for `__import__`."""
-    stock, at_start, is_waiting = builtins.__import__, _wanted(), True
+def setter() -> Callable[[], None]:
+    """Returns the function to call when the script imports torch."""
+    at_start = _wanted()
 
-    def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        nonlocal is_waiting
-        if is_waiting and level == 0 and name.partition(".")[0] == "torch":
-            is_waiting = False
-            if builtins.__import__ is import_:
-                builtins.__import__ = stock
-            if (count := _wanted()) and count != at_start:
-                torch.set_num_threads(min(count, os.cpu_count() or count))
-        try:
-            return stock(name, globals, locals, fromlist, level)
-        except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # This leaves our frame out.
-            raise
+    def set_threads() -> None:
+        if (count := _wanted()) and count != at_start:
+            torch.set_num_threads(min(count, os.cpu_count() or count))
 
-    builtins.__import__ = import_
+    return set_threads
 
 
 def _wanted() -> int | None:
