@@ -143,3 +143,63 @@ def test_tables_that_learn_get_their_gradient_in_place():
         out = apply_rotary_emb(noise(2, 7, 2, 8).requires_grad_(), *tables, inplace=inplace)
         grads.append(torch.autograd.grad(out.sin().sum(), tables))
     torch.testing.assert_close(*grads)
+
+
+COS, SIN = noise(2, 7, 4)
+IN_PLACE = {
+    "one tensor": ((2, 7, 2, 8), lambda x: apply_rotary_emb(x, COS, SIN, inplace=True)),
+    "the kernel's function": ((2, 7, 2, 8), lambda x: apply_rotary(x, COS, SIN, inplace=True, conjugate=True)),
+    "kv": ((2, 7, 2, 2, 8), lambda x: _rotary_embedding.apply_rotary_emb_kv_(x, COS, SIN)),
+    "the module": ((2, 7, 3, 2, 8), RotaryEmbedding(8, device=DEVICE)),
+}
+CUTS = {
+    "unbind": torch.unbind,
+    "chunk": lambda x: x.flatten(0, 1).chunk(3),
+    "split": lambda x: x.flatten(0, 1).split(2),
+}
+
+
+@pytest.mark.parametrize("uses_the_result", [False, True])
+@pytest.mark.parametrize("is_of_a_leaf", [False, True])
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("form", IN_PLACE)
+def test_in_place_on_views_that_autograd_may_not_write(form, cut, is_of_a_leaf, uses_the_result):
+    (shape, rotate), results = IN_PLACE[form], []
+    for is_copied in (False, True):
+        leaf = noise(3, *shape).requires_grad_()
+        q, k, v = (x.clone() if is_copied else x for x in CUTS[cut](leaf if is_of_a_leaf else leaf * 1))
+        earlier, rotated = q + 1, (rotate(q), rotate(k))
+        q, k = rotated if uses_the_result else (q, k)
+        loss = (q * k.flip(1) * v).sum() + earlier.sin().sum()
+        results.append((loss, torch.autograd.grad(loss, leaf)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("form", IN_PLACE)
+def test_a_gradient_that_misses_the_rotation_is_refused(form):
+    shape, rotate = IN_PLACE[form]
+    rotate(leaf := noise(*shape).requires_grad_())
+    packed = (noise(3, *shape).requires_grad_() * 1)[1:]
+    rotate(packed.unbind()[1])
+    for x in (leaf, packed):
+        with pytest.raises(RuntimeError, match="Use the tensor that it returns"):
+            x.sum().backward()
+
+
+def test_a_rotation_that_is_not_used_is_no_error():
+    (shape, rotate), leaf = IN_PLACE["one tensor"], noise(2, 2, 7, 2, 8).requires_grad_()
+    q, v = (leaf * 1).unbind()
+    rotate(q)
+    v.sum().backward()
+    rotate(leaf := noise(*shape).requires_grad_())  # as a benchmark warms up
+    rotate(leaf).sum().backward()
+    leaf.sum().backward()
+
+
+def test_only_the_tables_learn():
+    tables, grads = noise(2, 7, 4).requires_grad_(), []
+    for inplace in (False, True):
+        q = noise(3, 2, 7, 2, 8).unbind()[0]
+        out = apply_rotary_emb(q, *tables, inplace=inplace)
+        grads.append(torch.autograd.grad((q if inplace else out).sin().sum(), tables))
+    torch.testing.assert_close(*grads)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from vitops.compat._in_place import overwritten
 from vitops.ops.rotary import rotary
 
 
@@ -50,17 +51,6 @@ def apply_rotary(
     """`apply_rotary_emb` as model code calls it from autograd functions of its own. `conjugate` rotates backwards."""
     sin = -sin if conjugate else sin
     return apply_rotary_emb(x, cos, sin, interleaved, inplace, seqlen_offsets, cu_seqlens, max_seqlen)
-
-
-def overwritten(x: Tensor, values: Tensor) -> Tensor:
-    """Write `values` into `x`, and return a tensor that holds them and has their gradient."""
-    if not (x.requires_grad and torch.is_grad_enabled()):
-        return x.copy_(values)
-    try:
-        return x.copy_(values)
-    except RuntimeError:  # Autograd refuses a leaf or a result of `unbind`. flash-attn writes behind its back.
-        x.data.copy_(values.detach())
-        return values
 
 
 def _positions(x: Tensor, first: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from vitops.compat._rotary import apply_rotary_emb, overwritten
+from vitops.compat._in_place import overwritten
+from vitops.compat._rotary import apply_rotary_emb
 
 
 def apply_rotary_emb_qkv_(
