@@ -7,12 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tests.flash import libraries
 from tests.support.fresh import output_of
 from tests.support.packs import DEVICE
 from vitops import compat
-from vitops.compat import _padding
 from vitops.testing import _oracle as oracle
 
 ATTENTION = [name for name in compat.__all__ if name.startswith("flash_attn")]
@@ -153,17 +153,33 @@ def test_rotary(rotary_layer, firsts, interleaved, compiled):
     torch.testing.assert_close(packed, torch.cat([rows[0][:3], rows[1]]).float())
 
 
-def test_padding_helpers():
-    theirs, x, mask = (
-        libraries.layer("2/flash_attn/bert_padding.py"),
-        noise(2, 4, 3),
-        offsets(1, 1, 0, 0, 0, 1, 1, 1).view(2, 4),
-    )
-    for name in ("pad_input", "unpad_input"):
-        assert parameters(getattr(_padding, name)) == parameters(getattr(theirs, name))
-    tokens, places, *_ = found = _padding.unpad_input(x, mask)
-    torch.testing.assert_close(found, theirs.unpad_input(x, mask))
-    torch.testing.assert_close(_padding.pad_input(tokens, places, 2, 4), theirs.pad_input(tokens, places, 2, 4))
+MASK, LENGTHS = [[1, 1, 0, 0], [0, 1, 1, 1]], [[1, 0, 2, 0], [4, 0, 0, 0]]
+PADDING_CALLS = {
+    "index_first_axis": lambda f, x: f(x, offsets(1, 0).long()),
+    "index_first_axis_residual": lambda f, x: f(x, offsets(1, 1).long()),
+    "index_put_first_axis": lambda f, x: f(x, offsets(3, 0).long(), 5),
+    "pad_input": lambda f, x: f(x, offsets(3, 0).long(), 2, 3),
+    "unpad_input": lambda f, x: f(hidden_states=x, attention_mask=torch.tensor(MASK, device=DEVICE)),
+    "unpad_input_for_concatenated_sequences": lambda f, x: f(x, torch.tensor(LENGTHS, device=DEVICE)),
+    "rearrange": lambda f, x: f(x, "b s d -> (b s) d"),
+    "repeat": lambda f, x: f(x, "b s d -> b s 2 d"),
+}
+
+
+@pytest.mark.parametrize("name", PADDING_CALLS)
+def test_padding_helpers(name):
+    theirs, results = getattr(libraries.layer("2/flash_attn/bert_padding.py"), name), []
+    with only_for_now():
+        compat.install()
+        ours = getattr(sys.modules["flash_attn.bert_padding"], name)
+    if inspect.isfunction(theirs):
+        assert parameters(ours) == parameters(theirs)
+    for function in (ours, theirs):
+        x = noise(2, 4, 3).requires_grad_()
+        outputs = PADDING_CALLS[name](function, x)
+        floats = [each for each in tree_leaves(outputs) if getattr(each, "requires_grad", False)]
+        results.append((outputs, torch.autograd.grad(sum(each.sin().sum() for each in floats), x)))
+    torch.testing.assert_close(*results)
 
 
 REMOTE_MODEL = """

@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
+import einops
+
 from vitops.compat import _attention, _padding, _rotary, _rotary_embedding
 from vitops.kernels.flash.versions import STAND_IN
 
@@ -29,7 +31,9 @@ def install() -> None:
     rotary = dict.fromkeys(("apply_rotary_emb", "apply_rotary_emb_func"), _rotary.apply_rotary_emb)
     _add("flash_attn", attention | {"__version__": _VERSION})
     _add("flash_attn.flash_attn_interface", attention | {STAND_IN: True})
-    _add("flash_attn.bert_padding", _functions_of(_padding))
+    # Model code also imports from there what flash-attn's module has itself imported.
+    reexported = {"rearrange": einops.rearrange, "repeat": einops.repeat}
+    _add("flash_attn.bert_padding", _functions_of(_padding) | reexported)
     _add("flash_attn.layers", {})
     _add("flash_attn.layers.rotary", rotary | _functions_of(_rotary_embedding))
     _add("flash_attn.ops", {})
