@@ -23,9 +23,9 @@ def _starts(counts: Tensor) -> Tensor:
 
 def _locate(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
     """For each of `total` items, dealt out `counts` to an image: its image, and its index there."""
-    # Not by `searchsorted`, which ONNX lacks.
+    # Not by `searchsorted`, which ONNX lacks. Counts are positive, so no start repeats.
     starts, index = _starts(counts), torch.arange(total, device=counts.device)
-    marks = counts.new_zeros(total + 1).scatter_add(0, starts.clamp(0, total), torch.ones_like(starts))
+    marks = counts.new_zeros(total + 1).scatter(0, starts.clamp(0, total), torch.ones_like(starts))
     image = marks.cumsum(0)[:total] - 1
     return image, index - starts[image]
 
@@ -66,12 +66,15 @@ def windows(grid: Tensor, num_patches: int, merge_size: int, window_size: int) -
     rows, columns = (height - top).clamp(max=window_size), (width - left).clamp(max=window_size)
     window_start = _starts(volumes(grid))[image] + (frame * height + top) * width + left * rows
     place = window_start + (row - top) * columns + column - left
-    order = torch.zeros_like(place).scatter(0, place, torch.arange(place.shape[0], device=grid.device))
+    index = torch.arange(place.shape[0], device=grid.device)
+    order = torch.zeros_like(place).scatter(0, place, index)
 
-    # Every token of a window writes the same start to that window's slot.
-    opens_window = (place == window_start)[order]
+    # A window's first token writes its start. The others fill the slots after the last, so none is written twice.
+    opens = (place == window_start)[order]
+    opened = opens.long().cumsum(0)
+    slots = torch.where(opens, opened - 1, index - opened + opens.long().sum())
     ends = grid.new_zeros(most_offsets(num_patches, merge_size)) + num_patches
-    return order, ends.scatter(0, opens_window.long().cumsum(0) - 1, window_start[order] * unit).int()
+    return order, ends.scatter(0, slots, torch.where(opens, index * unit, ends[index])).int()
 
 
 def interpolation(

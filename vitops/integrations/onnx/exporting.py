@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from vitops._internals import torch as internals
 from vitops.integrations.int8.layer import Int8Linear
-from vitops.integrations.onnx import files, hosting, lowering, programs, translations
+from vitops.integrations.onnx import files, hosting, lowering, programs, scatters, translations
 from vitops.integrations.onnx.checking import check
 
 # Another count of images than the example's, with a video and with windows that are cut short.
@@ -41,6 +41,7 @@ def export_to(model: nn.Module | ExportedProgram, path: str | os.PathLike[str], 
             verbose=False,
         )
         assert converted is not None
+        scatters.remove_races(converted.model)
         files.save(converted.model, draft)
         del converted
         check(draft, subject.inputs, subject.outputs)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from vitops._internals import torch as internals
 from vitops.integrations.onnx import buckets
-from vitops.integrations.onnx.programs import detached
+from vitops.integrations.onnx.programs import detached, nodes_of
 from vitops.kernels import grid as grids
 from vitops.meta.attention import attention_outputs
 from vitops.meta.grid import checked_output
@@ -33,11 +34,13 @@ torch.library.register_fake("_vitops::require", lambda x, *_: torch.empty_like(x
 torch.library.register_fake("_vitops::attend", lambda q, k, v, *_: attention_outputs(q, v), lib=_library)
 
 _ops, _private = torch.ops.vitops, torch.ops._vitops
+_BAGS = torch.ops.aten.embedding_bag.padding_idx
 
 
 def lowered(program: ExportedProgram) -> ExportedProgram:
     """A new program. The one that is given is on the CPU, and stays as it is."""
-    program = detached(program.run_decompositions(_DECOMPOSITIONS))
+    bags = {_BAGS: partial(_embedding_bag, _bag_size(program))}
+    program = detached(program.run_decompositions(_DECOMPOSITIONS | bags))
     for node in program.graph.nodes:
         if getattr(node.target, "namespace", None) == "vitops":
             raise ValueError(f"only forward ops have a form in ONNX, and the program calls {node.target}")
@@ -172,7 +175,15 @@ def _on_a_checked_grid(kernel: Any) -> Any:
     return lambda grid, count, merge_size, *rest: kernel(_checked(grid, count, merge_size), count, merge_size, *rest)
 
 
+def _bag_size(program: ExportedProgram) -> int | None:
+    """The step by which the starts of all its bags rise, as they do where `F.embedding_bag` is given a matrix."""
+    starts: list[Any] = [node.args[2] for node in nodes_of(program) if node.target is _BAGS]
+    steps = {x.args[2] if x.target is torch.ops.aten.arange.start_step and len(x.args) == 3 else None for x in starts}
+    return step if len(steps) == 1 and isinstance(step := steps.pop(), int) else None
+
+
 def _embedding_bag(
+    size: int | None,
     table: Tensor,
     indices: Tensor,
     starts: Tensor,
@@ -186,9 +197,12 @@ def _embedding_bag(
     """Weighted sums of a position table's rows. OpenVINO refuses the exporter's own form, a loop over the bags."""
     if mode or has_end or weights is None or padding is not None:
         return NotImplemented
-    marks = starts.new_zeros(indices.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts))
     terms = (table[indices] * weights[:, None]).to(torch.promote_types(table.dtype, torch.float32))
-    sums = terms.new_zeros(starts.shape[0], table.shape[1]).index_add(0, marks.cumsum(0)[:-1] - 1, terms)
+    if size and statically_known_true(indices.shape[0] == size * starts.shape[0]):
+        sums = terms.unflatten(0, (-1, size)).sum(1)
+    else:
+        marks = starts.new_zeros(indices.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts))
+        sums = terms.new_zeros(starts.shape[0], table.shape[1]).index_add(0, marks.cumsum(0)[:-1] - 1, terms)
     return sums.to(table.dtype), starts, starts, starts
 
 
@@ -216,7 +230,6 @@ def _masked_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, acc
 _DECOMPOSITIONS: Any = {
     torch.ops.aten.index_put.default: _masked_put,
     torch.ops.aten.prod.dim_int: _product,
-    torch.ops.aten.embedding_bag.padding_idx: _embedding_bag,
     _ops.rotary.default: _rotary,
     _ops.rotary_qk.default: _rotary_qk,
     _ops.varlen_attention.default: _attention,

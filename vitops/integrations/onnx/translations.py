@@ -46,9 +46,18 @@ def _require(x: Any, condition: Any, message: str) -> Any:
 
 def _owners(starts: Any, places: Any) -> Any:
     """For each of a range of places, the last of `starts` that is not after it. No start is beyond their count."""
-    zeros = op.Pad(op.Sub(places, places), [0, 1])
-    marks = op.ScatterElements(zeros, starts, op.Expand(op.Constant(value_int=1), op.Shape(starts)), reduction="add")
-    return op.Sub(op.CumSum(op.Slice(marks, [0], [-1]), 0), 1)
+    count, numbers = op.Gather(op.Shape(places), 0), op.Range(0, op.Gather(op.Shape(starts), 0), 1)
+    zeros = op.Mul(op.Range(0, op.Add(op.Add(count, op.Gather(op.Shape(starts), 0)), 1), 1), 0)
+    # A run of equal starts is counted by the numbers at its two ends. Those within write to spare slots of their own.
+    own, padded, spare = (
+        op.Gather(starts, numbers),
+        op.Pad(op.Add(starts, 1), [1, 1]),
+        op.Add(op.Add(numbers, count), 1),
+    )
+    before, after = (op.Equal(op.Gather(padded, op.Add(numbers, side)), op.Add(own, 1)) for side in (0, 2))
+    first = op.ScatterElements(zeros, op.Where(before, spare, own), numbers)
+    end = op.ScatterElements(zeros, op.Where(after, spare, own), op.Add(numbers, 1))
+    return op.Sub(op.CumSum(op.Gather(op.Sub(end, first), places), 0), 1)
 
 
 @cache
