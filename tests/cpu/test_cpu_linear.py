@@ -120,13 +120,13 @@ def test_float_product(dtype, shape, set_threads, generator):
     assert torch.equal(abi.linear(x, weight, bias), out)
 
 
-@pytest.mark.parametrize("shape", [*SHAPES, (5, 1, 3), (33, 801, 110)], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES, (5, 2, 3), (33, 802, 110)], ids=str)
 def test_transposed_operands_give_the_same_bits(dtype, shape, set_threads, generator):
     if not products.has_linear_kernel(dtype):
         pytest.skip("there is no such kernel here")
     rows, inputs, outputs = shape
     x, weight = (torch.randn(count, inputs, generator=generator).to(dtype) for count in (rows, outputs))
-    expected = abi.linear(*(F.pad(each, (0, inputs % 2 if dtype.itemsize == 2 else 0)) for each in (x, weight)), None)
+    expected = abi.linear(x, weight, None)
     # Any value that is read from between the columns would show.
     x_t, weight_t = (F.pad(each.T.contiguous(), (1, 2), value=torch.nan)[:, 1:-2].T for each in (x, weight))
     for threads, operands in enumerate([(x_t, weight), (x, weight_t), (x_t, weight_t), (x, weight)], start=1):

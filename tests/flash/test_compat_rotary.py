@@ -203,3 +203,12 @@ def test_only_the_tables_learn():
         out = apply_rotary_emb(q, *tables, inplace=inplace)
         grads.append(torch.autograd.grad((q if inplace else out).sin().sum(), tables))
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("is_a_leaf", [False, True])
+def test_an_op_that_has_saved_what_is_overwritten_raises(is_a_leaf):
+    leaf = noise(2, 7, 2, 8).requires_grad_()
+    q = leaf if is_a_leaf else (leaf * 1).split(2)[0]
+    loss = q.sin().sum() + apply_rotary_emb(q, COS, SIN, inplace=True).sum()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

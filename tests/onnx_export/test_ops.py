@@ -124,5 +124,5 @@ def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):
 def test_a_backward_op_is_refused(tmp_path):
     x, (cos, sin) = torch.randn(3, 2, 8), torch.randn(2, 3, 4)
     program = torch.export.export(Calls("rotary_backward", (x, None, cos, sin)), (x, cos, sin))
-    with pytest.raises(ValueError, match=r"only forward ops .* calls vitops\.rotary_backward"):
+    with pytest.raises(ValueError, match=r"calls vitops\.rotary_backward.* no form in ONNX"):
         vitops.export_onnx(program, tmp_path / "op.onnx")

@@ -33,6 +33,12 @@ def autograd() -> Any:
     return SimpleNamespace(**found, in_forward_mode=in_forward_mode)
 
 
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or else `x`."""
+    base = getattr(x, "_base", None)
+    return x if base is None else base
+
+
 def in_forward_mode() -> bool:
     return bool(getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0)
 
@@ -93,6 +99,7 @@ in_func_transform = Private(
     "torch._C:_are_functorch_transforms_active", "a block that once ran under torch.func stays uncompiled"
 )
 function_modes = Private("torch.overrides:_get_current_function_mode_stack", "a function mode may miss calls of SDPA")
+without_function_modes = Private("torch._C:DisableTorchFunction", "linear layers in attention take longer to start")
 _NO_BACKEND = "the vitops backend of torch.compile cannot be used"
 inductor = Private("torch._inductor.compile_fx:compile_fx", _NO_BACKEND)
 inductor_config = Private("torch._inductor.config", _NO_BACKEND)
@@ -243,6 +250,11 @@ def inside_checkpoint_wrapper(module: nn.Module) -> nn.Module:
     # `getattr` with a default is slow on a module that lacks the name.
     children, name = vars(module).get("_modules", ()), "_checkpoint_wrapped_module"
     return children[name] if name in children else module  # type: ignore[no-any-return]  # noqa: SIM401
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Whether FSDP stores the module's own weights. The module that FSDP was applied to may be any above it."""
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
 
 
 def checkpoint_of(pack_hook: Any) -> tuple[Any, bool]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from vitops._internals.autograd import base_of
+from vitops._internals.torch import base_of
 
 # A leaf outlives its graphs, and the check of an earlier pass must not judge a later one.
 _leaf_checks = WeakTensorKeyDictionary()
@@ -28,9 +28,10 @@ def overwritten(x: Tensor, values: Tensor) -> Tensor:
     if (base := base_of(x)).requires_grad:
         _refuse_gradients_that_bypass(written, base)
     if not (x.is_leaf and x.requires_grad):  # Such a leaf must stay one, to receive its gradient.
-        with suppress(RuntimeError):  # Something else holds x. The check above covers that case.
+        with suppress(RuntimeError):  # Something else holds x.
             torch.utils.swap_tensors(x, written)
             return x
+    torch.autograd.graph.increment_version(x)  # An op that has saved x for its own gradient will now raise.
     return written
 
 

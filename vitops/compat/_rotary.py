@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from vitops.compat._in_place import overwritten
-from vitops.ops.rotary import rotary
 
 
 def apply_rotary_emb(
@@ -29,11 +28,12 @@ def apply_rotary_emb(
         end = seqlen_offsets + x.shape[1]
         if seqlen_offsets < 0 or end > cos.shape[0]:
             raise ValueError(f"positions {seqlen_offsets} to {end - 1} are not within the {cos.shape[0]} rows of cos")
-        out = rotary(source, cos[seqlen_offsets:end], sin[seqlen_offsets:end], interleaved=interleaved)
+        cos, sin = cos[seqlen_offsets:end], sin[seqlen_offsets:end]
     else:
         positions = _positions(x, seqlen_offsets, cu_seqlens)
         cos, sin = (torch.nn.functional.embedding(positions, table) for table in (cos, sin))
-        out = rotary(source, cos, sin, interleaved=interleaved)
+    # The raw op, since flash-attn takes tables that repeat themselves as they are.
+    out: Tensor = torch.ops.vitops.rotary.default(source, cos, sin, bool(interleaved))
     return overwritten(x, out) if inplace else out
 
 

@@ -1,6 +1,7 @@
 """An encoder's linear layers where they run uncompiled, on a processor on which `F.linear` is slow."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitops._internals.torch import in_forward_mode
+from vitops._internals.torch import in_forward_mode, without_function_modes
 from vitops.integrations import overrides
 from vitops.integrations.attention.mode import are_calls_intercepted
 from vitops.integrations.tracing import as_in_the_forward_pass, is_traced
@@ -18,8 +19,12 @@ from vitops.ops.linear import linear
 
 # To choose a product in Python takes some 20 microseconds, which a smaller one would not win back.
 _MIN_MULTIPLIES = 1 << 23
+# oneDNN's bfloat16 multiplies as fast as we do, but first packs the weights. From this many on, to save that pays.
+_WIDE = 512 * 512
 _PLAIN = Tensor, nn.Parameter
 _STOCK_FORWARD = nn.Linear.forward
+
+_without_function_modes = without_function_modes.or_else(nullcontext)
 
 
 def speed_up(encoders: Iterable[nn.Module]) -> None:
@@ -52,31 +57,29 @@ def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """This is `F.linear` itself where that is as fast, where something may be watching for it, or where it raises."""
-    if torch.compiler.is_dynamo_compiling() or not _gains(x, weight, bias):
-        return F.linear(x, weight, bias)
-    return linear(x, weight, bias)
+    if not torch.compiler.is_dynamo_compiling() and type(x) is Tensor and type(weight) in _PLAIN:
+        # Inside an attention module, our own mode would otherwise be called for each attribute that is read.
+        with _without_function_modes():
+            if _gains(x, weight, bias):
+                try:
+                    return linear(x, weight, bias)
+                except (TypeError, ValueError):  # `F.linear` takes more, such as a bias that broadcasts.
+                    pass
+    return F.linear(x, weight, bias)
 
 
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """The first tests are the quickest, since a small call must lose next to nothing."""
-    if type(x) is not Tensor or (x.dtype == torch.float32 and not products.dtypes_to_reroute()):
+    if not x.is_cpu or weight.dim() != 2 or torch.jit.is_tracing():
         return False
-    if not x.is_cpu or type(weight) not in _PLAIN or torch.jit.is_tracing():
+    dtype, (outputs, inputs), is_training = x.dtype, weight.shape, torch.is_grad_enabled()
+    is_rerouted = dtype in products.dtypes_to_reroute()
+    is_wide = is_rerouted and not is_training and outputs * inputs >= _WIDE
+    is_long = x.numel() * outputs >= _MIN_MULTIPLIES and not (is_rerouted and dtype == torch.bfloat16)
+    if not (is_wide or is_long) or not inputs or not faster_product(dtype, x.numel() // inputs, inputs, outputs, True):
         return False
-    if x.numel() * weight.shape[0] < _MIN_MULTIPLIES or x.is_nested or weight.dim() != 2:
-        return False
-    given = (x, weight) if bias is None else (x, weight, bias)
-    is_plain = all(
-        type(each) in _PLAIN and each.is_cpu and each.dtype == x.dtype and each.layout == torch.strided
-        for each in given
-    )
-    if not is_plain or weight.numel() < MIN_WEIGHTS:
-        return False
-    if x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
-        return False
-    outputs, inputs = weight.shape
-    is_faster = faster_product(x.dtype, x.numel() // inputs, inputs, outputs) is not None
-    return is_faster and not torch.is_autocast_enabled("cpu") and not as_in_the_forward_pass(weight, _is_watched(x))
+    is_plain = x.layout == weight.layout == torch.strided and not x.is_nested and (bias is None or type(bias) in _PLAIN)
+    return is_plain and not torch.is_autocast_enabled("cpu") and not as_in_the_forward_pass(weight, _is_watched(x))
 
 
 def _is_watched(x: Tensor) -> bool:

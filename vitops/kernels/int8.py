@@ -5,6 +5,7 @@ row. Stored weights depend on the rotation, so it must never change.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,34 +17,43 @@ from vitops.meta.int8 import Operands, rotated_width
 _LEAST_SPAN = 1e-30  # This keeps the inverse of a scale finite.
 
 
+class Rotation(NamedTuple):
+    """Signs, and then for an odd `m` and a width of `m * 2^p`, Hartley's transform of `m` blocks and Hadamard's within.
+
+    The second step is orthogonal, and its own inverse. As two small matrix products it costs far less than as one.
+    """
+
+    signs: Tensor
+    inner: Tensor
+    outer: Tensor
+
+    def mix(self, x: Tensor) -> Tensor:
+        return (self.outer @ (x.unflatten(-1, (len(self.outer), len(self.inner))) @ self.inner)).flatten(-2)
+
+    def undo(self, x: Tensor, channels: int) -> Tensor:
+        return (self.mix(x) * self.signs)[..., :channels]
+
+
+def rotation(width: int, device: torch.device) -> Rotation:
+    block = width & -width
+    blocks, inner = width // block, min(block, 64)
+    turns = torch.arange(blocks, device=device)
+    angles = (turns[:, None] * turns % blocks).float() * (2 * math.pi / blocks)
+    outer = torch.kron((angles.cos() + angles.sin()) * width**-0.5, _hadamard(block // inner, device))
+    return Rotation(_signs(width, device).float(), _hadamard(inner, device), outer)
+
+
 def rotate(x: Tensor) -> Tensor:
     """`[..., K]` to `[..., P]`, in float32: pad with zeros, flip some signs, and mix all the channels."""
     width = rotated_width(x.shape[-1])
-    return _mix(F.pad(x.float(), (0, width - x.shape[-1])) * _signs(width, x.device))
-
-
-def rotate_back(x: Tensor, channels: int) -> Tensor:
-    return (_mix(x) * _signs(x.shape[-1], x.device))[..., :channels]
+    steps = rotation(width, x.device)
+    return steps.mix(F.pad(x.float(), (0, width - x.shape[-1])) * steps.signs)
 
 
 def _signs(width: int, device: torch.device) -> Tensor:
     """Without them, mixing would gather a row's mean into one channel. They are the top bit of a 32-bit hash."""
     hashes = torch.arange(width, device=device) * 0x4F1BBCDD & 0xFFFFFFFF
     return 1 - 2 * ((hashes ^ hashes >> 15) * 0x2C1B3C6D >> 31 & 1)
-
-
-def _mix(x: Tensor) -> Tensor:
-    """For an odd `m` and a width of `m * 2^p`, Hartley's transform of `m` blocks and Hadamard's within each.
-
-    It is orthogonal, and its own inverse. As two small matrix products it costs far less than as one.
-    """
-    width = x.shape[-1]
-    block = width & -width
-    blocks, inner = width // block, min(block, 64)
-    turns = torch.arange(blocks, device=x.device)
-    angles = (turns[:, None] * turns % blocks).float() * (2 * math.pi / blocks)
-    outer = torch.kron((angles.cos() + angles.sin()) * width**-0.5, _hadamard(block // inner, x.device))
-    return (outer @ (x.unflatten(-1, (width // inner, inner)) @ _hadamard(inner, x.device))).flatten(-2)
 
 
 def _hadamard(size: int, device: torch.device) -> Tensor:
@@ -83,4 +93,4 @@ def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def rebuild_weight(weight: Tensor, scales: Tensor, channels: int) -> Tensor:
-    return rotate_back(weight * scales[:, None], channels)
+    return rotation(weight.shape[1], weight.device).undo(weight * scales[:, None], channels)

@@ -25,12 +25,13 @@ def check_round(x: Tensor, norm_weight: Tensor | None, norm_bias: Tensor | None)
     if x.dim() == 0:
         raise ValueError("x must be [..., K], got no dimensions")
     check_positive("x's last size", x.shape[-1], MAX_CHANNELS)
-    if (norm_weight is None) != (norm_bias is None):
-        raise ValueError("norm_weight and norm_bias must be given together")
+    if norm_weight is None and norm_bias is None:
+        return
     for name, tensor in (("norm_weight", norm_weight), ("norm_bias", norm_bias)):
-        if tensor is not None:
-            check_alike(name, tensor, "x", x)
-            check_shape(name, tensor, x.shape[-1:])
+        if tensor is None:
+            raise ValueError(f"norm_weight and norm_bias must be given together, got no {name}")
+        check_alike(name, tensor, "x", x)
+        check_shape(name, tensor, x.shape[-1:])
 
 
 def round_outputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -59,20 +60,24 @@ def check_linear(operands: Operands) -> None:
         raise ValueError(f"codes must be [..., P] and weight [N, P], got {list(codes.shape)} and {list(weight.shape)}")
     check_positive("codes' last size", codes.shape[-1], MAX_CHANNELS)
     check_float_dtype("dtype", dtype)
-    rows, outputs = codes.shape[:-1], weight.shape[:1]
-    for name, tensor, wanted, shape in (
-        ("codes", codes, torch.uint8, codes.shape),
+    shape, device = codes.shape, codes.device
+    rows, outputs = shape[:-1], weight.shape[:1]
+    for name, tensor, wanted, sizes in (
+        ("codes", codes, torch.uint8, shape),
         ("scales", scales, torch.float32, rows),
         ("zero_points", zero_points, torch.uint8, rows),
-        ("weight", weight, torch.int8, (*outputs, codes.shape[-1])),
+        ("weight", weight, torch.int8, (*outputs, shape[-1])),
         ("weight_scales", weight_scales, torch.float32, outputs),
-        *([] if bias is None else [("bias", bias, dtype, outputs)]),
+        ("bias", bias, dtype, outputs),
     ):
+        if tensor is None or (tensor.dtype == wanted and tensor.shape == sizes and tensor.device == device):
+            continue
         if tensor.dtype != wanted:
             raise TypeError(f"{name} must be {wanted}, got {tensor.dtype}")
-        check_shape(name, tensor, shape)
+        check_shape(name, tensor, sizes)
         check_device(name, tensor, "codes", codes)
-    check_epilogue(activation, residual, (*rows, *outputs), dtype, weight)
+    if activation is not None or residual is not None:
+        check_epilogue(activation, residual, (*rows, *outputs), dtype, weight)
 
 
 def linear_output(operands: Operands) -> Tensor:

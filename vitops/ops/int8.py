@@ -33,7 +33,6 @@ define(
 
 def _linear(*arguments: Any) -> Tensor:
     meta.check_linear(operands := meta.Operands(*arguments))
-    kernels.warn_if_slow(operands.codes.device)
     return kernels.linear(operands)
 
 

@@ -14,6 +14,7 @@ def to_our_op(graph: Graph) -> None:
         *bias, left, right = node.args
         is_plain = not node.kwargs and all(value(each).shape == value(right).shape[1:] for each in bias)
         (rows, inputs), outputs = value(left).shape, value(right).shape[1]
-        if is_plain and faster_product(value(node).dtype, rows, inputs, outputs, is_known):
+        is_by_row = is_known(value(left).stride(1) == 1) and is_known(value(right).stride(0) == 1)
+        if is_plain and faster_product(value(node).dtype, rows, inputs, outputs, is_by_row, is_known):
             weight = call(graph, aten.permute.default, right, [1, 0])
             replace(node, call(graph, torch.ops.vitops.linear.default, left, weight, *bias))

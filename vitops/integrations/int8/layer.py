@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitops.integrations import overrides
+from vitops.integrations.attention.mode import are_calls_intercepted
 from vitops.integrations.int8.weight import IS_READ_ONLY, ReadOnlyWeight
 from vitops.integrations.notices import Notices
 from vitops.integrations.tracing import is_traced
@@ -39,6 +41,20 @@ def product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype
     return out
 
 
+def _input_gradient(grad: Tensor, codes: Tensor, scales: Tensor, channels: int) -> Tensor:
+    """bfloat16 holds the codes exactly. In float16 a scaled gradient would underflow."""
+    dtype = grad.dtype if grad.dtype == torch.bfloat16 else torch.float32
+    rotated = torch.ops.vitops.linear.default((grad * scales).to(dtype), codes.to(dtype).T)
+    is_plain = not is_traced(grad) and not are_calls_intercepted()
+    return (_kept_rotation if is_plain else kernels.rotation)(codes.shape[1], codes.device).undo(
+        rotated.float(), channels
+    )
+
+
+# To make one takes longer than a small layer's whole backward pass. It is a few kilobytes for each width.
+_kept_rotation = cache(torch.inference_mode(False)(kernels.rotation))
+
+
 class _ThroughRounding(torch.autograd.Function):
     """The gradients of a float layer that has the rounded weights. The weights themselves get none."""
 
@@ -56,7 +72,7 @@ class _ThroughRounding(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (codes, scales), needs = ctx.saved_tensors, ctx.needs_input_grad
-        grad_x = kernels.rotate_back((grad.float() * scales) @ codes.float(), ctx.channels) if needs[0] else None
+        grad_x = _input_gradient(grad, codes, scales, ctx.channels) if needs[0] else None
         return grad_x, None, None, grad.sum_to_size(scales.shape) if needs[3] else None, None
 
 
@@ -82,7 +98,7 @@ class Int8Linear(nn.Linear):
             return F.linear(input, self._rebuilt(), self.bias)
         if input.shape[-1] != self.in_features:
             raise ValueError(f"this layer takes {self.in_features} channels, got an input of {list(input.shape)}")
-        device, dtype, bias = input.device.type, input.dtype, self.bias
+        device, dtype, bias = "cpu" if input.is_cpu else input.device.type, input.dtype, self.bias
         if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
         arguments = input, self.codes, self.scales, bias, dtype

@@ -14,6 +14,7 @@ from vitops._internals import torch as internals
 from vitops.integrations.onnx import buckets
 from vitops.integrations.onnx.programs import detached, nodes_of
 from vitops.kernels import grid as grids
+from vitops.kernels.linear import linear
 from vitops.meta.attention import attention_outputs
 from vitops.meta.grid import checked_output
 
@@ -43,7 +44,7 @@ def lowered(program: ExportedProgram) -> ExportedProgram:
     program = detached(program.run_decompositions(_DECOMPOSITIONS | bags))
     for node in program.graph.nodes:
         if getattr(node.target, "namespace", None) == "vitops":
-            raise ValueError(f"only forward ops have a form in ONNX, and the program calls {node.target}")
+            raise ValueError(f"the program calls {node.target}, which has no form in ONNX")
     buckets.tabulate(program)
     _freeze_ranges(program)
     _restate_lengths(program)
@@ -230,6 +231,7 @@ def _masked_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, acc
 _DECOMPOSITIONS: Any = {
     torch.ops.aten.index_put.default: _masked_put,
     torch.ops.aten.prod.dim_int: _product,
+    _ops.linear.default: linear,
     _ops.rotary.default: _rotary,
     _ops.rotary_qk.default: _rotary_qk,
     _ops.varlen_attention.default: _attention,

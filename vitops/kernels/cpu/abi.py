@@ -86,11 +86,14 @@ def rotary(call: RotaryCall) -> tuple[Tensor, ...]:
 def round_rows(x: Tensor, norm: Sequence[Tensor] = (), epsilon: float = 0) -> tuple[Tensor, Tensor, Tensor]:
     """`norm` is the weight and the bias, in x's dtype, of a layer norm that comes first."""
     norm = [each.contiguous() for each in norm]
-    loaded, rows, (codes, scales, zero_points) = library.load(), x.reshape(-1, x.shape[-1]), round_outputs(x)
-    rows = rows if rows.stride(1) == 1 else rows.contiguous()
+    loaded, channels, (codes, scales, zero_points) = library.load(), x.shape[-1], round_outputs(x)
+    rows, stride = x, channels
+    if not x.is_contiguous():
+        rows = x.reshape(-1, channels)
+        rows, stride = (rows, rows.stride(0)) if rows.stride(1) == 1 else (rows.contiguous(), channels)
     fields = structs.ROUNDING.pack(
         loaded.isa, DTYPES[x.dtype], torch.get_num_threads(), loaded.parallel,
-        *rows.shape, codes.shape[-1], rows.stride(0), epsilon,
+        scales.numel(), channels, codes.shape[-1], stride, epsilon,
         rows.data_ptr(), *([each.data_ptr() for each in norm] or (0, 0)),
         codes.data_ptr(), zero_points.data_ptr(), scales.data_ptr(),
     )  # fmt: skip
@@ -99,22 +102,21 @@ def round_rows(x: Tensor, norm: Sequence[Tensor] = (), epsilon: float = 0) -> tu
     return codes, scales, zero_points
 
 
-def _as_matrix(x: Tensor, may_be_transposed: bool) -> tuple[Tensor, int, int]:
-    """The tensor, its stride and whether it is transposed. It is a copy if the kernel cannot read `x` where it lies."""
-    (stride, step), inputs, size = x.stride(), x.shape[1], x.itemsize
-    if step == 1 and ((stride | inputs) * size | x.data_ptr()) % 4 == 0:
+def _as_matrix(x: Tensor, inputs: int) -> tuple[Tensor, int, bool]:
+    """The rows of `x`, their stride, and whether they are transposed. Rows that the kernel cannot read are copied."""
+    if x.is_contiguous() and x.data_ptr() % 4 == 0:
+        return x, inputs, False
+    x = x.reshape(-1, inputs)
+    (stride, step), size = x.stride(), x.itemsize
+    if step == 1 and (stride * size | x.data_ptr()) % 4 == 0:
         return x, stride, False
-    if may_be_transposed and stride == 1:
-        return x, step, True
-    if inputs * size % 4:  # Only in a transposed matrix may a row end in the middle of a word.
-        return x.T.contiguous().T, len(x), True
-    return x.new_empty(x.shape).copy_(x), inputs, False
+    return (x, step, True) if stride == 1 and size == 4 else (x.new_empty(x.shape).copy_(x), inputs, False)
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    """`x` is `[..., K]`. No operand is empty."""
+    """`x` is `[..., K]`. No operand is empty, and rows have a multiple of four bytes."""
     return _multiply(floats.linear_output(x, weight), x, weight, bias, activation, residual, None)
 
 
@@ -135,13 +137,13 @@ def _multiply(
     int8_terms: tuple[Tensor, Tensor, Tensor] | None,
 ) -> Tensor:
     loaded, (outputs, inputs) = library.load(), weight.shape
-    x, x_stride, is_x_transposed = _as_matrix(x if x.dim() == 2 else x.reshape(-1, inputs), not int8_terms)
-    weight, weight_stride, is_weight_transposed = _as_matrix(weight, not int8_terms)
+    x, x_stride, is_x_transposed = _as_matrix(x, inputs)
+    weight, weight_stride, is_weight_transposed = _as_matrix(weight, inputs)
     bias = None if bias is None else bias.contiguous()
     residual = None if residual is None else residual.contiguous()
     fields = structs.LINEAR.pack(
         loaded.isa, DTYPES[out.dtype], torch.get_num_threads(), loaded.parallel,
-        x.shape[0], inputs, outputs, loaded.isa in loaded.vnni_isas, floats.ACTIVATIONS.index(activation),
+        x.numel() // inputs, inputs, outputs, loaded.isa in loaded.vnni_isas, floats.ACTIVATIONS.index(activation),
         x.data_ptr(), x_stride, is_x_transposed, weight.data_ptr(), weight_stride, is_weight_transposed,
         0 if bias is None else bias.data_ptr(), 0 if residual is None else residual.data_ptr(),
         *([each.data_ptr() for each in int8_terms] if int8_terms else (0, 0, 0)), out.data_ptr(),

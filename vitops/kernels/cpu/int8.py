@@ -25,10 +25,12 @@ def round_rows(x: Tensor, norm: Sequence[Tensor], eps: float) -> tuple[Tensor, T
     return reference.round_rows(F.layer_norm(x, x.shape[-1:], norm[0], norm[1], eps) if norm else x)
 
 
-def linear(operands: Operands) -> Tensor:
+def linear(operands: Operands, *, warns: bool = True) -> Tensor:
     codes, weight = operands.codes, operands.weight
+    if (cause := why_slow(codes.device)) and warns:
+        _warn_once(cause)
     is_usual = operands.dtype in library.DTYPES and codes.shape[-1] % 4 == 0 and codes.numel() and weight.numel()
-    if not is_usual or why_slow(codes.device) or _is_reference_forced():
+    if cause or not is_usual or _is_reference_forced():
         return reference.linear(operands)
     return _by_onednn(operands) if _is_onednn_faster() else abi.int8_linear(operands)
 
@@ -43,7 +45,7 @@ def whole_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     codes = x.view(torch.uint8) ^ 128 if is_signed else x
     ones = [x.new_ones(count, dtype=torch.float32) for count in (x.shape[0], weight.shape[1])]
     zero_points = codes.new_full(x.shape[:1], 128 * is_signed)
-    return linear(Operands(codes, ones[0], zero_points, weight.T, ones[1], None, dtype))
+    return linear(Operands(codes, ones[0], zero_points, weight.T, ones[1], None, dtype), warns=False)
 
 
 def why_slow(device: torch.device) -> str | None:

@@ -23,31 +23,38 @@ MIN_MULTIPLIES = 1 << 20
 # With fewer rows, to convert the weights takes longer than the faster product saves. On a Zen 5 core capped at AVX2,
 # weights of 2,048 by 2,048 broke even between 8 and 12 rows.
 _ROWS_TO_WIDEN = 12
-# Our kernel gives each row a lane, so with fewer rows than these PyTorch's own product is as fast.
-_ROWS_FOR_OUR_KERNEL = {torch.float32: 4, torch.bfloat16: 32}
+# Our kernel gives each row a lane, so with fewer rows than this PyTorch's own product is as fast.
+_ROWS_FOR_OUR_KERNEL = 4
+# It reads a transposed operand in float32 alone, and on Zen 4 that paid from this many rows and inputs on.
+_SIDE_TO_TRANSPOSE = 64
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    outputs, inputs = weight.shape
-    product = faster_product(x.dtype, x.numel() // inputs, inputs, outputs) if x.is_cpu and inputs else None
-    if product is None or registry.forced_name() == "reference":
-        product = reference.linear
-    return product(x, weight, bias, activation, residual)
+    (outputs, inputs), product = weight.shape, None
+    if x.is_cpu and inputs and registry.forced_name() != "reference":
+        product = faster_product(x.dtype, x.numel() // inputs, inputs, outputs, x.stride(-1) == weight.stride(1) == 1)
+    return (product or reference.linear)(x, weight, bias, activation, residual)
 
 
 def faster_product(
-    dtype: torch.dtype, rows: Any, inputs: Any, outputs: Any, is_known: Callable[[Any], bool] = bool
+    dtype: torch.dtype, rows: Any, inputs: Any, outputs: Any, is_by_row: bool, is_known: Callable[[Any], bool] = bool
 ) -> Product | None:
-    """What beats `F.linear` on this processor, if anything. A size that is a symbol counts as large enough."""
+    """What beats `F.linear` on this processor, if anything. A size that is a symbol counts as large enough.
+
+    `is_by_row` says that in both operands a row's inputs lie side by side, as they do in a forward pass.
+    """
     if is_known(rows * inputs * outputs < MIN_MULTIPLIES):
         return None
-    if dtype in products.dtypes_to_reroute():
-        is_thin = is_known(rows < _ROWS_FOR_OUR_KERNEL[dtype]) or is_known(inputs * outputs < MIN_WEIGHTS)
-        return None if is_thin or is_known(inputs > abi.LARGEST_HEAD) else abi.linear
-    is_widened = dtype in products.dtypes_slower_than_float32() and not is_known(rows < _ROWS_TO_WIDEN)
-    return _in_float32 if is_widened else None
+    if dtype not in products.dtypes_to_reroute():
+        is_widened = dtype in products.dtypes_slower_than_float32() and not is_known(rows < _ROWS_TO_WIDEN)
+        return _in_float32 if is_widened else None
+    if dtype == torch.bfloat16 and (not is_by_row or is_known(inputs % 2 == 1)):  # The kernel takes these in pairs.
+        return None
+    least = _ROWS_FOR_OUR_KERNEL if is_by_row else _SIDE_TO_TRANSPOSE
+    is_thin = is_known(rows < least) or is_known(inputs < least) or is_known(inputs * outputs < MIN_WEIGHTS)
+    return None if is_thin or is_known(inputs > abi.LARGEST_HEAD) else abi.linear
 
 
 def _in_float32(

@@ -33,6 +33,7 @@ def use_amx(dtype: torch.dtype) -> bool:
     )
 
 
+@cache
 def dtypes_slower_than_float32() -> list[torch.dtype]:
     if not torch.backends.mkldnn.is_available():  # another library does the products, at a speed that we do not know
         return []

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from vitops._internals.fsdp import is_managed_by_fsdp
+from vitops._internals.torch import is_managed_by_fsdp
 from vitops.integrations.transformers.split.ranks import told
 
 

@@ -97,7 +97,7 @@ struct Rounding {
 };
 
 // [rows, inputs]. Either its inputs are neighbours and its rows are whole words, or it is transposed: its rows are
-// neighbours. Only floats may be transposed.
+// neighbours. Only float32 may be transposed.
 struct Matrix {
   const void* data;
   int64_t stride, is_transposed;  // `stride` is the one that is not 1

@@ -308,7 +308,7 @@ int64_t vitops_linear(const Linear* call) {
                                                  : kernels.int8_linear;
   const int64_t per_word = call->scales ? 4 : 4 / item_bytes(call->launch);
   auto is_readable = [&](const Matrix& matrix) {
-    return matrix.is_transposed ? !call->scales : (call->inputs | matrix.stride) % per_word == 0;
+    return matrix.is_transposed ? per_word == 1 : (call->inputs | matrix.stride) % per_word == 0;
   };
   const bool has_sizes = call->tokens > 0 && call->outputs > 0 && is_head_size(call->inputs);
   const bool is_taken = kernel.run && has_sizes && is_readable(call->x) && is_readable(call->weight);

@@ -72,19 +72,20 @@ class LinearPass {
 
   static void run(const Linear& call, Range tokens, Range outputs, char* scratch) {
     LinearPass pass(call, size(tokens), scratch);
-    call.x.is_transposed ? pass.pack_transposed(tokens) : pass.pack(tokens);
+    kMayTranspose && call.x.is_transposed ? pass.pack_transposed(tokens) : pass.pack(tokens);
     each_part(outputs, kBlock, [&](Range block) { pass.meet(tokens, block); });
   }
 
  private:
   static constexpr int64_t kRun = 384;
   static constexpr bool kSaturates = std::is_same_v<Format, ByteWords<false>>;
+  static constexpr bool kMayTranspose = Format::kPerWord == 1;
   static_assert(kBlock % kRows == 0 && kBlock % kLanes == 0);
 
   LinearPass(const Linear& call, int64_t tokens, char* scratch)
       : call_(call),
         arena_(scratch),
-        words_(divide_up(call.inputs, Format::kPerWord)),
+        words_(call.inputs / Format::kPerWord),
         excesses_(arena_, kSaturates ? kBlock : 0, words_, kTokens) {
     const int64_t tiles = divide_up(tokens, kTokens);
     tile_words_ = round_up(words_, kLanes) * kTokens;
@@ -113,21 +114,17 @@ class LinearPass {
     }
   }
 
-  // to[row] = one word of each of `rows`, from a transposed matrix.
-  VITOPS_INLINE void gather(float* to, const Matrix& matrix, Range rows, int64_t word) const {
-    if constexpr (!kIsInt8<Format>) {
-      // Each input has a page of its own, where no hardware prefetcher follows.
-      constexpr int64_t kAhead = 8, kLineItems = kCacheLine / sizeof(T);
-      const int64_t input = word * Format::kPerWord;
-      const T* from = static_cast<const T*>(matrix.data) + input * matrix.stride + rows.begin;
-      VITOPS_UNROLL for (int i = 0; i < Format::kPerWord; ++i) {
-        for (int64_t at = 0; at < size(rows); at += kLineItems) prefetch(from, (kAhead + i) * matrix.stride + at);
-      }
-      Format::copy_down(to, from, matrix.stride, call_.inputs - input, size(rows));
-    }
+  // to[row] = one input of each of `rows`, from a transposed matrix.
+  static VITOPS_INLINE void gather(float* to, const Matrix& matrix, Range rows, int64_t input) {
+    constexpr int64_t kAhead = 8;  // each input has a page of its own, where no hardware prefetcher follows
+    const float* from = static_cast<const float*>(matrix.data) + input * matrix.stride + rows.begin;
+    each_vector(size(rows), [&](int64_t at, auto lanes) VITOPS_LAMBDA {
+      prefetch(from, kAhead * matrix.stride + at);
+      store(to + at, load(from + at, lanes));
+    });
   }
 
-  // As `pack`, but the spare lanes hold anything.
+  // As `pack`, but the spare lanes hold any number.
   __attribute__((noinline)) void pack_transposed(Range tokens) const {
     for (int64_t word = 0; word < words_; ++word) {
       float* tile = tiles_ + word * kTokens;
@@ -147,14 +144,15 @@ class LinearPass {
         Vec square[kLanes];
         VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(staged[i] + row);
         transpose(square);
-        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) store(turned_ + (row + i) * kStride + word - run.begin, square[i]);
+        float* to = turned_ + row * kStride + word - run.begin;
+        VITOPS_UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * kStride, square[i]);
       }
     }
     return {turned_, kStride, 1};
   }
 
   void meet(Range tokens, Range outputs) {
-    const bool is_transposed = call_.weight.is_transposed;
+    const bool is_transposed = kMayTranspose && call_.weight.is_transposed;
     const int64_t stride = is_transposed ? 0 : call_.weight.stride / Format::kPerWord;
     const Scalars given = {static_cast<const float*>(call_.weight.data) + outputs.begin * stride, stride, 1};
     Scalars in_rows = given;
