@@ -21,7 +21,7 @@ torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_configure(config):
-    # Inductor's disk cache does not notice a changed fake or backward, so each run starts with none.
+    # Inductor's disk cache does not notice a change in the ops that tests define, so each run starts with none.
     if not hasattr(config, "workerinput"):
         cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="vitops-inductor-")
         os.environ["VITOPS_CACHE"] = f"{cache}/vitops"  # nor may a tuning file of this machine steer the tests

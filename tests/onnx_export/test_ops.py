@@ -121,6 +121,14 @@ def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):
     torch.testing.assert_close(*onnx_runtime(tmp_path / "a[1].onnx")(x).values(), model(x))
 
 
+def test_linear(tmp_path):
+    x, weight, residual = torch.randn(3, 8, 8)
+    program = torch.export.export(Calls("linear", (x, weight, None, "silu", residual)), (x, weight, residual))
+    vitops.export_onnx(program, tmp_path / "op.onnx")
+    (out,) = onnx_runtime(tmp_path / "op.onnx")(x, weight, residual).values()
+    torch.testing.assert_close(out, torch.nn.functional.silu(x @ weight.T) + residual)
+
+
 def test_a_backward_op_is_refused(tmp_path):
     x, (cos, sin) = torch.randn(3, 2, 8), torch.randn(2, 3, 4)
     program = torch.export.export(Calls("rotary_backward", (x, None, cos, sin)), (x, cos, sin))
