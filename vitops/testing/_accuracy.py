@@ -13,13 +13,15 @@ _FLOORS = {
 # Where the exact result is zero by cancellation, such as grad_q with one key, what is left is the
 # rounding of terms of order one, summed over a head.
 _CANCELLATION_ROUNDINGS = 8
+# Over fewer values than this, a ratio of two errors is mostly chance.
+_FEW_VALUES = 1000
 
 
 def assert_accurate(name: str, result: Tensor, exact: Tensor, pytorch: Tensor, known_error: float = 0) -> None:
     """Hold the largest error and the root-mean-square error of `result` to twice those of `pytorch`.
 
-    For a gradient, which has "grad" in its name, the largest may be four times: that is a ratio of two noisy
-    maxima. PyTorch's error counts as at least `known_error`.
+    Both may be four times for a result of under 1,000 values. So may the largest for a gradient, which has "grad"
+    in its name: that is a ratio of two noisy maxima. PyTorch's error counts as at least `known_error`.
     """
     if result.shape != pytorch.shape or result.dtype != pytorch.dtype:
         raise AssertionError(
@@ -30,7 +32,7 @@ def assert_accurate(name: str, result: Tensor, exact: Tensor, pytorch: Tensor, k
     finite = exact.isfinite()
     if not torch.equal(result[~finite], exact[~finite]):
         raise AssertionError(f"{name} is not -inf on every row that sees no key")
-    whole = result, exact
+    whole, is_small = (result, exact), result.numel() < _FEW_VALUES
     is_all_finite = bool(finite.all())  # a mask takes longer to apply than the errors take to measure
     result, exact, pytorch = (x.flatten() if is_all_finite else x[finite] for x in (result, exact, pytorch))
     if not result.isfinite().all():
@@ -39,9 +41,11 @@ def assert_accurate(name: str, result: Tensor, exact: Tensor, pytorch: Tensor, k
         )
     if result.numel() == 0:
         return
+    # lse is a logarithm: one rounding of the sum moves it by that much, however near zero it is.
+    magnitude = exact.abs().clamp(min=1) if name == "lse" else exact
     for measure, size in (("largest", _largest), ("root-mean-square", _root_mean_square)):
-        factor = 4 if size is _largest and "grad" in name else 2
-        floor = rounding * (size(exact) if _largest(exact) > 1e-9 else _CANCELLATION_ROUNDINGS)
+        factor = 4 if is_small or (size is _largest and "grad" in name) else 2
+        floor = rounding * (size(magnitude) if _largest(exact) > 1e-9 else _CANCELLATION_ROUNDINGS)
         error, theirs = size(result - exact), max(size((pytorch - exact).nan_to_num(0, 0, 0)), floor, known_error)
         if error > factor * theirs:
             times = "twice" if factor == 2 else "four times"
