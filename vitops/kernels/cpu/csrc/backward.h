@@ -24,6 +24,9 @@ class BackwardPass {
   using Memory = BackwardMemory<T, Format, Precision>;
   using Pack = Packer<T, Format>;
   static constexpr int64_t kBlock = Format::kBlock;
+  // A gradient of so few tokens is a difference of a few sums grad_out . v. Where they nearly cancel, their float32
+  // rounding is most of its error, and no other row averages that out.
+  static constexpr int64_t kTinySegment = 4;
 
  public:
   static int64_t bytes(const Backward& call, const Extent& extent) { return Memory(call, extent, nullptr).bytes(); }
@@ -125,10 +128,25 @@ class BackwardPass {
     over_channels(scores.weights, memory_.q, k, score_run<Precision>(segment_, Pack::words(call_.head_size)));
     if (change_.is_any()) change(scores, meeting);
     over_channels(scores.grads, memory_.grad_out, v, run);
+    if (Precision::kIsSingle && most(segment_.queries, segment_.keys) <= kTinySegment) {
+      sum_in_double(scores.grads, memory_.grad_out.over_channels(first), v, {rows, keys, call_.value_size});
+    }
     const Mask mask(meeting.keys, meeting.rows, reversed(segment_.band));
     const auto step = change_.is_any() ? step_for<Float32Words>(mask) : step_for<Format>(mask);
     for (int64_t lane = 0; lane < keys; lane += kLanes) {
       step(scores, rows, lane, memory_.terms + first, change_.is_any() ? 1 : call_.scale, mask);
+    }
+  }
+
+  static void sum_in_double(float* to, Scalars a, const float* columns, Shape shape) {
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      for (int64_t lane = 0; lane < shape.lanes; ++lane) {
+        double sum = 0;
+        for (int64_t step = 0; step < shape.steps; ++step) {
+          sum += double(a.words[row * a.row_stride + step]) * columns[step * kTile + lane];
+        }
+        to[row * kTile + lane] = float(sum);
+      }
     }
   }
 
