@@ -3,14 +3,14 @@
 Needs a process without TRITON_INTERPRET.
 """
 
+import io
 import re
 import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -18,6 +18,7 @@ from unittest.mock import patch
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction
 
 from vitops.kernels import devices
@@ -112,10 +113,11 @@ def _advice(kernel: Any) -> str:
     """Triton drops it. Only sm_90 has the matrix instructions that ptxas may serialise."""
     if kernel.metadata.target.arch != 90:
         return ""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", "kernel.ptx"]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    # Triton's own step is run again, since which ptxas it takes, and with what options, changes between releases.
+    with triton.knobs.nvidia.scope(), redirect_stdout(io.StringIO()) as log:
+        triton.knobs.nvidia.dump_ptxas_log = True
+        make_backend(kernel.metadata.target).make_cubin(kernel.asm["ptx"], {}, kernel.metadata, 90)
+    return log.getvalue()
 
 
 def _cuobjdump(kernel: Any, option: str) -> str:
