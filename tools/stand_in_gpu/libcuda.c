@@ -15,6 +15,7 @@ GIVES(cuDeviceGetAttribute, int, 227 * 1024)  // the one that matters is the siz
 
 int cuGetErrorString(int error, const char** text) { *text = "the stand-in driver"; return 0; }
 int cuPointerGetAttribute(uint64_t* result, int attribute, uint64_t pointer) { *result = pointer; return 0; }
+int cuStreamIsCapturing(void* stream, int* status) { *status = 0; return 0; }
 
 // The last launch: its programs, and the low 32 bits of its first `logged_parameters` parameters.
 int launches, programs, logged_parameters;
