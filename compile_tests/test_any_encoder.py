@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import vitops
 from tests.support import encoders
 from tests.support.encoders import ENCODERS, features, features_and_gradients, inputs_for, make_encoder
+from tests.support.torchscript import needs_torchscript
 from tests.support.towers import DEVICE, assert_near, make_inputs, make_tower, one_warning, run
 
 pytestmark = [
@@ -269,8 +270,10 @@ class Settings(dict):
     __getattr__ = dict.__getitem__
 
 
-def test_a_scripted_module_and_a_config_that_is_a_dict():
-    model = nn.Sequential(encoders.Block(), torch.jit.script(nn.Linear(32, 32)), encoders.Block())
+@pytest.mark.parametrize("is_scripted", [pytest.param(True, marks=needs_torchscript), False])
+def test_a_scripted_module_and_a_config_that_is_a_dict(is_scripted):
+    linear = nn.Linear(32, 32)
+    model = nn.Sequential(encoders.Block(), torch.jit.script(linear) if is_scripted else linear, encoders.Block())
     model[0].config = Settings(width=32)
     assert "blocks 0, 2: attention patched" in vitops.describe(vitops.patch(model))
 
@@ -283,8 +286,8 @@ def saved_and_loaded(model):
 @pytest.mark.parametrize(
     "tool",
     [
-        lambda model, x: torch.jit.trace(model, x, check_trace=False),
-        lambda model, x: torch.jit.script(model),
+        pytest.param(lambda model, x: torch.jit.trace(model, x, check_trace=False), marks=needs_torchscript),
+        pytest.param(lambda model, x: torch.jit.script(model), marks=needs_torchscript),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.compile(model, fullgraph=True, backend="eager"),
     ],

@@ -12,6 +12,7 @@ from torch import nn
 import vitops
 from tests.support.any_model import model_and_inputs, outputs_of
 from tests.support.models import make_model
+from tests.support.torchscript import needs_torchscript
 from tests.support.towers import FAMILY_NAMES, blocks_of, every_family, make_inputs, one_warning, run, stock_and_copy
 from vitops.cli.bench.race import relative_error
 from vitops.integrations.int8.layer import Int8Linear
@@ -260,12 +261,15 @@ def test_a_layer_that_cannot_be_int8_stays_and_is_named(edit, line):
 
 
 @quietly
-def test_other_tracers_and_transforms(towers):
+@pytest.mark.parametrize("tool", [pytest.param("trace", marks=needs_torchscript), "vmap"])
+def test_other_tracers_and_transforms(towers, tool):
     mlp = towers[1].blocks[0].mlp
     x = torch.randn(2, 5, 48, generator=torch.Generator().manual_seed(0)).to(mlp.up_proj.bias.device)
-    assert torch.equal(torch.jit.trace(mlp, x[:1])(x), mlp(x))
-    with torch.enable_grad():
-        torch.testing.assert_close(torch.vmap(mlp)(x), mlp(x))
+    if tool == "trace":
+        assert torch.equal(torch.jit.trace(mlp, x[:1])(x), mlp(x))
+    else:
+        with torch.enable_grad():
+            torch.testing.assert_close(torch.vmap(mlp)(x), mlp(x))
 
 
 def test_hooks_stay_and_a_second_call_changes_nothing():

@@ -16,6 +16,7 @@ import vitops
 from tests.support.encoders import IMAGE, TEXT, features, inputs_for, make_encoder
 from tests.support.models import make_model, make_prompt
 from tests.support.packs import DEVICE
+from tests.support.torchscript import needs_torchscript
 from tests.support.towers import make_inputs, make_tower, one_warning, run
 from vitops.cli.run import summary
 from vitops.integrations import serving
@@ -222,7 +223,13 @@ def with_lora(model):
 
 @pytest.mark.parametrize(
     "change",
-    [traced, with_lora, copy.deepcopy, torch.nn.Module.double, lambda model: torch.compile(model, backend="eager")],
+    [
+        pytest.param(traced, marks=needs_torchscript),
+        with_lora,
+        copy.deepcopy,
+        torch.nn.Module.double,
+        lambda model: torch.compile(model, backend="eager"),
+    ],
 )
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_what_a_framework_does_next(load, change, compile):

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import vitops
 from tests.support.encoders import features, features_and_gradients, noise
 from tests.support.sam import EVERY_KIND, code_of, make_sam, sam_inputs
+from tests.support.torchscript import needs_torchscript
 from tests.support.towers import DEVICE, assert_near, one_warning
 from vitops.integrations.attention import choice
 from vitops.integrations.transformers.sam import choice as sam_choice
@@ -298,16 +299,25 @@ def test_quantize(biased_calls):
     assert "int8: 12 of the blocks' 12 linear layers" in vitops.describe(model)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @torch.no_grad()
-def test_a_stored_graph_needs_no_vitops():
+def test_a_traced_graph_needs_no_vitops():
     stock, model = pair("sam", "sdpa")
     states = noise(1, 5, 5, 32)
-    traced, exported = torch.jit.trace(model.layers[1], states), torch.export.export(model.layers[1], (states,))
+    traced = torch.jit.trace(model.layers[1], states)
     torch.jit.save(traced, io.BytesIO())
     assert "vitops::" not in str(traced.inlined_graph)
+    assert_near(traced(states), stock.layers[1](states))
+
+
+@torch.no_grad()
+def test_an_exported_graph_needs_no_vitops():
+    stock, model = pair("sam", "sdpa")
+    states = noise(1, 5, 5, 32)
+    exported = torch.export.export(model.layers[1], (states,))
     assert "vitops" not in str(exported.graph)
-    assert_near((traced(states), exported.module()(states)), (stock.layers[1](states),) * 2)
+    assert_near(exported.module()(states), stock.layers[1](states))
 
 
 def test_transforms_and_a_chosen_kernel_keep_stock(biased_calls):
