@@ -30,6 +30,7 @@ from vitops.kernels.triton.grid import (
 )
 from vitops.kernels.triton.launch import (
     PACK_ARGUMENTS,
+    TRITON,
     Launch,
     launch_all,
     offsets_of,
@@ -38,6 +39,7 @@ from vitops.kernels.triton.launch import (
     score_arguments,
     score_tensors,
     sign_and_scale,
+    tile_architecture,
     tiles_for,
 )
 from vitops.kernels.triton.pieces import (
@@ -66,6 +68,9 @@ _EDGE_BLOCK = 32  # with more keys, the masks of an edge would spill registers
 # power of two, which makes the product exact.
 _COARSE = tl.constexpr(2.0**22)
 _EXPONENT = tl.constexpr(0x7F800000)
+# From triton 3.9 a fence parts the products with v's two pieces. While the first is in flight, ptxas gives the second a
+# copy of the weights, and `long` spills on sm_90. So the narrow product is finished before the wide one starts.
+_NARROW_PIECE_FIRST = tl.constexpr(TRITON >= "3.9")
 
 
 @triton.jit
@@ -95,7 +100,14 @@ def _step(weighted, peak, total, scores, v_rows, scale, V_SPANS: tl.constexpr, P
         new_peak, terms = _fused_softmax_terms(scores, peak, scale)
     decay = tl.exp2((peak - new_peak) * (scale * LOG2_E))
     total = total * decay + tl.sum(terms, 1)
-    return add_weighted(scaled(weighted, decay), terms, load(v_rows, V_SPANS), PRECISION), new_peak, total
+    if _NARROW_PIECE_FIRST and len(V_SPANS) == 2 and V_SPANS[1][1] == 16:
+        wide, narrow = load(v_rows, V_SPANS)
+        product = tl.dot(terms.to(narrow.dtype), narrow, input_precision=PRECISION)
+        last = (tl.fma(weighted[1], decay[:, None], product),)  # Triton would fold a plain sum into the product
+        weighted = add_weighted(scaled((weighted[0],), decay), terms, (wide,), PRECISION) + last
+    else:
+        weighted = add_weighted(scaled(weighted, decay), terms, load(v_rows, V_SPANS), PRECISION)
+    return weighted, new_peak, total
 
 
 @triton.jit
@@ -295,4 +307,5 @@ def _launches(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: 
         scoring = scale, *score_arguments(softcap, changes, long.visited)
         constants = spans, v_spans, dot_precision, limit, long.rows, long.visited, min(long.visited, _EDGE_BLOCK)
         arguments = *map(view_of, (long_q, long_k, v, out)), lse, *pack, *scoring, *constants
-        yield Launch(long_kernel, -(-tokens // long.rows) * heads, long, arguments)
+        saves_registers = tile_architecture(q.device) == "sm_90"  # where its tile takes all that a thread may have
+        yield Launch(long_kernel, -(-tokens // long.rows) * heads, long, arguments, saves_registers)

@@ -19,8 +19,9 @@ from vitops.kernels.triton.pieces import View, view_of
 # The attention kernels' integers. Triton would otherwise compile again for 1 and for multiples of 16.
 PACK_ARGUMENTS = ["cu_seqlens", "cu_seqlens_k", "segments", "tokens", "keys", "left", "right", "heads", "group"]
 _MAX_PLANS = 256
+TRITON = TorchVersion(triton.__version__)
 # With a second stage, ptxas makes each matrix instruction of `grad_q` wait for the one before (warning C7515).
-_STAGES_SERIALISE = TorchVersion(triton.__version__) < "3.8"
+_STAGES_SERIALISE = TRITON < "3.8"
 
 
 class Launch(NamedTuple):
@@ -28,6 +29,7 @@ class Launch(NamedTuple):
     programs: int
     tile: tiles.Tile
     arguments: tuple[Any, ...]
+    saves_registers: bool = False  # by the order of its instructions, from triton 3.9 and on NVIDIA alone
 
 
 class _Replay(NamedTuple):
@@ -72,7 +74,7 @@ def _launch_and_plan(
     if any(compiled is None for _, compiled in started):  # as under the interpreter
         return
     plan = []
-    for (_, programs, _, arguments), compiled in started:
+    for (_, programs, _, arguments, _), compiled in started:
         holes: list[Any] = [(place, places[id(x)], ()) for place, x in enumerate(arguments) if isinstance(x, Tensor)]
         holes += [(place, places[id(x.data)], x[1:]) for place, x in enumerate(arguments) if isinstance(x, View)]
         template = [None if isinstance(x, Tensor | View) else x for x in arguments]
@@ -89,6 +91,8 @@ def start(launch: Launch) -> Any:
     options = {"num_warps": launch.tile.warps, "num_stages": launch.tile.stages, "enable_fp_fusion": False}
     if launch.tile.registers:
         options["maxnreg"] = launch.tile.registers
+    if launch.saves_registers and TRITON >= "3.9":
+        options["sched4reg"] = True
     return launch.kernel[(launch.programs,)](*launch.arguments, **options)
 
 
