@@ -151,6 +151,7 @@ CASES: tuple[Case, ...] = (
     GridBias("grid bias, NaN in a neighbour", (21, 9, 30), nan_segment=1),
     GridBias("grid bias, NaN in q alone", (21, 9, 30), nan_segment=1, nan_only_in="q"),
     GridBias("grid bias, no tokens", ()),
-    # Its name gives its values, in which a query's two sums grad_out . v nearly cancel.
+    # Drawn cases, whose names give their values. Here 1 - tanh^2 cancels, and then a query's two sums grad_out . v do.
+    Attention("seed 3", (0, 6, 6), tail=70, heads=1, head_size=64, scale=0.2, softcap=0.5),
     GridBias("seed 989933560", (2, 2), tail=70, heads=1, head_size=80, v_size=72, scale=0.2, grid=(3, 22), hides=True),
 )

@@ -83,13 +83,8 @@ class ScoreChange {
     for (int64_t at = 0; at < rows * kTile; at += kTileRows * kTile) {
       Vec x[kTileRows], added[kTileRows];
       VITOPS_UNROLL for (int i = 0; i < kTileRows; ++i) x[i] = load(scores + at + i * kTile);
-      if (kIsCapped) {
-        exponential.tanh_of_half(x);
-        if (derivatives) {
-          VITOPS_UNROLL for (int i = 0; i < kTileRows; ++i)
-              store(derivatives + at + i * kTile, fma(-x[i], x[i], splat(1)));
-        }
-      }
+      if (kIsCapped && derivatives) exponential.tanh_of_half(x, derivatives + at, kTile);
+      if (kIsCapped && !derivatives) exponential.tanh_of_half(x);
       bias.next(added);
       VITOPS_UNROLL for (int i = 0; i < kTileRows; ++i) {
         x[i] = fma(x[i], factor, added[i]);

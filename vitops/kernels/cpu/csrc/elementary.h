@@ -56,8 +56,9 @@ class Exponential {
   }
 
   // tanh(rate * x / 2) in place, for any x. It comes from e^-|y| - 1, which loses nothing to cancellation near 0.
+  // Unless it is null, `derivatives` gets each 1 - tanh^2, `stride` words apart.
   template <int kCount>
-  VITOPS_INLINE void tanh_of_half(Vec (&x)[kCount]) const {
+  VITOPS_INLINE void tanh_of_half(Vec (&x)[kCount], float* derivatives = nullptr, int64_t stride = 0) const {
     constexpr uint32_t kSign = 0x80000000;
     Power power[kCount];
     Vec part[kCount], sum[kCount];
@@ -65,7 +66,12 @@ class Exponential {
     split<SinglePrecision>(part, power, sum);
     VITOPS_UNROLL for (int i = 0; i < kCount; ++i) {
       const Vec whole = power[i].as_factor(), less_one = fma(sum[i] * part[i], whole, whole - 1);
-      x[i] = (Vec)(((Bits)(less_one / (less_one + 2)) & ~kSign) | ((Bits)x[i] & kSign));
+      const Vec size = (Vec)((Bits)(less_one / (less_one + 2)) & ~kSign);
+      x[i] = (Vec)((Bits)size | ((Bits)x[i] & kSign));
+      if (!derivatives) continue;
+      // Near 1 the difference cancels. It equals e^-|y| * (1 + |tanh|)^2, which does not.
+      const Vec near_one = fma(sum[i] * part[i], whole, whole) * (size + 1) * (size + 1);
+      store(derivatives + i * stride, size < 0.5f ? fma(-size, size, splat(1)) : near_one);
     }
   }
 
