@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import vitops
+from tests.support.torchscript import needs_torchscript
 from vitops.kernels import linear as reference
 from vitops.kernels.cpu import abi, linear, products
 
@@ -33,8 +34,8 @@ class Block(nn.Module):
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """It stages a processor on which float32 and bfloat16 both gain, and gets the dtype of each of our products."""
-    if torch.float32 not in products.dtypes_to_reroute():
-        monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
+    monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
+    if not products.has_linear_kernel(torch.float32):
         monkeypatch.setattr(abi, "linear", reference.linear)
     monkeypatch.setattr(products, "dtypes_slower_than_float32", lambda: [torch.bfloat16])
     log, product = [], linear.linear
@@ -103,7 +104,7 @@ def test_graphs_hold_plain_linear(calls):
     assert not calls
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch.jit.trace is gone")
+@needs_torchscript
 def test_a_trace_holds_plain_linear(calls):
     _, model, x = pair()
     assert str(torch.jit.trace(model, x, check_trace=False).inlined_graph).count("aten::linear") == 2

@@ -210,5 +210,5 @@ def test_an_op_that_has_saved_what_is_overwritten_raises(is_a_leaf):
     leaf = noise(2, 7, 2, 8).requires_grad_()
     q = leaf if is_a_leaf else (leaf * 1).split(2)[0]
     loss = q.sin().sum() + apply_rotary_emb(q, COS, SIN, inplace=True).sum()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
         loss.backward()
