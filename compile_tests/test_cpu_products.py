@@ -54,7 +54,10 @@ def test_a_wide_tower_compiles_once_and_sees_its_weights_change(rerouted, graphs
 def test_a_wide_tower_trains_on_one_graph(rerouted, graphs):
     stock, tower = stock_and_copy("qwen3_vl", **WIDE)
     vitops.compile(tower)
-    for grid in (GRIDS[0], [(1, 6, 6)] * 29):  # The second is past the size at which Inductor changes how it sums.
+    for grid in (
+        [(1, 4, 4), (2, 2, 3)],
+        [(1, 6, 6)] * 29,
+    ):  # The second is past the size at which Inductor changes how it sums.
         inputs = make_inputs(stock, grid)
         rerouted.clear()
         assert_near(gradients(tower, inputs), gradients(stock, inputs))

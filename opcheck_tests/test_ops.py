@@ -96,6 +96,17 @@ def test_registered_for(name, key):
 
 
 @pytest.mark.parametrize("name", op_names())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_output_may_be_written_to(name, dtype, trains):
+    for arguments in samples(name, dtype, DEVICE):
+        with torch.set_grad_enabled(trains):
+            outputs = tree_leaves(getattr(torch.ops.vitops, name)(*arguments))
+        for out in (x for x in outputs if x.is_floating_point()):
+            assert out.mul_(out.new_ones((), requires_grad=True)).requires_grad
+
+
+@pytest.mark.parametrize("name", op_names())
 def test_meta_device(name):
     def described(outputs):
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)

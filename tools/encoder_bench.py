@@ -93,7 +93,8 @@ def decoders():
 
 def prepare(stock, change, inputs, trains):
     """A step of training is a forward and a backward pass, with no dropout."""
-    model = change(copy.deepcopy(stock))
+    # They share the weights, since where those lie in memory moves a time by several percent.
+    model = change(copy.deepcopy(stock, {id(each): each for each in stock.parameters()}))
 
     @torch.set_grad_enabled(trains)
     def work():

@@ -78,7 +78,7 @@ def test_where_bfloat16_products_are_slower_than_float32(fastest, has_kernel, am
     monkeypatch.setattr(loaded, "amx_dtypes", set() if amx == "absent" else {torch.bfloat16})
     stage(monkeypatch, internals.may_use_amx, lambda: amx == "allowed")
     stage(monkeypatch, internals.has_bfloat16_products, lambda: has_kernel)
-    assert (torch.bfloat16 in products.dtypes_slower_than_float32()) == slower
+    assert (torch.bfloat16 in products.dtypes_slower_than_float32.__wrapped__()) == slower
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the rule is about oneDNN")

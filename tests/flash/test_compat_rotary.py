@@ -159,31 +159,57 @@ CUTS = {
 }
 
 
+def attend_after(rotate, cut, uses_the_result, is_copied, leaf):
+    packed = leaf * 1
+    q, k, v = (x.clone() if is_copied else x for x in CUTS[cut](packed))
+    earlier, rotated = q + 1, (rotate(q), rotate(k))
+    q, k = rotated if uses_the_result else (q, k)
+    from_the_base = q if is_copied else packed[0]
+    return (q * k.flip(1) * v).sum() + earlier.sin().sum() + from_the_base.cos().sum()
+
+
 @pytest.mark.parametrize("uses_the_result", [False, True])
-@pytest.mark.parametrize("is_of_a_leaf", [False, True])
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("form", IN_PLACE)
-def test_in_place_on_views_that_autograd_may_not_write(form, cut, is_of_a_leaf, uses_the_result):
-    (shape, rotate), results = IN_PLACE[form], []
-    for is_copied in (False, True):
-        leaf = noise(3, *shape).requires_grad_()
-        q, k, v = (x.clone() if is_copied else x for x in CUTS[cut](leaf if is_of_a_leaf else leaf * 1))
-        earlier, rotated = q + 1, (rotate(q), rotate(k))
-        q, k = rotated if uses_the_result else (q, k)
-        loss = (q * k.flip(1) * v).sum() + earlier.sin().sum()
-        results.append((loss, torch.autograd.grad(loss, leaf)))
-    torch.testing.assert_close(*results)
+def test_in_place_on_views_that_autograd_may_not_write(form, cut, uses_the_result):
+    shape, rotate = IN_PLACE[form]
+    leaf = noise(3, *shape).requires_grad_()
+    losses = [attend_after(rotate, cut, uses_the_result, is_copied, leaf) for is_copied in (False, True)]
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, leaf)) for loss in losses))
+
+
+@pytest.mark.parametrize("uses_the_result", [False, True])
+def test_in_place_on_such_a_view_leaves_a_graph(uses_the_result):
+    (_, rotate), leaf = IN_PLACE["one tensor"], noise(3, 2, 7, 2, 8).requires_grad_()
+
+    def gradient(function, is_copied=False):
+        torch.compiler.reset()
+        return torch.autograd.grad(function(rotate, "unbind", uses_the_result, is_copied, leaf), leaf)
+
+    torch.testing.assert_close(gradient(torch.compile(attend_after, backend="aot_eager")), gradient(attend_after, True))
+    with pytest.raises(Exception, match="pass inplace=False"):
+        gradient(torch.compile(attend_after, backend="aot_eager", fullgraph=True))
 
 
 @pytest.mark.parametrize("form", IN_PLACE)
-def test_a_gradient_that_misses_the_rotation_is_refused(form):
+def test_views_of_a_leaf_have_their_gradient_by_the_result(form):
+    (shape, rotate), grads = IN_PLACE[form], []
+    for is_copied in (False, True):
+        leaf = noise(3, *shape).requires_grad_()
+        q, k, v = (x.clone() if is_copied else x for x in leaf.unbind())
+        grads.append(torch.autograd.grad((rotate(q) * rotate(k).flip(1) * v).sum(), leaf))
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("uses_the_result_too", [False, True])
+@pytest.mark.parametrize("is_a_view", [False, True])
+@pytest.mark.parametrize("form", IN_PLACE)
+def test_a_gradient_that_misses_the_rotation_of_a_leaf_is_refused(form, is_a_view, uses_the_result_too):
     shape, rotate = IN_PLACE[form]
-    rotate(leaf := noise(*shape).requires_grad_())
-    packed = (noise(3, *shape).requires_grad_() * 1)[1:]
-    rotate(packed.unbind()[1])
-    for x in (leaf, packed):
-        with pytest.raises(RuntimeError, match="Use the tensor that it returns"):
-            x.sum().backward()
+    x = noise(3, *shape).requires_grad_().unbind()[1] if is_a_view else noise(*shape).requires_grad_()
+    rotated = rotate(x)
+    with pytest.raises(RuntimeError, match="Use only the tensor that it returns"):
+        (x + rotated if uses_the_result_too else x).sum().backward()
 
 
 def test_a_rotation_that_is_not_used_is_no_error():

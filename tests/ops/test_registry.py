@@ -165,7 +165,7 @@ def writes_to_q(call):
 @pytest.mark.parametrize(
     ("kernel", "finding"),
     [
-        (scaled(1 + 1e-5), "over twice"),
+        (scaled(1 + 1e-5), "over four times"),
         (leaves_the_tail_unwritten, "past the last offset"),
         (writes_to_q, "written to"),
     ],

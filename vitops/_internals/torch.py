@@ -39,6 +39,21 @@ def base_of(x: Tensor) -> Tensor:
     return x if base is None else base
 
 
+def allow_writes_to_view(x: Tensor) -> None:
+    """Autograd refuses a write to one of several views that an op has returned, such as `unbind`'s."""
+    views = Private("torch._C:_autograd", "rotary cannot overwrite a result of unbind").get()
+    views._set_creation_meta(x, views.CreationMeta.DEFAULT)
+
+
+def sparing_sibling_views(x: Tensor) -> AbstractContextManager[Any]:
+    """A write to `x` in here leaves the other views of its memory usable, since autograd does not count it.
+
+    It does count if an op may have saved `x` for its gradient, so that the op raises.
+    """
+    uncounted = Private("torch.autograd:_unsafe_preserve_version_counter", "rotary cannot overwrite a result of unbind")
+    return nullcontext() if x._use_count() > 1 else uncounted(x)
+
+
 def in_forward_mode() -> bool:
     return bool(getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0)
 

@@ -22,8 +22,6 @@ def apply_rotary_emb(
     """
     if x.dim() != (4 if cu_seqlens is None else 3):
         raise ValueError(f"x must be [B, T, H, D], or [T, H, D] with cu_seqlens, got shape {list(x.shape)}")
-    # The tables' gradients need x as it was.
-    source = x.clone() if inplace and (cos.requires_grad or sin.requires_grad) else x
     if cu_seqlens is None and not isinstance(seqlen_offsets, Tensor):
         end = seqlen_offsets + x.shape[1]
         if seqlen_offsets < 0 or end > cos.shape[0]:
@@ -32,9 +30,12 @@ def apply_rotary_emb(
     else:
         positions = _positions(x, seqlen_offsets, cu_seqlens)
         cos, sin = (torch.nn.functional.embedding(positions, table) for table in (cos, sin))
-    # The raw op, since flash-attn takes tables that repeat themselves as they are.
-    out: Tensor = torch.ops.vitops.rotary.default(source, cos, sin, bool(interleaved))
-    return overwritten(x, out) if inplace else out
+
+    def rotate(source: Tensor) -> Tensor:
+        """The raw op, since flash-attn takes tables that repeat themselves as they are."""
+        return torch.ops.vitops.rotary.default(source, cos, sin, bool(interleaved))  # type: ignore[no-any-return]
+
+    return overwritten(x, rotate) if inplace else rotate(x)
 
 
 def apply_rotary(

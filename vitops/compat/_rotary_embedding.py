@@ -47,11 +47,12 @@ def _rotate_parts(
     interleaved: bool,
     offsets: int | Tensor,
 ) -> Tensor:
-    # Autograd may not allow a write to x, and then the gradient passes through the copy.
-    target = x.clone() if x.requires_grad and torch.is_grad_enabled() else x
-    for place, (cos, sin) in zip(places, tables, strict=True):
-        apply_rotary_emb(target[:, :, place], cos, sin, interleaved, True, offsets)
-    return x if target is x else overwritten(x, target)
+    def rotate(target: Tensor) -> Tensor:
+        for place, (cos, sin) in zip(places, tables, strict=True):
+            apply_rotary_emb(target[:, :, place], cos, sin, interleaved, True, offsets)
+        return target
+
+    return overwritten(x, rotate)
 
 
 class RotaryEmbedding(nn.Module):

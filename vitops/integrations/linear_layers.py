@@ -17,10 +17,10 @@ from vitops.kernels.cpu import products
 from vitops.kernels.cpu.linear import MIN_WEIGHTS, faster_product
 from vitops.ops.linear import linear
 
-# To choose a product in Python takes some 20 microseconds, which a smaller one would not win back.
-_MIN_MULTIPLIES = 1 << 23
-# oneDNN's bfloat16 multiplies as fast as we do, but first packs the weights. From this many on, to save that pays.
-_WIDE = 512 * 512
+# Between two large products the caches are cold, and a call of our op then takes about 0.1 ms in Python. Each thread
+# must have this many multiplications to win that back, or in inference this many weights, which PyTorch packs first.
+_MIN_MULTIPLIES, _WIDE = 1 << 24, 640 << 10
+_MIN_MULTIPLIES_TO_WIDEN = 1 << 23
 _PLAIN = Tensor, nn.Parameter
 _STOCK_FORWARD = nn.Linear.forward
 
@@ -60,7 +60,7 @@ def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not torch.compiler.is_dynamo_compiling() and type(x) is Tensor and type(weight) in _PLAIN:
         # Inside an attention module, our own mode would otherwise be called for each attribute that is read.
         with _without_function_modes():
-            if _gains(x, weight, bias):
+            if _is_large(x, weight) and _gains(x, weight, bias):
                 try:
                     return linear(x, weight, bias)
                 except (TypeError, ValueError):  # `F.linear` takes more, such as a bias that broadcasts.
@@ -68,18 +68,36 @@ def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def _is_large(x: Tensor, weight: Tensor) -> bool:
+    """It is quick, since a call that gains nothing must lose next to nothing."""
+    dtype = weight.dtype
+    if dtype not in products.dtypes_to_reroute():
+        return dtype in products.dtypes_slower_than_float32() and _multiplies(x, weight) >= _MIN_MULTIPLIES_TO_WIDEN
+    threads = torch.get_num_threads()
+    if not torch.is_grad_enabled() and not torch.jit.is_tracing() and weight.numel() >= _WIDE * threads:
+        return True
+    # oneDNN's bfloat16 multiplies as fast as we do.
+    return dtype != torch.bfloat16 and _multiplies(x, weight) >= _MIN_MULTIPLIES * threads
+
+
+def _multiplies(x: Tensor, weight: Tensor) -> int:
+    return 0 if torch.jit.is_tracing() or not weight.dim() else x.numel() * weight.shape[0]
+
+
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """The first tests are the quickest, since a small call must lose next to nothing."""
-    if not x.is_cpu or weight.dim() != 2 or torch.jit.is_tracing():
-        return False
-    dtype, (outputs, inputs), is_training = x.dtype, weight.shape, torch.is_grad_enabled()
-    is_rerouted = dtype in products.dtypes_to_reroute()
-    is_wide = is_rerouted and not is_training and outputs * inputs >= _WIDE
-    is_long = x.numel() * outputs >= _MIN_MULTIPLIES and not (is_rerouted and dtype == torch.bfloat16)
-    if not (is_wide or is_long) or not inputs or not faster_product(dtype, x.numel() // inputs, inputs, outputs, True):
-        return False
     is_plain = x.layout == weight.layout == torch.strided and not x.is_nested and (bias is None or type(bias) in _PLAIN)
-    return is_plain and not torch.is_autocast_enabled("cpu") and not as_in_the_forward_pass(weight, _is_watched(x))
+    if (
+        not is_plain
+        or not x.is_cpu
+        or not x.numel()
+        or not x.dim()
+        or weight.dim() != 2
+        or torch.is_autocast_enabled("cpu")
+    ):
+        return False
+    (outputs, inputs), is_by_row = weight.shape, x.stride(-1) == weight.stride(1) == 1
+    is_faster = faster_product(x.dtype, x.numel() // x.shape[-1], inputs, outputs, is_by_row) is not None
+    return is_faster and not as_in_the_forward_pass(weight, _is_watched(x))
 
 
 def _is_watched(x: Tensor) -> bool:

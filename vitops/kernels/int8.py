@@ -28,10 +28,10 @@ class Rotation(NamedTuple):
     outer: Tensor
 
     def mix(self, x: Tensor) -> Tensor:
-        return (self.outer @ (x.unflatten(-1, (len(self.outer), len(self.inner))) @ self.inner)).flatten(-2)
+        return (self.outer @ (x.reshape(*x.shape[:-1], len(self.outer), len(self.inner)) @ self.inner)).reshape(x.shape)
 
     def undo(self, x: Tensor, channels: int) -> Tensor:
-        return (self.mix(x) * self.signs)[..., :channels]
+        return (self.mix(x) * self.signs).narrow(-1, 0, channels)
 
 
 def rotation(width: int, device: torch.device) -> Rotation:

@@ -35,7 +35,7 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
     if (fused is None and devices.cuda_generation(call.device)) or _would_hide_a_nan(call):
         return reference.attention(call)
     out, lse = _adapted(_forward, fused)(call)
-    return out.detach(), lse.detach()  # They may be views of the kernel's, to which autograd allows no write.
+    return out, lse
 
 
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
@@ -43,7 +43,7 @@ def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
     has_few_keys = call.q.is_cpu and call.dtype == torch.float32 and max(call.lengths_k) < _FEW_KEYS
     if fused is None or call.grad_lse is not None or has_few_keys:
         return reference.attention_backward(call)
-    return tuple(grad.detach() for grad in _adapted(_backward, fused)(call))
+    return tuple(_adapted(_backward, fused)(call))
 
 
 def _adapted(run: Any, fused: Fused | None) -> adapters.Kernel:

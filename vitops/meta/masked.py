@@ -60,8 +60,9 @@ def masked_output(
     q: Tensor, k: Tensor, v: Tensor, mask: Any = None, is_causal: Any = False, scale: Any = None, softcap: Any = None
 ) -> Tensor:
     """Under a soft cap it is laid out token by token, as eager attention returns it."""
-    rows, heads, tokens, _ = q.shape
-    return q.new_empty(rows, tokens, heads, v.shape[3]).transpose(1, 2) if softcap else sdpa_output(q, k, v)
+    if softcap:
+        return torch.empty_permuted((*q.shape[:3], v.shape[3]), (0, 2, 1, 3), dtype=q.dtype, device=q.device)
+    return sdpa_output(q, k, v)
 
 
 def check_segments(

@@ -92,7 +92,7 @@ def _kernel(
     def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
         # Applying a function turns both modes off, but an outer `torch.func` transform must still see the call.
         with torch.enable_grad(), parts.set_forward_mode(True), parts.below():
-            outputs = op.redispatch(keyset, *args)
+            outputs = _without_views(op.redispatch(keyset, *args))
         rule.save(ctx, args, outputs)
         return outputs
 
@@ -111,11 +111,18 @@ def _kernel(
             with parts.allow_function():
                 return function.apply(keyset & parts.keys_below, *args)
         if keyset.raw_repr() in plain_keysets:  # a second trip through the dispatcher would end at `run`
-            return run(*args)
+            return _without_views(run(*args))
         with parts.below():
             return op.redispatch(keyset & parts.keys_below, *args)
 
     return kernel
+
+
+def _without_views(outputs: Any) -> Any:
+    """A kernel may return a view of its own fresh tensor, to which autograd would allow no write."""
+    if isinstance(outputs, Tensor):
+        return outputs if internals.base_of(outputs) is outputs else outputs.detach()
+    return tuple([x if internals.base_of(x) is x else x.detach() for x in outputs])
 
 
 def _has_tangents(args: Sequence[Any]) -> bool:

@@ -34,7 +34,8 @@ def refuse(op_name: str, cos: Tensor, sin: Tensor) -> None:
         if all(torch.equal(*halves(each)) for each in rows):
             raise ValueError(
                 f"cos and sin hold one column for each pair of channels, but these repeat themselves, as transformers' "
-                f"full-width tables do: pass {remedy}, and likewise sin. If you mean them as they are, call "
+                f"full-width tables do: pass {remedy}, and likewise sin. If you mean them as they are, as when every "
+                f"position lies on a diagonal, call "
                 f"torch.ops.vitops.{op_name}"
             )
 

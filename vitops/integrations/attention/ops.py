@@ -25,7 +25,7 @@ def _define(name: str, options: str, kernel: str, check: Callable[..., None], ou
 
     def forward(*arguments: Any) -> Tensor:
         check(*arguments)
-        return _kernel(kernel)(*arguments).detach()  # type: ignore[no-any-return]  # Autograd allows no write to a view.
+        return _kernel(kernel)(*arguments)  # type: ignore[no-any-return]
 
     def fake(*arguments: Any) -> Tensor:
         check(*arguments)
@@ -45,7 +45,7 @@ def _define(name: str, options: str, kernel: str, check: Callable[..., None], ou
             out = _kernel(kernel)(*inputs, *arguments[3:])
             if not out.requires_grad:  # No query saw a key.
                 return tuple(each.zero_() for each in blanks)
-            return tuple(each.contiguous().detach() for each in torch.autograd.grad(out, inputs, grad_out))
+            return tuple(each.contiguous() for each in torch.autograd.grad(out, inputs, grad_out))
 
     arguments = f"Tensor q, Tensor k, Tensor v, {options}"
     backward_op = define(

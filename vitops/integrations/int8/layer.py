@@ -1,5 +1,6 @@
 """The int8 linear layer. Pickled models name its class and its attributes, so those stay as they are."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -42,13 +43,14 @@ def product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype
 
 
 def _input_gradient(grad: Tensor, codes: Tensor, scales: Tensor, channels: int) -> Tensor:
-    """bfloat16 holds the codes exactly. In float16 a scaled gradient would underflow."""
-    dtype = grad.dtype if grad.dtype == torch.bfloat16 else torch.float32
-    rotated = torch.ops.vitops.linear.default((grad * scales).to(dtype), codes.to(dtype).T)
+    """It rotates the weights back or the result, whichever is smaller."""
     is_plain = not is_traced(grad) and not are_calls_intercepted()
-    return (_kept_rotation if is_plain else kernels.rotation)(codes.shape[1], codes.device).undo(
-        rotated.float(), channels
-    )
+    rotation = (_kept_rotation if is_plain else kernels.rotation)(codes.shape[1], codes.device)
+    dtype = grad.dtype if grad.dtype == torch.bfloat16 else torch.float32  # A scaled float16 would underflow.
+    product = torch.ops.vitops.linear.default
+    if not is_plain or grad.numel() >= len(scales) ** 2:
+        return product(grad.to(dtype), rotation.undo(codes * scales[:, None], channels).to(dtype).T)  # type: ignore[no-any-return]
+    return rotation.undo(product((grad * scales).to(dtype), codes.to(dtype).T).float(), channels)
 
 
 # To make one takes longer than a small layer's whole backward pass. It is a few kilobytes for each width.
@@ -63,6 +65,9 @@ class _ThroughRounding(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         return product(x, codes, scales, bias, dtype)
+
+    # `apply` asks for this in every call.
+    forward.__func__.__signature__ = inspect.signature(forward.__func__)  # type: ignore[attr-defined]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
