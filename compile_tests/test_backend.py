@@ -66,6 +66,17 @@ def test_bfloat16_is_widened_but_not_for_a_decoding_step(monkeypatch):
         assert ("vitops.linear" in code) == (rows > 1)
 
 
+@pytest.mark.parametrize(
+    ("is_slow", "tokens", "has_our_op"), [(False, 600, False), (False, 1500, True), (True, 600, True)]
+)
+@torch.no_grad()
+def test_where_float32_is_fast_a_small_first_call_keeps_sdpa(is_slow, tokens, has_our_op, monkeypatch):
+    monkeypatch.setattr(products, "is_float32_slow", lambda: is_slow)
+    monkeypatch.setattr("vitops.integrations.attention.choice._leads_sdpa", lambda dtype: True)
+    attend = torch.compile(lambda x: F.scaled_dot_product_attention(x, x, x), backend=backend, dynamic=True)
+    assert ("masked_attention" in run_and_get_code(attend, noise(1, 2, tokens, 8))[1][0]) == has_our_op
+
+
 @pytest.mark.parametrize("is_global", [True, False])
 @torch.no_grad()
 def test_a_users_own_pass_runs_beside_ours(is_global):

@@ -20,7 +20,10 @@ WIDE = {"hidden_size": 256, "intermediate_size": 260, "out_hidden_size": 256}
 def rerouted(monkeypatch):
     """On any processor. The list gains the arguments of each call of our kernel, or without AVX-512 of a stand-in."""
     monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
-    monkeypatch.setattr(linear_layers, "_MIN_MULTIPLIES", linear.MIN_MULTIPLIES)  # The merger here is small.
+    monkeypatch.setattr(products, "is_float32_slow", lambda: True)
+    monkeypatch.setattr(
+        linear_layers, "_MIN_MULTIPLIES", linear.MIN_MULTIPLIES // torch.get_num_threads()
+    )  # The merger here is small.
     calls, kernel = [], abi.linear if products.has_linear_kernel(torch.float32) else reference.linear
     monkeypatch.setattr(abi, "linear", lambda *arguments: calls.append(arguments) or kernel(*arguments))
     return calls

@@ -35,6 +35,7 @@ class Block(nn.Module):
 def calls(monkeypatch):
     """It stages a processor on which float32 and bfloat16 both gain, and gets the dtype of each of our products."""
     monkeypatch.setattr(products, "dtypes_to_reroute", lambda: [torch.float32])
+    monkeypatch.setattr(products, "is_float32_slow", lambda: True)
     if not products.has_linear_kernel(torch.float32):
         monkeypatch.setattr(abi, "linear", reference.linear)
     monkeypatch.setattr(products, "dtypes_slower_than_float32", lambda: [torch.bfloat16])

@@ -1,6 +1,7 @@
 """Time whole encoders, stock and after each of our calls.
 
-The contenders run in turns, after their outputs have been checked against stock's. Weights are random.
+The contenders run in turns, after their outputs have been checked against stock's. Weights are random, and the
+larger models have four blocks.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from vitops.cli.output import plain_console
 
 LLAMA = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4, "num_attention_heads": 8}
 MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+SHORT = {"num_hidden_layers": 4}
 # Rounding is amplified by random weights, and in int8 all the more.
 TOLERANCE, INT8_TOLERANCE = 0.05, 0.25
 
@@ -56,8 +58,8 @@ def from_config(name, **sizes):
     return lambda: kind(kind.config_class(**sizes))
 
 
-def from_timm(name):
-    return partial(timm.create_model, name, num_classes=0)
+def from_timm(name, **sizes):
+    return partial(timm.create_model, name, num_classes=0, **sizes)
 
 
 def padded_images():
@@ -69,19 +71,19 @@ def padded_images():
 def encoders():
     """Each has a name, a function that builds the stock model, and its inputs."""
     minilm, whisper = from_config("BertModel", **MINILM), from_config("WhisperModel")
-    dino = from_config("Dinov2Model", hidden_size=384, num_attention_heads=6, image_size=518)
+    dino = from_config("Dinov2Model", **SHORT, hidden_size=384, num_attention_heads=6, image_size=518)
     yield "MiniLM, 12 tokens", minilm, texts(12)
-    yield "MiniLM, 4 texts of 8 to 512", minilm, texts(8, 176, 344, 512)
-    yield "BERT-base, 16 tokens", from_config("BertModel"), texts(16)
+    yield "MiniLM, 4 texts of 8 to 256", minilm, texts(8, 90, 170, 256)
+    yield "BERT-base, 16 tokens", from_config("BertModel", **SHORT), texts(16)
     yield "T5-small, 128 tokens", from_config("T5EncoderModel"), texts(128)
     yield "DeiT-tiny", from_timm("deit_tiny_patch16_224"), pixels(1, 224, "x")
     yield "Swin-tiny", from_timm("swin_tiny_patch4_window7_224"), pixels(1, 224, "x")
-    yield "BEiT-base", from_timm("beit_base_patch16_224"), pixels(1, 224, "x")
-    yield "ViT-base", from_config("ViTModel"), pixels(1, 224)
+    yield "BEiT-base", from_timm("beit_base_patch16_224", depth=4), pixels(1, 224, "x")
+    yield "ViT-base", from_config("ViTModel", **SHORT), pixels(1, 224)
     yield "DINOv2-small, 518 px", dino, pixels(1, 518)
-    yield "SigLIP2-base, padded", from_config("Siglip2VisionModel"), padded_images()
+    yield "SigLIP2-base, padded", from_config("Siglip2VisionModel", **SHORT), padded_images()
     yield "Whisper-tiny", lambda: whisper().encoder, {"input_features": torch.randn(1, 80, 3000)}
-    yield "wav2vec2-base, 2 s", from_config("Wav2Vec2Model"), {"input_values": torch.randn(1, 32000)}
+    yield "wav2vec2-base, 1 s", from_config("Wav2Vec2Model", **SHORT), {"input_values": torch.randn(1, 16000)}
 
 
 def decoders():
@@ -115,7 +117,7 @@ def race(stock, inputs, ways, trains, seconds):
     error_of = lambda found: relative_error(found[0], expected)  # noqa: E731
     # All get as many turns, so that a change in the machine's speed meets them alike.
     trial = Race(torch.device("cpu"), error_of, TOLERANCE, 1).run({"stock": contenders["stock"]})[0].seconds
-    turns = max(int(seconds / trial), 3)
+    turns = max(int(seconds / trial), 5)
     return Race(torch.device("cpu"), error_of, TOLERANCE, turns, float("inf"), {"quantize": INT8_TOLERANCE}).run(
         contenders
     )

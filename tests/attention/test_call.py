@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import vitops
 from tests.support.drawn import for_all
@@ -196,6 +197,17 @@ def test_a_block_leaves_these_to_sdpa(our_calls):
     assert our_calls
 
 
+def test_a_checkpoint_outlasts_a_call_with_a_bias(our_calls, monkeypatch):
+    monkeypatch.setattr(choice, "is_steered", lambda: False)
+    monkeypatch.setattr(choice, "_leads_sdpa", lambda dtype: True)
+    stock, x = Block().double(), torch.randn(1, 400, 32, dtype=torch.float64, requires_grad=True)
+    block, bias = vitops.patch(copy.deepcopy(stock)), torch.randn(1, 2, 400, 400, dtype=torch.float64)
+    out = checkpoint(block, x, use_reentrant=False)
+    assert our_calls
+    torch.testing.assert_close(block(x, bias), stock(x, bias))
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (out, stock(x))))
+
+
 class Doubling(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         out = function(*args, **kwargs or {})
@@ -233,12 +245,12 @@ def test_a_small_call_goes_to_sdpa(our_calls, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rerouted", "autocast", "reaches_us"), [([], False, False), ([], True, True), ([torch.float32], False, True)]
+    ("is_slow", "autocast", "reaches_us"), [(False, False, False), (False, True, True), (True, False, True)]
 )
-def test_fast_float32_products_raise_the_size_that_pays(our_calls, monkeypatch, rerouted, autocast, reaches_us):
+def test_fast_float32_products_raise_the_size_that_pays(our_calls, monkeypatch, is_slow, autocast, reaches_us):
     monkeypatch.setattr(choice, "is_steered", lambda: False)
     monkeypatch.setattr(choice, "_leads_sdpa", lambda dtype: True)
-    monkeypatch.setattr(choice.products, "dtypes_to_reroute", lambda: rerouted)
+    monkeypatch.setattr(choice.products, "is_float32_slow", lambda: is_slow)
     with torch.autocast("cpu", enabled=autocast):
         for tokens in (600, 1100):
             attention(*qkv(2, tokens, tokens, torch.float32), enable_gqa=True)

@@ -17,10 +17,11 @@ from vitops.kernels.cpu import products
 from vitops.kernels.cpu.linear import MIN_WEIGHTS, faster_product
 from vitops.ops.linear import linear
 
-# Between two large products the caches are cold, and a call of our op then takes about 0.1 ms in Python. Each thread
-# must have this many multiplications to win that back, or in inference this many weights, which PyTorch packs first.
-_MIN_MULTIPLIES, _WIDE = 1 << 24, 640 << 10
-_MIN_MULTIPLIES_TO_WIDEN = 1 << 23
+# Between two large products the caches are cold, and a call of our op then takes about 0.1 ms in Python. To win that
+# back, each thread must have this many multiplications: the first where our product is twice as fast, or more.
+_MIN_MULTIPLIES, _MIN_MULTIPLIES_FOR_A_SMALL_LEAD = 1 << 23, 48 << 20
+# In inference it is enough to have this many weights, which PyTorch packs in every call.
+_WIDE = {torch.float32: 256 << 10, torch.bfloat16: 640 << 10}
 _PLAIN = Tensor, nn.Parameter
 _STOCK_FORWARD = nn.Linear.forward
 
@@ -28,23 +29,27 @@ _without_function_modes = without_function_modes.or_else(nullcontext)
 
 
 def speed_up(encoders: Iterable[nn.Module]) -> None:
+    """A layer that cannot gain in its present dtype is left alone, since even to ask in each call has a cost."""
     is_replaced = getattr(_STOCK_FORWARD, "__globals__", {}).get("__name__") != nn.Linear.__module__
     if is_replaced or nn.Linear.forward is not _STOCK_FORWARD:
         return
-    if not (products.dtypes_to_reroute() or products.dtypes_slower_than_float32()):
-        return
     for layer in (each for encoder in encoders for each in encoder.modules() if type(each) is nn.Linear):
-        weight = getattr(layer, "weight", None)
-        may_gain = isinstance(weight, Tensor) and (weight.is_cpu or weight.is_meta)
-        is_free = overrides.state_of(layer) is None and not overrides.has_foreign_forward(layer)
-        if may_gain and is_free and layer.in_features * layer.out_features >= MIN_WEIGHTS:
+        if overrides.state_of(layer) is None and not overrides.has_foreign_forward(layer) and _may_gain(layer):
             overrides.override(layer, _forward, _STOCK_FORWARD)
 
 
+def _may_gain(layer: nn.Linear) -> bool:
+    weight, size = getattr(layer, "weight", None), layer.in_features * layer.out_features
+    if not isinstance(weight, Tensor) or not (weight.is_cpu or weight.is_meta) or size < MIN_WEIGHTS:
+        return False
+    if weight.dtype in products.dtypes_to_reroute():
+        return weight.dtype != torch.bfloat16 or size >= _WIDE[torch.bfloat16]
+    return weight.dtype in products.dtypes_slower_than_float32()
+
+
 def count_sped_up(encoder: nn.Module) -> int:
-    dtypes = *products.dtypes_to_reroute(), *products.dtypes_slower_than_float32()
-    weights: list[Any] = [each.weight for each in encoder.modules() if overrides.state_of(each) is _STOCK_FORWARD]
-    return sum(type(each) in _PLAIN and each.dtype in dtypes and (each.is_cpu or each.is_meta) for each in weights)
+    layers: list[Any] = [each for each in encoder.modules() if overrides.state_of(each) is _STOCK_FORWARD]
+    return sum(type(each.weight) in _PLAIN and _may_gain(each) for each in layers)
 
 
 def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +57,12 @@ def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     args = args[1:] if args and args[0] is _STOCK_FORWARD else args
     if torch.compiler.is_dynamo_compiling() or type(layer).forward is not _STOCK_FORWARD or len(args) != 1 or kwargs:
         return type(layer).forward(layer, *args, **kwargs)
-    return fastest_linear(args[0], layer.weight, layer.bias)
+    # This clears most small calls in the fewest steps.
+    x, outputs = args[0], layer.out_features
+    is_narrow = outputs * layer.in_features < _WIDE[torch.float32]
+    if is_narrow and type(x) is Tensor and not torch.jit.is_tracing() and x.numel() * outputs < _MIN_MULTIPLIES:
+        return F.linear(x, layer.weight, layer.bias)
+    return fastest_linear(x, layer.weight, layer.bias)
 
 
 def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -69,31 +79,21 @@ def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _is_large(x: Tensor, weight: Tensor) -> bool:
-    """It is quick, since a call that gains nothing must lose next to nothing."""
-    dtype = weight.dtype
+    if torch.jit.is_tracing() or weight.dim() != 2:
+        return False
+    dtype, multiplies = weight.dtype, x.numel() * weight.shape[0]
     if dtype not in products.dtypes_to_reroute():
-        return dtype in products.dtypes_slower_than_float32() and _multiplies(x, weight) >= _MIN_MULTIPLIES_TO_WIDEN
+        return dtype in products.dtypes_slower_than_float32() and multiplies >= _MIN_MULTIPLIES
     threads = torch.get_num_threads()
-    if not torch.is_grad_enabled() and not torch.jit.is_tracing() and weight.numel() >= _WIDE * threads:
+    if not torch.is_grad_enabled() and weight.numel() >= _WIDE[dtype] * threads:
         return True
-    # oneDNN's bfloat16 multiplies as fast as we do.
-    return dtype != torch.bfloat16 and _multiplies(x, weight) >= _MIN_MULTIPLIES * threads
-
-
-def _multiplies(x: Tensor, weight: Tensor) -> int:
-    return 0 if torch.jit.is_tracing() or not weight.dim() else x.numel() * weight.shape[0]
+    least = _MIN_MULTIPLIES if products.is_float32_slow() else _MIN_MULTIPLIES_FOR_A_SMALL_LEAD
+    return dtype != torch.bfloat16 and multiplies >= least * threads  # oneDNN's bfloat16 multiplies as fast as we do.
 
 
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     is_plain = x.layout == weight.layout == torch.strided and not x.is_nested and (bias is None or type(bias) in _PLAIN)
-    if (
-        not is_plain
-        or not x.is_cpu
-        or not x.numel()
-        or not x.dim()
-        or weight.dim() != 2
-        or torch.is_autocast_enabled("cpu")
-    ):
+    if not is_plain or not x.is_cpu or not x.numel() or not x.dim() or torch.is_autocast_enabled("cpu"):
         return False
     (outputs, inputs), is_by_row = weight.shape, x.stride(-1) == weight.stride(1) == 1
     is_faster = faster_product(x.dtype, x.numel() // x.shape[-1], inputs, outputs, is_by_row) is not None

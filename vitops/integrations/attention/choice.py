@@ -1,5 +1,7 @@
 """Whether a call of SDPA should go to our op. The rules read shapes and settings, and add no guard to a trace."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
@@ -47,6 +49,17 @@ def is_stock_faster(query: Tensor, key: Tensor, least: int, softcap: float | Non
     rows, heads, queries, size = query.shape
     works = [rows * heads * count * size * key.shape[2] * _EAGER_SLOWNESS for count in (queries, _QUERIES_IN_A_STEP)]
     return all(is_known(work < least) for work in works) or not _has_cpu_kernel(active_dtype(query))
+
+
+def starts_too_small(query: Tensor, key: Tensor) -> bool:
+    """For a graph that serves every size, and so goes by the first. It matters only where we lead by little.
+
+    There the op would cost small calls more than it could save on any large ones that follow.
+    """
+    work: Any = query.numel() * key.shape[-2]
+    first = work.node.hint if isinstance(work, torch.SymInt) else work
+    least = least_work(active_dtype(query))
+    return not is_steered() and least > UNMASKED and first is not None and first < least
 
 
 def is_mask_worth_reading(mask: Tensor, query: Tensor, strays: float, softcap: float | None) -> bool:
@@ -110,8 +123,8 @@ def is_steered() -> bool:
 
 @torch.compiler.assume_constant_result
 def least_work(dtype: torch.dtype) -> int:
-    """No call pays below this. Where PyTorch's float32 products are fast, as on Zen 3, we lead by only a fifth."""
-    return PADDED if dtype == torch.float32 and dtype not in products.dtypes_to_reroute() else UNMASKED
+    """No call pays below this. Where PyTorch's float32 products are fast, as on Zen 3 and 4, we lead by a fifth."""
+    return PADDED if dtype == torch.float32 and not products.is_float32_slow() else UNMASKED
 
 
 @torch.compiler.assume_constant_result

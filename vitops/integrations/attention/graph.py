@@ -27,6 +27,8 @@ def _is_subclass(node: Node) -> bool:
 def in_graph(*args: Any, **kwargs: Any) -> Tensor:
     """`call.attention`, in a form that a compiler can trace whatever the mask and the sizes turn out to be."""
     sdpa: Any = call.if_it_suits(*args, **kwargs)
+    if sdpa is not None and sdpa.attn_mask is None and choice.starts_too_small(sdpa.query, sdpa.key):
+        return call.SDPA(*args, **kwargs)
     # This op's backward pass repeats the forward one, which that of `varlen_attention` has no need to do.
     if sdpa is None or (sdpa.attn_mask is None and sdpa.needs_gradients()):
         return call.attention(*args, **kwargs)

@@ -68,7 +68,7 @@ class _Pass:
     def __init__(self) -> None:
         """These are part of a graph's key in the cache, so they hold all that the pass asks of the processor."""
         self._widened, self._rerouted = products.dtypes_slower_than_float32(), products.dtypes_to_reroute()
-        self._fuses_int8 = runs_our_kernel()
+        self._is_float32_slow, self._fuses_int8 = products.is_float32_slow(), runs_our_kernel()
         self._has_int8 = all(name.or_else(None) for name in (internals.int8_product, internals.materialise))
 
     def __call__(self, graph: Graph) -> None:

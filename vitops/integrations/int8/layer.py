@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from vitops.integrations import overrides
 from vitops.integrations.attention.mode import are_calls_intercepted
 from vitops.integrations.int8.weight import IS_READ_ONLY, ReadOnlyWeight
+from vitops.integrations.linear_layers import fastest_linear
 from vitops.integrations.notices import Notices
 from vitops.integrations.tracing import is_traced
 from vitops.kernels import int8 as kernels
@@ -47,10 +48,9 @@ def _input_gradient(grad: Tensor, codes: Tensor, scales: Tensor, channels: int) 
     is_plain = not is_traced(grad) and not are_calls_intercepted()
     rotation = (_kept_rotation if is_plain else kernels.rotation)(codes.shape[1], codes.device)
     dtype = grad.dtype if grad.dtype == torch.bfloat16 else torch.float32  # A scaled float16 would underflow.
-    product = torch.ops.vitops.linear.default
     if not is_plain or grad.numel() >= len(scales) ** 2:
-        return product(grad.to(dtype), rotation.undo(codes * scales[:, None], channels).to(dtype).T)  # type: ignore[no-any-return]
-    return rotation.undo(product((grad * scales).to(dtype), codes.to(dtype).T).float(), channels)
+        return fastest_linear(grad.to(dtype), rotation.undo(codes * scales[:, None], channels).to(dtype).T, None)
+    return rotation.undo(fastest_linear((grad * scales).to(dtype), codes.to(dtype).T, None).float(), channels)
 
 
 # To make one takes longer than a small layer's whole backward pass. It is a few kilobytes for each width.
@@ -103,7 +103,7 @@ class Int8Linear(nn.Linear):
             return F.linear(input, self._rebuilt(), self.bias)
         if input.shape[-1] != self.in_features:
             raise ValueError(f"this layer takes {self.in_features} channels, got an input of {list(input.shape)}")
-        device, dtype, bias = "cpu" if input.is_cpu else input.device.type, input.dtype, self.bias
+        device, dtype, bias = input.device.type, input.dtype, self.bias
         if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
         arguments = input, self.codes, self.scales, bias, dtype

@@ -25,7 +25,7 @@ MIN_MULTIPLIES = 1 << 20
 _ROWS_TO_WIDEN = 12
 # Our kernel gives each row a lane, so with fewer rows than this PyTorch's own product is as fast.
 _ROWS_FOR_OUR_KERNEL = 4
-# It reads a transposed operand in float32 alone, and on Zen 4 that paid from this many rows and inputs on.
+# It reads a transposed operand in float32 alone, and on Zen 4 that paid where each size is at least this.
 _SIDE_TO_TRANSPOSE = 64
 
 
@@ -52,8 +52,10 @@ def faster_product(
         return _in_float32 if is_widened else None
     if dtype == torch.bfloat16 and (not is_by_row or is_known(inputs % 2 == 1)):  # The kernel takes these in pairs.
         return None
-    least = _ROWS_FOR_OUR_KERNEL if is_by_row else _SIDE_TO_TRANSPOSE
-    is_thin = is_known(rows < least) or is_known(inputs < least) or is_known(inputs * outputs < MIN_WEIGHTS)
+    if is_by_row:
+        is_thin = is_known(rows < _ROWS_FOR_OUR_KERNEL) or is_known(inputs * outputs < MIN_WEIGHTS)
+    else:
+        is_thin = any(is_known(size < _SIDE_TO_TRANSPOSE) for size in (rows, inputs, outputs))
     return None if is_thin or is_known(inputs > abi.LARGEST_HEAD) else abi.linear
 
 

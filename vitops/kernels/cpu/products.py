@@ -48,11 +48,16 @@ def dtypes_slower_than_float32() -> list[torch.dtype]:
 def dtypes_to_reroute() -> list[torch.dtype]:
     """Those whose linear layers are known to be faster on our kernel than through `F.linear`.
 
-    On AMD, PyTorch's MKL does without AVX-512, and reaches half of the peak in float32. bfloat16 goes to oneDNN, which
-    packs the weights again in every call.
+    On AMD, PyTorch's MKL does without AVX-512. bfloat16 goes to oneDNN, which packs the weights again in every call.
     """
     is_amd = "AMD" in devices.name(torch.device("cpu")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return [dtype for dtype in _LINEAR_ISAS if is_amd and has_linear_kernel(dtype)]
+
+
+@cache
+def is_float32_slow() -> bool:
+    """Whether MKL reaches only half of the peak. Zen 4 runs AVX-512 in two halves, so AVX2 comes near its peak."""
+    return torch.float32 in dtypes_to_reroute() and "(family 25," not in devices.name(torch.device("cpu"))
 
 
 def has_linear_kernel(dtype: torch.dtype) -> bool:
