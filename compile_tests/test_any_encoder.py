@@ -100,6 +100,23 @@ def test_a_checkpoint_inside_a_block(change):
     assert_near(*(features_and_gradients(each, inputs_for("handwritten")) for each in models))
 
 
+class CheckpointsAChild(encoders.Block):
+    def __init__(self):
+        super().__init__()
+        self.child = encoders.Block()
+
+    def forward(self, x, mask=None):
+        return super().forward(checkpoint(self.child, x, use_reentrant=False))
+
+
+def test_a_block_that_attends_and_checkpoints_a_child_that_does_too(our_calls):
+    stock = make_encoder("handwritten")
+    stock.blocks = nn.ModuleList([CheckpointsAChild()])
+    models = vitops.patch(copy.deepcopy(stock)), stock
+    assert_near(*(features_and_gradients(each, inputs_for("handwritten")) for each in models))
+    assert len(our_calls) == 3
+
+
 def test_a_checkpoint_around_a_block_whose_weights_are_recorded(graphs):
     stock, model = pair("clip", compiled, attn_implementation="eager")
     for each in (stock, model):
@@ -173,7 +190,7 @@ def test_a_stack_that_shows_no_call_of_sdpa(change):
     model, x = change(copy.deepcopy(stock)), encoders.noise(2, 9, 32)
     for padding in (None, torch.arange(9) >= torch.tensor([[9], [4]])):
         assert_near(model(x, src_key_padding_mask=padding), stock(x, src_key_padding_mask=padding))
-    assert "blocks 0-1: attention left as it is, because it shows no call of SDPA" in vitops.describe(model)
+    assert "blocks 0-1: attention left as it is, because it never calls SDPA" in vitops.describe(model)
 
 
 @torch.no_grad()

@@ -27,6 +27,7 @@ from tests.support.towers import (
     stock_and_copy,
 )
 from vitops.cli.check import tower as tower_check
+from vitops.integrations import watching
 from vitops.integrations.blocks import block
 from vitops.integrations.blocks.compiler import Compiler
 from vitops.integrations.transformers import graphs
@@ -65,7 +66,7 @@ def replays(monkeypatch):
             return lambda: log.append(replay()), outputs
 
     monkeypatch.setattr(graphs, "Recorder", Logging)
-    monkeypatch.setattr(block, "dispatch_modes", int)
+    monkeypatch.setattr(block, "_BLOCKS_COMPILING", block._BLOCKS_COMPILING & ~watching.DISPATCH_MODES)
     with torch.no_grad():
         yield log
 

@@ -1,4 +1,4 @@
-"""Any encoder, edits, keywords, grad mode and order of `patch`, `compile` and `unpatch`, against stock.
+"""Any encoder, edits, replaced functions, modes, keywords and order of our calls, against stock.
 
 Unless an edit or a keyword is known to stand in the way, there must be no warning, and our op must run in each block.
 """
@@ -6,6 +6,7 @@ Unless an edit or a keyword is known to stand in the way, there must be no warni
 import copy
 import functools
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import vitops
-from tests.support import edits, encoders
+from tests.support import edits, encoders, handwritten, replacements
 from tests.support.calls import assert_same_outcome, precomputed
 from tests.support.drawn import EXAMPLES, for_all
 from tests.support.towers import DEVICE, FAMILY_NAMES, GRID_NAMES, assert_near, gradients, make_inputs, make_tower
@@ -34,7 +35,10 @@ IN_THE_WAY |= {
     "unequal_table_halves",
     "flip_the_pixels_in_a_subclass",
     "hook_inside_any_block",
+    "a replacement",
+    "Centres",
 }
+STYLES = {each.__name__: each for each in (*handwritten.STYLES, handwritten.Centres)}
 # A block that is put in later is stock until the next call of ours.
 UNSERVED = {"swap_in_a_stock_block", "unpatch"}
 grids = st.lists(st.tuples(st.integers(1, 2), st.integers(1, 6), st.integers(1, 6)), min_size=1, max_size=3)
@@ -45,7 +49,7 @@ def installed(name, implementation):
     try:
         if name in FAMILY_NAMES:
             return make_tower(name, attn_implementation=implementation)
-        return encoders.make_encoder(name)
+        return handwritten.make_tower(STYLES[name]) if name in STYLES else encoders.make_encoder(name)
     except pytest.skip.Exception:
         return None
 
@@ -61,11 +65,14 @@ def compare_towers(data, name, tower, stock):
 
 
 def compare_encoders(data, name, model, stock):
-    inputs = encoders.inputs_for(name, data.draw(st.integers(1, 3)), data.draw(st.integers(2, 6)))
+    if name in STYLES:
+        inputs = handwritten.inputs_for([8, *data.draw(st.lists(st.integers(1, 40), max_size=4))])
+    else:
+        inputs = encoders.inputs_for(name, data.draw(st.integers(1, 3)), data.draw(st.integers(2, 6)))
     options = {"output_hidden_states": True} if hasattr(stock, "config") and data.draw(st.booleans()) else {}
     run = encoders.features_and_gradients if torch.is_grad_enabled() else encoders.features
     assert_near(run(model, inputs, **options), run(stock, inputs, **options), 1e-4)
-    return set()
+    return {name}
 
 
 @pytest.mark.usefixtures("small_calls_reach_our_op")
@@ -81,7 +88,7 @@ def test_any_history_gives_stocks_outcome(are_towers, our_calls):
     @for_all(st.data(), examples=EXAMPLES // 2)
     def check(data):
         torch._dynamo.reset()
-        name = data.draw(towers if are_towers else st.sampled_from(list(encoders.ENCODERS)))
+        name = data.draw(towers if are_towers else st.sampled_from([*encoders.ENCODERS, *STYLES]))
         implementation = data.draw(st.sampled_from(["sdpa", "eager"])) if are_towers else "sdpa"
         assume((plain := installed(name, implementation)) is not None)
         stock, model, history = copy.deepcopy(plain), copy.deepcopy(plain), set()
@@ -94,7 +101,10 @@ def test_any_history_gives_stocks_outcome(are_towers, our_calls):
                     VERBS[step](model) if step in VERBS else (changes[step](stock), changes[step](model))
                     history = (history - UNSERVED if step in ("patch", "compile") else history) | {step}
                 our_calls.clear()
-                with MODES[data.draw(st.sampled_from(list(MODES)))]():
+                known = replacements.for_tower(plain) if are_towers else replacements.OF_ANY_MODEL
+                replace = data.draw(st.sampled_from([None] * 4 * len(known) + known))
+                history |= {"a replacement"} if replace else set()
+                with MODES[data.draw(st.sampled_from(list(MODES)))](), replace(plain) if replace else nullcontext():
                     causes = history | compare(data, name, model, stock)
             # Under eager attention, any code of the user's might look at the weights.
             may_see_weights = implementation == "eager" and causes - {*VERBS, "output_hidden_states", "use_cache"}

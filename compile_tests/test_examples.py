@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from examples import mrope_attention
+import vitops
+from examples import loop_tower, mrope_attention
 from examples.packed_vit import PackedViT
 from vitops.testing import _oracle as oracle
 
@@ -68,3 +69,21 @@ def test_mrope_attention(family, config_name, rotary_name, rope):
 
     out = mrope_attention.causal_attention(q, k, v, positions, torch.tensor([0, 7, 12]), rope)
     torch.testing.assert_close(out, expected[0].transpose(0, 1))
+
+
+@torch.no_grad()
+def test_the_packed_vit_takes_one_call_too(graphs):
+    stock = PackedViT()
+    model = vitops.compile(copy.deepcopy(stock), backend="eager", fullgraph=True)
+    for grid in map(torch.tensor, ([[1, 4, 6], [1, 9, 5]], [[1, 14, 14]], [[1, 2, 3]] * 5)):
+        patches = torch.randn(int(grid.prod(1).sum()), 768)
+        torch.testing.assert_close(model(patches, grid), stock(patches, grid))
+    assert graphs() == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch traces slices by a tensor from 2.10 on")
+def test_loop_tower(capsys):
+    loop_tower.main("eager")
+    stock, ours = capsys.readouterr().out.splitlines()
+    assert not stock.startswith("torch.compile: graph breaks 0")
+    assert ours == "vitops.compile: graph breaks 0, graphs 1"

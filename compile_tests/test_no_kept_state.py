@@ -48,17 +48,18 @@ def test_weights_are_freed_when_they_are_replaced(change):
 
 
 @torch.no_grad()
-def test_a_write_into_the_positions_and_offsets_of_a_pass_ends_with_it(monkeypatch):
+def test_a_write_into_the_positions_and_offsets_of_a_pass_ends_with_it():
     stock, tower = stock_and_copy()
-    source, given = sys.modules[type(tower).__module__], []
+    given = []
+
+    def keep(frame, event, value):  # The tower would notice a hook or a wrapper, and hand over nothing.
+        if event == "return" and frame.f_code.co_name in ("get_vision_position_ids", "get_vision_window_index"):
+            given.append(value)
+
     vitops.patch(tower)
-    # The tower would notice a hook, and hand over nothing. It cannot notice this.
-    for name in ("get_vision_position_ids", "get_vision_window_index"):
-        own = getattr(source, name)
-        monkeypatch.setattr(
-            source, name, lambda *args, own=own, **kwargs: given.append(own(*args, **kwargs)) or given[-1]
-        )
+    sys.setprofile(keep)
     run(tower, make_inputs(stock))
+    sys.setprofile(None)
     for x in torch.utils._pytree.tree_leaves(given):
         x.zero_()
     assert len(given) == 2

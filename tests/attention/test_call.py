@@ -106,6 +106,31 @@ UNFUSED = {
     "v with a stride of 2": lambda q, k, v: (q, k, v.repeat_interleave(2, 3)[..., ::2]),
     "a narrower v": lambda q, k, v: (q, k, v[..., :3]),
 }
+THREE_DIMS = {
+    "no mask": lambda q, k, v: (q[0], k[0], v[0]),
+    "one mask": lambda q, k, v: (q[0], k[0], v[0], (torch.arange(6) < 4).expand(1, 6, 6)),
+    "a mask for each row": lambda q, k, v: (
+        q[:2, 0],
+        k[:2, 0],
+        v[:2, 0],
+        torch.arange(6) < torch.tensor([[[4]], [[6]]]),
+    ),
+    "the mask alone": lambda q, k, v: (q, k, v, as_terms((torch.arange(6) < 4).expand(1, 6, 6))),
+}
+
+
+@pytest.mark.parametrize("function", [attention, in_graph])
+@pytest.mark.parametrize("name", THREE_DIMS)
+def test_calls_of_three_dimensions(name, function, our_calls):
+    def outcome(function):
+        leaves = qkv()
+        out = function(
+            *THREE_DIMS[name](*(x.transpose(1, 2).contiguous().transpose(1, 2) for x in leaves)), enable_gqa=True
+        )
+        return out, torch.tensor(out.stride()), torch.autograd.grad(out.sin().sum(), leaves)
+
+    torch.testing.assert_close(outcome(function), outcome(F.scaled_dot_product_attention))
+    assert our_calls
 
 
 @pytest.mark.parametrize("function", [attention, in_graph])
@@ -147,10 +172,8 @@ LEFT_TO_SDPA = {
     "a mask for each head": lambda q, k, v: (q, k, v, torch.arange(6) <= torch.arange(4).view(4, 1, 1)),
     "a mask that learns": lambda q, k, v: (q, k, v, torch.zeros(6, 6, dtype=q.dtype, requires_grad=True)),
     "a mask of queries": lambda q, k, v: (q, k, v, torch.arange(6)[:, None] < 4),
-    "a mask of three dimensions": lambda q, k, v: (q, k, v, (torch.arange(6) < 4).expand(1, 6, 6)),
     "dropout": lambda q, k, v: (q, k, v, None, 0.5),
     "keys that the rows share": lambda q, k, v: (q, k[:1], v[:1]),
-    "three dimensions": lambda q, k, v: (q[0], k[0], v[0]),
     "no keys": lambda q, k, v: (q, k[:, :, :0], v[:, :, :0]),
 }
 

@@ -52,7 +52,7 @@ def test_one_fused_call_for_each_run(gpu, architecture, dtype, lengths, runs):
 def test_with_no_kernel_for_lse_sdpa_still_gets_a_whole_segment(gpu, monkeypatch, architecture):
     gpu.become(architecture)
     shapes = []
-    monkeypatch.setattr(sdpa.F, "scaled_dot_product_attention", lambda q, *rest, scale: shapes.append(q.shape) or q)
+    monkeypatch.setattr(sdpa, "SDPA", lambda q, *rest, scale: shapes.append(q.shape) or q)
     q, offsets = torch.empty(8192, 16, 80, device="meta"), known_offsets([0, 8192], CPU)
     monkeypatch.setattr(sdpa.reference, "log_sum_exp", lambda call: q[..., 0].T)
     sdpa.attention(AttentionCall(q, q, q, offsets, offsets, None, 0.1, (-1, -1)))
@@ -94,7 +94,7 @@ def test_a_patched_model_calls_sdpa_and_not_the_op(apple, name, compiled):
 def test_segments_share_a_call_unless_that_stores_more_than_stock(gpu, monkeypatch, architecture, batch, calls):
     gpu.become(architecture)
     shapes = []
-    monkeypatch.setattr(segments, "_SDPA", lambda q, k, v, **options: shapes.append(q.shape) or q)
+    monkeypatch.setattr(segments, "SDPA", lambda q, k, v, **options: shapes.append(q.shape) or q)
     q = torch.empty(13 * 1024, 12, 8)
     segment_attention(q, q, q, torch.arange(14) * 1024, None, None, False, batch=batch)
     assert shapes == [(13 // calls, 12, 1024, 8)] * calls

@@ -91,7 +91,7 @@ def test_another_attention_is_left_as_it_is_with_a_warning(before):
     stock, tower = stock_and_copy()
     inputs = make_inputs(stock)
     edits.gate_attention(stock)
-    with one_warning("GatedAttention.forward is not transformers' own"):
+    with one_warning("GatedAttention.forward has been replaced"):
         edits.gate_attention(tower if before else vitops.patch(tower))
         for _ in range(2):
             assert_near(run(vitops.patch(tower), inputs), run(stock, inputs))
@@ -103,7 +103,7 @@ def test_a_class_that_is_changed_after_patch(monkeypatch):
     kind = type(attention_of(blocks_of(stock)[0]))
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: forward(*args, **kwargs) * 2)
-    with one_warning("VisionAttention.forward is not transformers' own"):
+    with one_warning("VisionAttention.forward has been replaced"):
         assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))
 
 

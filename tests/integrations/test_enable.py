@@ -54,7 +54,7 @@ def load(saved):
 def entries(monkeypatch):
     """What `vitops run` would print."""
     found = []
-    monkeypatch.setattr(quietly, "listeners", [lambda outcome: found.append(summary._Entry(outcome))])
+    monkeypatch.setattr(quietly, "listeners", [found.append])
     yield found
     vitops.disable()
 
@@ -76,13 +76,13 @@ def test_from_enable_to_disable(load, entries):
     assert [PATCHED in vitops.describe(each) for each in (stock, model, load())] == [False, True, False]
     assert not info["missing_keys"]
     (entry,) = entries
-    assert entry.line().endswith("vit (ViTModel): blocks 0-2 of layers: attention patched")
+    assert summary.line_for(entry).endswith("vit (ViTModel): blocks 0-2 of layers: attention patched")
 
 
 def test_the_last_call_decides_whether_to_compile(load):
     vitops.enable()
     vitops.enable(compile=True)
-    assert "attention patched; compiled" in vitops.describe(load())
+    assert "attention patched; compiles at its first call" in vitops.describe(load())
     vitops.enable()
     assert PATCHED in vitops.describe(load())
     with pytest.raises(TypeError, match="compile must be True or False, got Identity"):
@@ -109,7 +109,7 @@ def test_timm_under_a_name_that_was_imported_before(entries, monkeypatch):
     assert PATCHED in vitops.describe(create_model("vit_tiny_patch16_224", **TINY_VIT))
     vitops.disable()
     assert PATCHED not in vitops.describe(create_model("vit_tiny_patch16_224", **TINY_VIT))
-    assert [each.line() for each in entries] == [
+    assert [summary.line_for(each) for each in entries] == [
         "vit_tiny_patch16_224 (VisionTransformer): blocks 0-1 of blocks: attention patched"
     ]
     assert loaders.why_timm_is_missed() is None
@@ -123,7 +123,7 @@ def test_a_model_with_nothing_to_serve(load, entries, name, cause):
     stock = load(name)
     vitops.enable(compile=True)
     assert attributes_of(load(name)) == attributes_of(stock)
-    assert entries[0].line().endswith(f"runs as it is, because {type(stock).__name__} holds {cause}")
+    assert summary.line_for(entries[0]).endswith(f"runs as it is, because {type(stock).__name__} holds {cause}")
 
 
 def test_a_failure_halfway_is_undone(load, entries, monkeypatch):
@@ -134,14 +134,14 @@ def test_a_failure_halfway_is_undone(load, entries, monkeypatch):
     monkeypatch.setattr(serving.torchao_layers, "speed_up", fail)
     vitops.enable()
     assert attributes_of(load("qwen")) == attributes_of(stock)
-    assert entries[0].line().endswith("runs as it is, because patching it failed (KeyError: 'late')")
+    assert summary.line_for(entries[0]).endswith("runs as it is, because patching it failed (KeyError: 'late')")
 
 
 def test_a_tower_that_degrades_gives_no_warning(load, entries, monkeypatch):
     monkeypatch.setattr(patching, "plan_for", lambda tower: "its formula has changed")
     vitops.enable()
     load("qwen")
-    assert entries[0].line().endswith("attention alone, and runs uncompiled, because its formula has changed")
+    assert summary.line_for(entries[0]).endswith("does not export, because its formula has changed")
 
 
 def test_what_a_call_finds_goes_to_the_summary_and_no_model_is_kept(load, entries):
@@ -154,7 +154,7 @@ def test_what_a_call_finds_goes_to_the_summary_and_no_model_is_kept(load, entrie
     del model, module
     gc.collect()
     assert not parts
-    assert entries[0].line().endswith("compiled; a block runs uncompiled, because there are hooks inside it")
+    assert summary.line_for(entries[0]).count("last ran uncompiled, because there are hooks inside it") == 1
 
 
 def test_a_family_gives_the_same_answers_and_draws_no_random_number(load):

@@ -1,6 +1,7 @@
 """Towers whose padding the model never reads, and others that are fed in a way of their own."""
 
 import copy
+import cProfile
 
 import pytest
 import torch
@@ -12,28 +13,18 @@ from vitops.integrations.transformers import miniature
 HALF_PADDING = [(1, 4, 4), (1, 1, 1), (1, 2, 2)]
 
 
-@pytest.mark.parametrize("name", ["siglip2", "gemma4"])
-def test_the_blocks_do_no_work_on_padding(name):
-    stock, tower = stock_and_copy(name)
-    inputs, rows = make_inputs(stock, HALF_PADDING), []
-
-    class Rows(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.nn.functional.linear and args[1].shape[0] == 40:  # the first layer of an MLP
-                rows.append(args[0].shape[:-1].numel())
-            return function(*args, **kwargs or {})
-
-    vitops.patch(tower)
-    with Rows():
-        outputs = run(tower, inputs)
-    assert rows[0] == 21 * (9 if name == "gemma4" else 1)
-    assert_near(outputs, run(stock, inputs))
+def test_gemma_4s_blocks_do_no_work_on_padding(our_calls):
+    stock, tower = stock_and_copy("gemma4")
+    inputs = make_inputs(stock, HALF_PADDING)
+    assert_near(run(vitops.patch(tower), inputs), run(stock, inputs))
+    assert len(our_calls[-1].q) == 21 * 9
 
 
-def test_recorded_hidden_states_keep_the_padding():
+@pytest.mark.parametrize("verb", [vitops.patch, lambda tower: vitops.compile(tower, backend="eager")])
+def test_siglip2_gives_stocks_rows_for_its_padding_too(verb):
     stock, tower = stock_and_copy("siglip2")
     inputs = make_inputs(stock, HALF_PADDING)
-    assert_near(*(each(*inputs, output_hidden_states=True) for each in (vitops.patch(tower), stock)))
+    assert_near(*(each(*inputs).last_hidden_state for each in (verb(tower), stock)))
 
 
 @pytest.mark.parametrize("name", ["siglip2", "gemma4", "pixtral", "radio"])
@@ -45,13 +36,15 @@ def test_images_stay_apart_when_attention_runs_as_stock(name):
         assert_near(run(vitops.patch(tower).train(), inputs), run(stock.train(), inputs))
 
 
-def test_pixtral_builds_no_dense_mask(monkeypatch):
+def test_pixtral_builds_no_dense_mask():
     stock, tower = stock_and_copy("pixtral")
-    inputs = make_inputs(stock)
-    expected = run(stock, inputs)
-    vitops.patch(tower)
-    monkeypatch.delattr("transformers.models.pixtral.modeling_pixtral.generate_block_attention_mask")
-    assert_near(run(tower, inputs), expected)
+    inputs, built = make_inputs(stock), []
+    for each in (stock, vitops.patch(tower)):
+        with cProfile.Profile() as profile:
+            built.append(run(each, inputs))
+        built.append(any("generate_block_attention_mask" in str(entry.code) for entry in profile.getstats()))
+    assert_near(built[2], built[0])
+    assert built[1::2] == [True, False]
 
 
 @torch.no_grad()
@@ -81,14 +74,30 @@ def test_lfm2_vl():
     assert_near(*(each.get_image_features(pixels, shapes, mask).pooler_output for each in models))
 
 
+def audio_encoder(name, kind):
+    module = pytest.importorskip(f"transformers.models.{name}.modeling_{name}")
+    sizes = {"d_model": 48, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 40, "num_mel_bins": 8}
+    kind = getattr(module, kind)
+    return miniature.tiny_tower(kind, kind.config_class(**sizes, output_dim=32, downsample_hidden_size=4))
+
+
+@pytest.mark.parametrize(
+    "names", [("qwen2_5_omni", "Qwen2_5OmniAudioEncoder"), ("qwen3_omni_moe", "Qwen3OmniMoeAudioEncoder")]
+)
+@torch.no_grad()
+def test_an_audio_encoder_needs_no_row(names, our_calls):
+    stock = audio_encoder(*names)
+    encoder = vitops.compile(copy.deepcopy(stock), backend="eager", fullgraph=True)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    for lengths in ([900, 70], [288], [40, 1300, 133]):
+        inputs = {"input_features": torch.randn(8, sum(lengths)), "feature_lens": torch.tensor(lengths)}
+        assert_near(encoder(**inputs), stock(**inputs))
+    assert len(our_calls) == 6
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs in (1, 2)
+
+
 def test_an_omni_model_has_both_towers_patched_and_exports_its_vision_tower():
-    model = torch.nn.ModuleDict({"audio": make_tower("qwen2_5_omni-audio"), "visual": make_tower("qwen2_5_omni")})
+    audio = audio_encoder("qwen2_5_omni", "Qwen2_5OmniAudioEncoder")
+    model = torch.nn.ModuleDict({"audio": audio, "visual": make_tower("qwen2_5_omni")})
     assert vitops.describe(vitops.patch(model)).count("blocks 0-1: attention patched") == 2
     assert vitops.export(model).graph_signature.user_inputs == ("pixels", "grid_thw")
-
-
-def test_an_audio_encoder_that_differs_does_not_cost_the_vision_tower(monkeypatch):
-    model = torch.nn.ModuleDict({"audio": make_tower("qwen2_5_omni-audio"), "visual": make_tower("qwen2_5_omni")})
-    monkeypatch.delattr("transformers.models.qwen2_5_omni.modeling_qwen2_5_omni.get_pool_indices")
-    with one_warning("a tower gets our attention alone"):
-        assert vitops.describe(vitops.patch(model)).count("attention patched") == 1

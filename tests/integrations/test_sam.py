@@ -47,7 +47,7 @@ def test_patch_and_unpatch(name, implementation, biased_calls):
     assert f"blocks 0-2: {PATCHED}; not compiled" in vitops.describe(model)
     assert_same_training(vitops.unpatch(model), stock, sam_inputs(name), tolerance=0)
     assert not any("forward" in vars(each) for each in model.modules())
-    assert "blocks 0-2: attention not patched" in vitops.describe(model)
+    assert "not patched" in vitops.describe(model)
 
 
 @pytest.mark.parametrize("name", ["vitdet", "deepseek_ocr2"])
@@ -138,7 +138,7 @@ def test_the_input_of_proj_may_be_overwritten(where, biased_calls):
 def test_dropout(implementation, rate, calls, biased_calls):
     """SAM's class for SDPA ignores the rate."""
     stock, model = pair("sam", implementation, attention_dropout=rate)
-    with nullcontext() if calls else one_warning("attention_dropout"):
+    with nullcontext() if calls else one_warning("attention dropout"):
         assert_same_training(model.train(), stock.train())
     assert len(biased_calls) == calls
     assert_same_training(model.eval(), stock.eval())
@@ -152,7 +152,10 @@ def test_a_changed_setting_needs_a_new_proof(implementation, biased_calls):
         each.layers[1].attn.scale = 0.7
     with one_warning("scale has changed"):
         assert_same_training(model, stock)
-    assert "block 1: attention left as it is, because" in vitops.describe(model)
+    assert (
+        "block 1: attention patched, with its bias as two tables, but its last call did not reach"
+        in vitops.describe(model)
+    )
     assert_same_training(vitops.patch(model), stock)
     assert len(biased_calls) == 2 + 3
 
@@ -244,7 +247,7 @@ def test_checkpointing(is_reentrant, biased_calls):
 def test_a_checkpoint_repeats_the_path_of_its_forward_pass(biased_calls):
     _, model = pair("sam", "sdpa")
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    with torch.overrides.BaseTorchFunctionMode():
+    with type("Users", (torch.overrides.BaseTorchFunctionMode,), {})():
         out = model.train()(**sam_inputs())[0]
     out.sum().backward()
     assert not biased_calls

@@ -9,4 +9,4 @@ def registered(monkeypatch, small_calls_reach_our_op):
     from vitops.integrations.transformers.interface import naming
 
     vitops.register_attention()
-    monkeypatch.setattr(naming._notices, "given", {})
+    monkeypatch.setattr(naming.notices, "given", {})

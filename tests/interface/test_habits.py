@@ -8,7 +8,7 @@ import torch
 import vitops
 from tests.support.any_model import outputs_of, small_model
 from tests.support.encoders import features, inputs_for, make_encoder, noise
-from tests.support.towers import assert_near, one_warning
+from tests.support.towers import assert_near, make_inputs, make_tower, one_warning, run, stock_and_copy
 
 transformers = pytest.importorskip("transformers")
 
@@ -159,3 +159,32 @@ def test_a_checkpoint_recomputes_each_pass_as_it_ran(our_calls):
             gradients.append(torch.cat([each.grad.flatten() for each in model.encoder.parameters()]))
     assert_near(*gradients)
     assert our_calls
+
+
+@torch.no_grad()
+def test_the_offsets_of_a_decoder_do_not_cut_its_encoder():
+    sizes = {
+        f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    transformers = pytest.importorskip("transformers")
+    stock = transformers.BartModel(transformers.BartConfig(vocab_size=64, d_model=32, init_std=0.3, **sizes)).eval()
+    (model := copy.deepcopy(stock)).set_attn_implementation("vitops")
+    ids, offsets = torch.arange(3, 15)[None], torch.tensor([0, 5, 12], dtype=torch.int32)
+    inputs = {"input_ids": ids, "decoder_input_ids": ids, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    assert_near(*(each(**inputs).encoder_last_hidden_state for each in (model, stock)))
+
+
+@pytest.mark.parametrize("is_loaded_so", [True, False])
+@torch.no_grad()
+def test_a_tower_by_name_takes_its_packed_branch(is_loaded_so, our_calls):
+    stock, tower = stock_and_copy()
+    if is_loaded_so:
+        tower = make_tower(attn_implementation="vitops")
+    else:
+        tower.set_attn_implementation("vitops")
+    for block in tower.blocks:
+        block.compile(fullgraph=True, backend="eager", dynamic=True)
+    assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))
+    assert len(our_calls) == 2
+    tower.set_attn_implementation("sdpa")
+    assert all(each.attn.config is tower.config for each in tower.blocks)

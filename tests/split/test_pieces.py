@@ -25,10 +25,9 @@ from tests.support.towers import (
     run,
     stock_and_copy,
 )
-from vitops.integrations.transformers.inspection import attention_functions
+from vitops.integrations.transformers.implementations import attention_functions
 from vitops.integrations.transformers.split import splitter
 
-VISION_NAMES = [name for name in FAMILY_NAMES if not BY_NAME[name].layout.is_audio]
 QUICK = ["qwen2_5_vl", "qwen3_vl", "idefics3", "minimax_m3_vl", "kimi_k25", "minicpmv4_6", "hunyuan_vl", "gemma4"]
 GRID = [(1, 3, 2), (4, 2, 3), (1, 6, 6), (1, 2, 2), (1, 1, 2)]  # As patches: 24, four times 24, 144, 16 and 8.
 
@@ -46,7 +45,7 @@ def pieces(monkeypatch):
     return log
 
 
-@pytest.mark.parametrize("name", every_family(VISION_NAMES, QUICK))
+@pytest.mark.parametrize("name", every_family(FAMILY_NAMES, QUICK))
 def test_every_output_and_gradient_is_stocks(name, pieces):
     stock, tower = stock_and_copy(name)
     assert vitops.split(tower, max_patches=50) is tower
@@ -199,11 +198,10 @@ def test_an_attention_function_of_the_users_gets_the_whole_input(pieces, monkeyp
     assert not pieces
 
 
-@pytest.mark.parametrize(("name", "expected"), [("siglip2", [6, 36]), ("gemma4", [54, 324])])
-def test_padding_costs_a_rank_nothing(name, expected):
-    tower, layout = make_tower(name), BY_NAME[name].layout
+def test_padding_costs_a_rank_nothing():
+    tower, layout = make_tower("gemma4"), BY_NAME["gemma4"].layout
     _, *others = make_inputs(tower, [(1, 3, 2), (1, 6, 6)])
-    assert layout.real_patches(dict(zip(layout.names, others, strict=True))) == expected
+    assert layout.real_patches(dict(zip(layout.names, others, strict=True))) == [54, 324]
 
 
 def test_a_bad_grid_meets_the_usual_error():
@@ -242,7 +240,6 @@ def with_a_dynamic_int8_layer():
         (sharded_by_deepspeed, {"max_patches": 8}, ValueError, "DeepSpeed has sharded"),
         (with_a_dynamic_int8_layer, {"max_patches": 8}, ValueError, "merger.ln_q, a Linear, may mix"),
         (lambda: nn.Linear(2, 2), {"max_patches": 8}, ValueError, "does not hold, a tower"),
-        (lambda: make_tower("qwen2_5_omni-audio"), {"max_patches": 8}, ValueError, "it pads its clips"),
         (
             lambda: nn.Sequential(make_tower(), with_a_batch_norm()),
             {"max_patches": 8},

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.towers import attention_of, blocks_of, mlp_of, rotary_of
 from vitops import unpatch
-from vitops.integrations.serving import other_stacks
+from vitops.integrations.blocks.stacks import find_stacks
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.layouts.grid import Grid
 
@@ -17,7 +17,7 @@ def subclass(module, name, **methods):
 
 
 def edited(output, edit):
-    """An audio encoder's blocks return a tuple."""
+    """Some blocks return a tuple."""
     return (edit(output[0]),) if isinstance(output, tuple) else edit(output)
 
 
@@ -158,7 +158,7 @@ OF_ANY_TOWER = [
 
 
 def general_blocks(model):
-    return list(other_stacks(model)[0].blocks.values())
+    return list(find_stacks(model)[0].blocks.values())
 
 
 def last_linear_layer(block):

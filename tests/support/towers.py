@@ -16,7 +16,7 @@ from vitops.integrations.transformers import miniature
 from vitops.integrations.transformers.families import FAMILIES, find_towers
 from vitops.integrations.transformers.layouts.grid import Grid
 
-BY_NAME = {f"{family.name}-audio" if family.layout.is_audio else family.name: family for family in FAMILIES}
+BY_NAME = {family.name: family for family in FAMILIES}
 FAMILY_NAMES = list(BY_NAME)
 GRID_NAMES = [name for name, family in BY_NAME.items() if isinstance(family.layout, Grid)]
 WHOLE_NAMES = [name for name, family in BY_NAME.items() if not family.layout.why_not_whole]
@@ -46,7 +46,7 @@ def make_tower(name="qwen2_5_vl", **changes):
     if name in REBUILT_SINCE_5_17 and TorchVersion(version("transformers")) < "5.27":
         pytest.skip("this transformers may build the tower differently, and it then gets our attention alone")
     configs = importlib.import_module(module.__name__.replace("modeling_", "configuration_"))
-    if family.layout.is_audio or name in ("radio", "llava_onevision1_5"):
+    if name in ("radio", "llava_onevision1_5"):
         config_class = getattr(module, family.tower).config_class
     else:
         config_class = next(value for key, value in vars(configs).items() if "Vision" in key and key in configs.__all__)
@@ -74,14 +74,14 @@ def make_inputs(tower, grid=GRIDS[5]):
 
 
 def run(tower, inputs, **options):
-    """A tower, or what wraps one. Only what must be stock's is returned."""
+    """A tower, or what wraps one."""
     pixels, *others = inputs
     found = find_towers(tower) if isinstance(tower, torch.nn.Module) else []
     if not found:
         return tower(pixels, **{"patch_attention_mask" if pixels.dim() == 4 else "grid_thw": others[0]}, **options)
     layout = found[0].family.layout
     keywords = dict(zip(layout.names, others, strict=True))
-    return layout.comparable(tower(pixels, **keywords, **options), keywords)
+    return tower(pixels, **keywords, **options)
 
 
 def blocks_of(tower):

@@ -4,8 +4,9 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,14 +52,15 @@ def sparing_sibling_views(x: Tensor) -> AbstractContextManager[Any]:
     It does count if an op may have saved `x` for its gradient, so that the op raises.
     """
     uncounted = Private("torch.autograd:_unsafe_preserve_version_counter", "rotary cannot overwrite a result of unbind")
-    return nullcontext() if x._use_count() > 1 else uncounted(x)
+    return nullcontext() if x._use_count() > 1 else uncounted(x)  # type: ignore[attr-defined]
 
 
 def in_forward_mode() -> bool:
     return bool(getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0)
 
 
-# Kernels.
+# Kernels. A user may have put a function of their own in the place of this one's public name.
+SDPA: Any = getattr(torch._C._nn, "scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
 _NO_FUSED_SDPA = "the sdpa backend is slower on a CPU"
 cpu_attention = Private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu", _NO_FUSED_SDPA)
 cpu_attention_backward = Private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward", _NO_FUSED_SDPA)
@@ -158,6 +160,14 @@ def compiling_the_backward_pass_too() -> AbstractContextManager[Any]:
     return functorch_config.get().patch(force_non_lazy_backward_lowering=True)  # type: ignore[no-any-return]
 
 
+assume = torch._check  # This raises if its condition is false, and lets a trace count on it otherwise.
+
+
+def users_stack(error: Exception) -> list[Any]:
+    """The frames of the code that Dynamo was tracing when it failed."""
+    return list(getattr(error, "real_stack", None) or ())
+
+
 def guard_identity(value: object) -> None:
     """Makes a graph that is being traced invalid once another object stands where `value` was read from."""
     if torch.compiler.is_dynamo_compiling():
@@ -218,7 +228,6 @@ def without_assuming_sizes_above_one() -> AbstractContextManager[Any]:
 
 # Modules. A method that goes missing is never called, so overriding it does no harm.
 CONVERT = "_apply"  # `to`, `half` and `to_empty` call this.
-REPLICATE = "_replicate_for_data_parallel"
 FORWARD_HOOKS = "_forward_hooks"
 _NO_HOOKS = "hooks cannot be seen"
 
@@ -254,6 +263,22 @@ def modules_inside(module: nn.Module) -> list[nn.Module]:
     except AttributeError:
         found = list(module.modules())
     return [each for each in found if each is not None and each is not module]
+
+
+def shadowed_names(block: nn.Module) -> str:
+    """Each child, weight or method that an attribute of the same name hides, in the block or a module inside it."""
+    found = ""
+    for index, module in enumerate([block, *modules_inside(block)]):
+        attributes, kind = dict.keys(module.__dict__), cast(Any, type(module))
+        for names in (module._modules, module._parameters, module._buffers, _methods_of(kind)):
+            if names and not attributes.isdisjoint(names):
+                found += f"{index}{sorted(attributes & set(names))}"
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _methods_of(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in set(dir(kind)) - set(dir(nn.Module)) if callable(getattr(kind, name, None)))
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

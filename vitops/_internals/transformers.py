@@ -1,7 +1,7 @@
 """transformers' private names, and those of accelerate's that its models carry."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -99,7 +99,7 @@ def only_moves_tensors(module: nn.Module) -> bool:
     return is_topmost and is_stock and not any(vars(each).keys() & {"pre_forward", "post_forward"} for each in hooks)
 
 
-def are_any_offloaded(modules: list[nn.Module]) -> bool:
+def are_any_offloaded(modules: Sequence[nn.Module]) -> bool:
     hooks = [hook for each in modules if "_hf_hook" in each.__dict__ for hook in _device_hooks(vars(each)["_hf_hook"])]
     return any(getattr(each, "offload", False) for each in hooks)
 

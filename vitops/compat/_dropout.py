@@ -5,9 +5,9 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from vitops._internals.torch import SDPA
 from vitops.kernels.adapt.adapters import sign_and_size
 from vitops.meta.attention import check_attention, read_offsets
 from vitops.ops.batches import check_batch, row_offsets
@@ -150,7 +150,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     is_causal = mask is None and _sides(options)[1] == 0
-    out = F.scaled_dot_product_attention(q, k, v, mask, options.dropout_p, is_causal, scale=scale)
+    out = SDPA(q, k, v, mask, options.dropout_p, is_causal, scale=scale)
     return out.transpose(1, 2).contiguous()
 
 

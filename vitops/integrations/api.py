@@ -116,10 +116,11 @@ def register_attention() -> None:
     """Make `attn_implementation="vitops"` valid for every model on transformers' attention interface.
 
     A call that our ops cannot express, or that SDPA runs faster, goes as it would have by default. A model that picks
-    its attention class from a table, such as GIT or SAM, gets its default class: for that, this wraps
-    `PreTrainedModel.get_correct_attn_implementation`.
+    its attention class from a table, such as GIT or SAM, gets its default class, and a packed tower passes its offsets
+    on as it does for flash attention. For those two, this wraps `get_correct_attn_implementation`, `post_init` and
+    `set_attn_implementation` of `PreTrainedModel`.
     """
-    from vitops.integrations.transformers.interface.naming import register
+    from vitops.integrations.transformers.interface.registering import register
 
     register()
 

@@ -1,6 +1,5 @@
 """An encoder's linear layers where they run uncompiled, on a processor on which `F.linear` is slow."""
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from types import BuiltinFunctionType
 from typing import Any
@@ -9,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitops._internals.torch import in_forward_mode, without_function_modes
+from vitops._internals.torch import without_function_modes
 from vitops.integrations import overrides
-from vitops.integrations.attention.mode import are_calls_intercepted
-from vitops.integrations.tracing import as_in_the_forward_pass, is_traced
+from vitops.integrations.source import is_library_code
+from vitops.integrations.watching import ANY_MODE, as_in_the_forward_pass, is_traced, why_watched
 from vitops.kernels.cpu import products
 from vitops.kernels.cpu.linear import MIN_WEIGHTS, faster_product
 from vitops.ops.linear import linear
@@ -28,14 +27,20 @@ _STOCK_FORWARD = nn.Linear.forward
 _without_function_modes = without_function_modes.or_else(nullcontext)
 
 
-def speed_up(encoders: Iterable[nn.Module]) -> None:
-    """A layer that cannot gain in its present dtype is left alone, since even to ask in each call has a cost."""
-    is_replaced = getattr(_STOCK_FORWARD, "__globals__", {}).get("__name__") != nn.Linear.__module__
-    if is_replaced or nn.Linear.forward is not _STOCK_FORWARD:
-        return
-    for layer in (each for encoder in encoders for each in encoder.modules() if type(each) is nn.Linear):
-        if overrides.state_of(layer) is None and not overrides.has_foreign_forward(layer) and _may_gain(layer):
+def speed_up(encoder: nn.Module) -> int:
+    """Returns how many layers gain. One that cannot in its present dtype is left alone, since to ask has a cost."""
+    if not is_library_code(_STOCK_FORWARD) or nn.Linear.forward is not _STOCK_FORWARD:
+        return 0
+    layers = [each for each in encoder.modules() if type(each) is nn.Linear and _may_gain(each)]
+    for layer in layers:
+        if overrides.state_of(layer) is None and not overrides.has_foreign_forward(layer):
             overrides.override(layer, _forward, _STOCK_FORWARD)
+    return count_sped_up(encoder)
+
+
+def count_sped_up(encoder: nn.Module) -> int:
+    layers: list[Any] = [each for each in encoder.modules() if overrides.state_of(each) is _STOCK_FORWARD]
+    return sum(type(each.weight) in _PLAIN and _may_gain(each) for each in layers)
 
 
 def _may_gain(layer: nn.Linear) -> bool:
@@ -45,11 +50,6 @@ def _may_gain(layer: nn.Linear) -> bool:
     if weight.dtype in products.dtypes_to_reroute():
         return weight.dtype != torch.bfloat16 or size >= _WIDE[torch.bfloat16]
     return weight.dtype in products.dtypes_slower_than_float32()
-
-
-def count_sped_up(encoder: nn.Module) -> int:
-    layers: list[Any] = [each for each in encoder.modules() if overrides.state_of(each) is _STOCK_FORWARD]
-    return sum(type(each.weight) in _PLAIN and _may_gain(each) for each in layers)
 
 
 def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +66,7 @@ def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """This is `F.linear` itself where that is as fast, where something may be watching for it, or where it raises."""
+    """`F.linear` itself where that is as fast, where something may be watching for it, or where it raises."""
     if not torch.compiler.is_dynamo_compiling() and type(x) is Tensor and type(weight) in _PLAIN:
         # Inside an attention module, our own mode would otherwise be called for each attribute that is read.
         with _without_function_modes():
@@ -97,10 +97,5 @@ def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     (outputs, inputs), is_by_row = weight.shape, x.stride(-1) == weight.stride(1) == 1
     is_faster = faster_product(x.dtype, x.numel() // x.shape[-1], inputs, outputs, is_by_row) is not None
-    return is_faster and not as_in_the_forward_pass(weight, _is_watched(x))
-
-
-def _is_watched(x: Tensor) -> bool:
-    if not isinstance(F.linear, BuiltinFunctionType):  # A library has replaced it.
-        return True
-    return are_calls_intercepted() or in_forward_mode() or is_traced(x)
+    is_watched = not isinstance(F.linear, BuiltinFunctionType) or why_watched(ANY_MODE) or is_traced(x)
+    return is_faster and not as_in_the_forward_pass(weight, is_watched)

@@ -8,10 +8,10 @@ import torch
 class Notices:
     """The warnings given about one encoder. It holds no module, so a copy of a block does not copy the encoder."""
 
-    is_quiet = False  # If this is true, causes are recorded and no warning is given.
+    is_quiet = False  # True if the user did not ask for vitops. Causes are then recorded, and no warning is given.
 
     def __init__(self) -> None:
-        self.given: dict[str, str] = {}  # This maps each cause to its effect.
+        self.given: dict[str, str] = {}  # each cause's effect
 
     @torch.compiler.assume_constant_result  # Dynamo then runs this method, and does not trace it.
     def give(self, effect: str, cause: str) -> None:
@@ -20,6 +20,12 @@ class Notices:
             self.given[cause] = effect
             if not self.is_quiet:
                 warnings.warn(f"vitops: {effect}, because {cause}", stacklevel=2)
+
+    @torch.compiler.assume_constant_result
+    def must_store_stock(self) -> bool:
+        """Whether this pass goes into a file that cannot hold our ops, or whose owner knows nothing of them."""
+        is_stored = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        return is_stored and (self.is_quiet or torch.onnx.is_in_onnx_export())
 
 
 def first_line(error: BaseException) -> str:

@@ -1,19 +1,115 @@
-"""Replace methods on one module instance, and put them back.
+"""Replace methods on one module instance, keep records on it, and put it back as it was.
 
-An override is `partial(function, module, ...)` in the instance's `__dict__`. That form survives deepcopy,
-pickle and fullgraph tracing; a closure, a bound method or a swapped class each fails one of them.
+An override is `partial(function, module, state)` in the instance's `__dict__`. That form survives deepcopy, pickle and
+fullgraph tracing; a closure, a bound method or a swapped class each fails one of them.
 """
 
-import copyreg
+import copy
 import inspect
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
 from typing import Any
 
 from torch import nn
 
-from vitops._internals.torch import REPLICATE
 from vitops._internals.transformers import BENEATH_DEVICE_HOOK
+
+_PREFIX = "vitops:"  # Records are kept under names that no attribute can have.
+_AS_STOCK = object()
+
+
+class _Method(partial[Any]):
+    """Trainers and exporters read `forward` as a bound method, so this one answers as stock's would."""
+
+    name: str
+
+    def __getattr__(self, attribute: str) -> Any:
+        if not attribute.startswith("__"):
+            raise AttributeError(attribute)
+        module = self.args[0]
+        stock = getattr(type(module), self.name).__get__(module)
+        if attribute == "__signature__":
+            return inspect.signature(stock)
+        if attribute != "__func__":
+            return stock if attribute == "__wrapped__" else getattr(stock, attribute)
+
+        @wraps(stock.__func__)
+        def unbound(owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs) if owner is module else stock.__func__(owner, *args, **kwargs)
+
+        return unbound
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle comes here only if a wrapper of the user's holds the method."""
+        module = self.args[0]
+        is_saved = getattr(vars(module), "is_saved", False)
+        return (_method, (self.func, *self.args, self.name)) if is_saved else (getattr, (module, self.name))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Method":
+        return _method(self.func, *copy.deepcopy(self.args, memo), self.name)  # type: ignore[call-arg]
+
+
+def _method(function: Callable[..., Any], module: nn.Module, state: Any, name: str) -> _Method:
+    method = _Method(function, module, state)
+    method.name = name
+    return method
+
+
+class _Attributes(dict[str, Any]):
+    """A patched module's `__dict__`. A lookup finds what we put there, and whoever copies the dict does not.
+
+    Such a copy, as in `copy.copy`, a replica or a subclass that takes a layer over, would call the original's code.
+    """
+
+    module: nn.Module
+    is_saved = True  # If this is false, a pickle holds the stock module.
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def keys(self) -> Any:
+        return self.copy().keys()
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def copy(self) -> "_State":
+        return _State(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (dict(self.copy()),)
+
+
+class _State(dict[str, Any]):
+    """The stock attributes, as `__getstate__` gives them. Only a deep copy or a pickle of this brings ours back."""
+
+    def __init__(self, attributes: _Attributes) -> None:
+        self._module, self._is_saved = attributes.module, attributes.is_saved
+        self._ours = {name: each for name, each in dict.items(attributes) if is_ours(each) or name.startswith(_PREFIX)}
+        super().__init__((name, each) for name, each in dict.items(attributes) if name not in self._ours)
+        if BENEATH_DEVICE_HOOK in self._ours:
+            self[BENEATH_DEVICE_HOOK] = type(self._module).forward.__get__(self._module)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return (_patched_state, (self._module, self | self._ours)) if self._is_saved else (dict, (dict(self),))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        if id(_AS_STOCK) in memo:
+            return copy.deepcopy(dict(self), memo)
+        return _patched_state(*copy.deepcopy((self._module, self | self._ours), memo), self._is_saved)  # type: ignore[call-arg, misc]
+
+
+def _patched_state(module: nn.Module, state: dict[str, Any], is_saved: bool = True) -> dict[str, Any]:
+    _attributes_of(module).is_saved = is_saved
+    return state
+
+
+def _attributes_of(module: nn.Module) -> Any:
+    if type(vars(module)) is not _Attributes:
+        attributes = _Attributes(vars(module))
+        attributes.module = module
+        object.__setattr__(module, "__dict__", attributes)
+    return vars(module)
 
 
 def is_ours(value: object) -> bool:
@@ -38,55 +134,36 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
 def override(module: nn.Module, function: Callable[..., Any], state: Any, name: str = "forward") -> None:
     """Make `module.name(...)` call `function(module, state, ...)`."""
-    method = partial(function, module, state)
-    # Trainers and exporters read `forward`'s signature. Annotations are left out: not all of them pickle.
-    _, *stock = inspect.signature(getattr(type(module), name)).parameters.values()
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in stock]
-    method.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
-    vars(module)[_slot(module, name)] = method
-    vars(module)[REPLICATE] = partial(_replicate, module)
-    vars(module)["__reduce_ex__"] = partial(_reduce, module)
-    vars(module)["__prepare_scriptable__"] = partial(_for_torchscript, module)
+    attributes = _attributes_of(module)
+    attributes[_slot(module, name)] = _method(function, module, state, name)
+    attributes["__prepare_scriptable__"] = partial(_for_torchscript, module)
+
+
+def keep(module: nn.Module, record: object) -> None:
+    """A module keeps one record of each class."""
+    _attributes_of(module)[_PREFIX + type(record).__name__] = record
+
+
+def kept(module: nn.Module, kind: type) -> Any:
+    return vars(module).get(_PREFIX + kind.__name__)
 
 
 def restore(module: nn.Module) -> None:
-    for name, value in list(vars(module).items()):
-        if is_ours(value):
-            del vars(module)[name]
-            if name == BENEATH_DEVICE_HOOK:
-                vars(module)[name] = type(module).forward.__get__(module)
+    if type(vars(module)) is _Attributes:
+        object.__setattr__(module, "__dict__", dict(vars(module).copy()))
+
+
+def save_with_pickles(module: nn.Module, is_saved: bool) -> None:
+    if type(attributes := vars(module)) is _Attributes:
+        attributes.is_saved = is_saved
+
+
+def stock_copy(module: nn.Module, stand_ins: dict[int, Any]) -> Any:
+    """A deep copy with no override, in which each object whose id is in `stand_ins` is replaced."""
+    return copy.deepcopy(module, stand_ins | {id(_AS_STOCK): _AS_STOCK})
 
 
 def _for_torchscript(module: Any) -> Any:
     """`torch.jit.script` compiles the source of `forward`, so the module goes back to its own."""
     restore(module)
     return module.__prepare_scriptable__() if hasattr(module, "__prepare_scriptable__") else module
-
-
-def _replicate(module: nn.Module) -> nn.Module:
-    """A replica copies `__dict__`, so left alone its overrides would run on the original's weights."""
-    replica: nn.Module = getattr(type(module), REPLICATE)(module)
-    for name, value in vars(module).items():
-        if is_ours(value):
-            vars(replica)[name] = partial(value.func, replica, *value.args[1:])
-    return replica
-
-
-def _reduce(module: nn.Module, protocol: int) -> Any:
-    """A shallow copy shares `__dict__`'s values too, so it is made without the overrides."""
-    reduced: Any = type(module).__reduce_ex__(module, max(protocol, 2))
-    constructor, *rest = reduced
-    return _blank if constructor is copyreg.__newobj__ else constructor, *rest  # type: ignore[attr-defined]
-
-
-def _blank(kind: type[nn.Module]) -> nn.Module:
-    module = kind.__new__(kind)
-    vars(module)["__setstate__"] = partial(_set_state, module)
-    return module
-
-
-def _set_state(module: nn.Module, state: dict[str, Any]) -> None:
-    del vars(module)["__setstate__"]
-    module.__setstate__(state)
-    if any(is_ours(value) and value.args and value.args[0] is not module for value in state.values()):
-        restore(module)

@@ -1,85 +1,126 @@
 """`patch`, `compile` and `unpatch`: a family's tower takes step 3, and every other encoder step 2."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
 
 from vitops.integrations import linear_layers, overrides, torchao_layers
 from vitops.integrations.attention import mode
-from vitops.integrations.blocks import block as compiled_block
+from vitops.integrations.blocks import block as blocks
 from vitops.integrations.blocks.compiler import Compiler
+from vitops.integrations.blocks.packed import Packed, Traces
 from vitops.integrations.blocks.stacks import Stack, find_stacks
+from vitops.integrations.encoders import stacks_beside
 from vitops.integrations.inductor.quick_start import are_few_kinds
 from vitops.integrations.notices import Notices
+from vitops.integrations.records import PATCHED, Record, open_account, set_quiet
+from vitops.integrations.rewrites import replaced
 from vitops.integrations.transformers.families import find_towers
+from vitops.integrations.transformers.implementations import OUR_NAME, implementation_of
 from vitops.integrations.transformers.interface import selecting
 from vitops.integrations.transformers.patch import patching
-from vitops.integrations.transformers.sam import forward as sam_forward
 from vitops.integrations.transformers.sam import patching as sam
-from vitops.integrations.transformers.split.unasked import split_where_unnoticed
+from vitops.integrations.transformers.split.auto_split import split_where_unnoticed
+
+NO_REWRITE = "a tower runs its own rotary, and does not export"
+_LEFT = "attention left as it is, because"
+
+
+class NothingToServeError(ValueError):
+    def __init__(self, model: nn.Module) -> None:
+        has_a_decoder = bool(find_stacks(model))
+        self.cause = f"{type(model).__name__} holds {'only a decoder' if has_a_decoder else 'no block that attends'}"
+        remedy = ', which is left alone: torch.compile(model, backend="vitops") serves it' * has_a_decoder
+        also = ", as does vitops.patch(model, attention_only=True)" * bool(
+            remedy and selecting.attention_modules(model)
+        )
+        super().__init__(self.cause + remedy + also)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ValueError, self.args
 
 
 def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
     """Patch the model, and compile it too if it is given `torch.compile`'s options."""
     if options is not None:
         Compiler(options)  # A bad option fails here, before any change.
-    packed = _packed_parts(model)
-    stacks, has_towers = find_stacks(model, outside=packed), bool(packed)
-    encoders = [stack for stack in stacks if not stack.is_decoder]
-    if not encoders and not has_towers:
-        raise ValueError(why_nothing_is_served(model, stacks))
-    parts = [*packed, *(block for stack in encoders for block in stack.blocks.values())]
+    plans = {tower: patching.plan_for(tower) for tower in find_towers(model)}
+    # A tower that was proven before stays patched, and its rewrites give way by themselves.
+    towers = [each for each, plan in plans.items() if not isinstance(plan, str) or overrides.kept(each.module, Record)]
+    found = stacks_beside(towers, model)
+    stacks = [each for each in found if not each.is_decoder]
+    if not stacks and not towers:
+        raise NothingToServeError(model)
+    parts = [*(each.module for each in towers), *(block for stack in stacks for block in stack.blocks.values())]
     new_compiler = partial(Compiler, has_few_kinds=options is not None and are_few_kinds(parts))
-    if has_towers:
-        patching.serve_towers(model, None if options is None else partial(new_compiler, options))
-        split_where_unnoticed(model)
-    sam.patch(encoders)
-    for module in [each for stack in encoders for each in stack.sdpa_callers]:
-        if overrides.state_of(module) is None and not overrides.has_foreign_forward(module):
-            overrides.override(module, mode.forward, mode.SWAPPED)
-    linear_layers.speed_up(parts)
-    torchao_layers.speed_up(model, decoders=[each.container for each in stacks if each.is_decoder])
-    if options is not None:
-        # A program that compiles a tower with `fullgraph=True` must not start to fail for a stack beside it.
-        _compile(encoders, partial(new_compiler, options | {"fullgraph": False} if has_towers else options))
+    for tower in towers:
+        if not isinstance(plan := plans[tower], str):
+            patching.patch_tower(tower, plan)
+        if options is not None:
+            patching.compile_tower(tower, new_compiler(options))
+        split_where_unnoticed(tower)
+
+    # A program that compiles a tower with `fullgraph=True` must not start to fail for a stack beside it.
+    lenient = options | {"fullgraph": False} if options and towers else options
+    compiler_for = cache(lambda kind: None if lenient is None else new_compiler(lenient, is_sparing=True))
+    for stack in stacks:
+        record = _serve_stack(stack, compiler_for)
+        for tower, plan in plans.items():
+            if isinstance(plan, str) and stack.container in tower.module.modules():
+                record.notices.give(NO_REWRITE, plan)
+    torchao_layers.speed_up(model, decoders=[each.container for each in found if each.is_decoder])
+    set_quiet(model, False)
 
 
-def other_stacks(model: nn.Module) -> list[Stack]:
-    """The stacks of encoders and decoders that are no part of a packed tower."""
-    return find_stacks(model, outside=_packed_parts(model))
+def _serve_stack(stack: Stack, compiler_for: Callable[[type], Compiler | None]) -> Record:
+    overrides.keep(stack.container, record := overrides.kept(stack.container, Record) or Record())
+    record.accounts, record.linear_layers, record.notices.is_quiet = {}, 0, False
+    traces: dict[type, Traces] = defaultdict(Traces)
+    statuses = sam.patch(stack, record.notices)
+    for index, block in stack.blocks.items():
+        attending = [each for each in block.modules() if each in stack.sdpa_callers]
+        record.accounts[index] = account = open_account(block, attending + sam.candidates(block))
+        takes_offsets = selecting.select_packed(block, record.notices)
+        callers = [] if takes_offsets else attending
+        for module in callers:
+            if overrides.state_of(module) is None and not overrides.has_foreign_forward(module):
+                overrides.override(module, mode.forward, mode.SWAPPED)
+        account.attention = PATCHED if takes_offsets else statuses.get(block) or _status(stack, block, callers)
+        record.linear_layers += linear_layers.speed_up(block)
+        compiler = compiler_for(type(block)) or getattr(overrides.state_of(block), "compiler", None)
+        packed = Packed(traces[type(block)]) if callers and block not in statuses else None
+        if compiler or packed:
+            blocks.install(block, blocks.Block(account, record.notices, compiler, packed, block in callers))
+    return record
 
 
-def why_nothing_is_served(model: nn.Module, decoders: list[Stack]) -> str:
-    name = type(model).__name__
-    if not decoders:
-        return f"{name} holds no block that attends"
-    cause = f'{name} holds only a decoder, which is left alone: torch.compile(model, backend="vitops") serves it'
-    return f"{cause}, as does vitops.patch(model, attention_only=True)" if selecting.attention_modules(model) else cause
+def _status(stack: Stack, block: nn.Module, callers: list[nn.Module]) -> str:
+    if not callers:
+        is_on_a_kernel = not stack.kernel_callers.isdisjoint(block.modules())
+        return (
+            "attention already on flash-attn's functions or ours" if is_on_a_kernel else f"{_LEFT} it never calls SDPA"
+        )
+    for module in callers:
+        name = implementation_of(module.config) if selecting.attention_modules(module) == [module] else "sdpa"
+        if name not in ("sdpa", OUR_NAME) and not selecting.selection_of(module):
+            return f'{_LEFT} attn_implementation={name!r} never calls SDPA: load the model with "sdpa"'
+        if overrides.has_foreign_forward(module):
+            return f"{_LEFT} {replaced(f'{type(module).__name__}.forward')}"
+    return PATCHED
 
 
 def select_attention(model: nn.Module) -> None:
-    modules = selecting.attention_modules(model)
+    modules, notices = selecting.attention_modules(model), Notices()
     if not modules:
         raise ValueError(f"no module of {type(model).__name__} uses transformers' attention interface")
-    selecting.select_the_rest(modules, Notices())
+    for module in modules:
+        selecting.select(module, notices)
 
 
 def restore(model: nn.Module) -> None:
     for module in model.modules():
         overrides.restore(module)
         selecting.restore(module)
-
-
-def _packed_parts(model: nn.Module) -> set[nn.Module]:
-    return {tower.module for tower in find_towers(model)} | set(patching.packed_attention_with_no_row(model))
-
-
-def _compile(encoders: list[Stack], new_compiler: Callable[..., Compiler]) -> None:
-    blocks = {block: block in stack.sdpa_callers for stack in encoders for block in stack.blocks.values()}
-    compilers, notices = {kind: new_compiler(is_sparing=True) for kind in set(map(type, blocks))}, Notices()
-    for block, calls_sdpa in blocks.items():
-        obstacle = sam_forward.obstacle_in if sam.candidates(block) else None
-        state = compiled_block.CompiledBlock(compilers[type(block)], notices, calls_sdpa, own_obstacle=obstacle)
-        compiled_block.install(block, state)

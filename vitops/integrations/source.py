@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -10,7 +10,17 @@ from typing import Any
 from torch import nn
 
 _MAX_DEPTH = 4
+# We know the habits of these: their blocks pass on the offsets and tables that they are given.
+LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.", "vitops.integrations.int8.")
 _NO_VALUES = {"dtype", "device", "shape", "size", "ndim", "requires_grad"}
+
+
+@lru_cache(maxsize=1024)
+def is_library_code(function: Callable[..., Any]) -> bool:
+    # This goes by its globals, since a wrapper takes on the `__module__` of what it wraps.
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith(LIBRARIES):
+        return False
+    return not hasattr(function, "__wrapped__") or is_library_code(function.__wrapped__)
 
 
 def forwards(kind: type) -> list[Any]:
@@ -45,20 +55,20 @@ def _reach(kind: type, attributes: Mapping[str, Any]) -> tuple[set[str], set[Fun
         reached = []
         for function in {each for each in functions if isinstance(each, FunctionType)} - seen:
             seen.add(function)
-            own = set(_names(function.__code__))
+            own = set(names_in(function.__code__))
             scopes = [attributes, *map(vars, kind.__mro__), function.__globals__]
-            scopes += [vars(each) for name in own if _is_outside_torch(each := function.__globals__.get(name))]
+            scopes += [vars(each) for name in own if _is_searched(each := function.__globals__.get(name))]
             reached += [_function(scope[name]) for scope in scopes for name in own if name in scope]
             names |= own
         names |= {each.__name__ for each in reached if inspect.isroutine(each) and hasattr(each, "__name__")}
-        functions = [each for each in reached if isinstance(each, FunctionType) and not _is_torch(each.__module__)]
+        functions = [each for each in reached if isinstance(each, FunctionType) and _is_followed(each.__module__)]
     return names, seen
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from (*code.co_names, *code.co_varnames)
     for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, CodeType) else ()
+        yield from names_in(inner) if isinstance(inner, CodeType) else ()
 
 
 def _function(value: Any) -> Any:
@@ -69,9 +79,10 @@ def _function(value: Any) -> Any:
     return value if inspect.isroutine(value) else type(value).__call__
 
 
-def _is_torch(module_name: str | None) -> bool:
-    return (module_name or "").partition(".")[0] == "torch"
+def _is_followed(module_name: str | None) -> bool:
+    """A call into these is known by its name, and how they carry it out says nothing of the caller."""
+    return (module_name or "").partition(".")[0] not in ("torch", "vitops", "flash_attn")
 
 
-def _is_outside_torch(value: Any) -> bool:
-    return isinstance(value, ModuleType) and not _is_torch(value.__name__)
+def _is_searched(value: Any) -> bool:
+    return isinstance(value, ModuleType) and _is_followed(value.__name__)

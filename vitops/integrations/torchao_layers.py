@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vitops._internals import torch as internals
 from vitops.integrations import overrides
-from vitops.integrations.tracing import is_traced
+from vitops.integrations.watching import is_traced
 from vitops.kernels.cpu import int8, products
 
 

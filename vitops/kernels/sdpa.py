@@ -10,10 +10,10 @@ from math import inf, isfinite
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from einops import reduce, repeat
 from torch import Tensor
 
+from vitops._internals.torch import SDPA
 from vitops.kernels import devices, reference
 from vitops.kernels.adapt import adapters
 from vitops.kernels.backend import Backend
@@ -70,7 +70,7 @@ def _operands(block: Block, call: AttentionCall) -> list[Tensor]:
 def _public_sdpa(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float) -> tuple[Tensor]:
     # On ROCm strided inputs have given garbage. Other devices need aligned rows.
     q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    return (F.scaled_dot_product_attention(q, k, v, visible, scale=scale),)
+    return (SDPA(q, k, v, visible, scale=scale),)
 
 
 def _forward(fused: Fused | None, call: AttentionCall) -> tuple[Tensor, Tensor]:

@@ -48,12 +48,12 @@ def check_masked(
 
 def is_fused_by_sdpa(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Otherwise SDPA on a CPU works its formula out step by step."""
-    return q.shape[3] == v.shape[3] and q.stride(3) == 1 and k.stride(3) == 1 and v.stride(3) == 1
+    return q.shape[-1] == v.shape[-1] and q.stride(-1) == 1 and k.stride(-1) == 1 and v.stride(-1) == 1
 
 
 def sdpa_output(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Uninitialised, with the strides that SDPA gives, since the caller may take a view of it."""
-    return torch.empty_like(q) if is_fused_by_sdpa(q, k, v) else q.new_empty(*q.shape[:3], v.shape[3])
+    return torch.empty_like(q) if is_fused_by_sdpa(q, k, v) else q.new_empty(*q.shape[:-1], v.shape[-1])
 
 
 def masked_output(

@@ -56,7 +56,7 @@ def load_subject(name: str, dtype: torch.dtype, device: torch.device) -> Subject
         processor = processor_class.from_pretrained(name, backend="pil", trust_remote_code=False)
     except Exception as error:  # the hub, JSON, safetensors and each config class have errors of their own
         raise UsageError(f"cannot load the model {name}: {first_line(error)}") from error
-    towers = [each for each in find_towers(model) if not each.family.layout.is_audio]
+    towers = find_towers(model)
     if not towers:
         raise UsageError(f"the model {name} is a {type(model).__name__}, which holds no tower that vitops knows")
     used = model if reads else towers[0].module

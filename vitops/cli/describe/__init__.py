@@ -17,7 +17,7 @@ def run(arguments: Namespace) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The account repeats ours, and the rest are about weights that are not there.
         model = build_without_weights(arguments.model, read_config(arguments.model))
-        from vitops.integrations import serving  # This imports Dynamo.
+        from vitops.integrations.blocks.stacks import find_stacks
 
         try:
             vitops.patch(model)
@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> int:
         else:
             verdict = "as vitops.patch would leave it"
             paths = {module: path for path, module in model.named_modules()}
-            decoders = [paths[each.container] for each in serving.other_stacks(model) if each.is_decoder]
+            decoders = [paths[each.container] for each in find_stacks(model) if each.is_decoder]
             lines = [vitops.describe(model), *(f"{path}: a decoder, which is left alone" for path in decoders)]
     heading = f"{type(model).__name__} from {arguments.model}, {verdict}:"
     plain_console().print(heading, *lines, sep="\n", soft_wrap=True)

@@ -6,54 +6,36 @@ import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from vitops.integrations.api import describe
 from vitops.integrations.loading import loaders, quietly
-
-
-class _Entry:
-    """It is written when the model is loaded and holds no module, since the model may be freed long before exit."""
-
-    def __init__(self, outcome: quietly.Outcome) -> None:
-        kind = type(outcome.model).__name__
-        self._title = f"{outcome.name} ({kind})" if outcome.name else kind
-        self._notices = outcome.notices
-        try:
-            self._account = (
-                f"runs as it is, because {outcome.why_not}" if outcome.why_not else _shorten(describe(outcome.model))
-            )
-        except Exception as error:  # A summary is not worth the script's failure.
-            self._account = f"patched, but cannot be described ({type(error).__name__})"
-
-    def line(self) -> str:
-        given = (f"{effect}, because {cause}" for each in self._notices for cause, effect in each.given.copy().items())
-        return "; ".join([f"{self._title}: {self._account}", *dict.fromkeys(given)])
 
 
 def print_at_exit() -> None:
     """Exit handlers run after threads have ended, and the first to be registered runs last."""
-    entries: list[_Entry] = []
-    quietly.listeners.append(lambda outcome: entries.append(_Entry(outcome)))
-    atexit.register(_print, entries, os.getpid())
+    outcomes: list[quietly.Outcome] = []
+    quietly.listeners.append(outcomes.append)
+    atexit.register(_print, outcomes, os.getpid())
 
 
-def _shorten(description: str) -> str:
-    """What `describe` says of each encoder's blocks, on one line. Encoders that fared alike are named together."""
-    path, paths = "", defaultdict(list)
-    for line in description.splitlines():
-        subject, _, status = line.partition(": ")
-        if not line.startswith(" "):
-            path = subject
-        elif subject.lstrip().startswith("block"):
-            paths[subject.strip(), status.replace("; not compiled", "").replace("; ", ", ")].append(path)
-    parts = [f"{blocks} of {', '.join(each)}: {status}" for (blocks, status), each in paths.items()]
-    parts += ["faster linear layers"] * ("\n  linear layers: " in description)
-    return "; ".join(parts) or "patched"
+def line_for(outcome: quietly.Outcome) -> str:
+    """Encoders that fared alike are named together."""
+    from vitops.integrations.records import NOT_COMPILED, grouped  # This imports Dynamo.
+
+    if outcome.why_not:
+        return f"{outcome.title}: runs as it is, because {outcome.why_not}"
+    paths, records = defaultdict(list), outcome.records.values()
+    for path, record in outcome.records.items():
+        for blocks, text in grouped(record.accounts).items():
+            paths[blocks, text.removesuffix(f"; {NOT_COMPILED}").replace("; ", ", ")].append(path or "the model")
+    parts = [f"{blocks} of {', '.join(each)}: {text}" for (blocks, text), each in paths.items()]
+    parts += ["faster linear layers"] * any(each.linear_layers for each in records)
+    parts += dict.fromkeys(text for each in records for text in each.warnings())
+    return f"{outcome.title}: {'; '.join(parts)}"
 
 
-def _print(entries: list[_Entry], process: int) -> None:
+def _print(outcomes: list[quietly.Outcome], process: int) -> None:
     if os.getpid() != process:  # A forked child has inherited this handler.
         return
-    counts = Counter(each.line() for each in entries)
+    counts = Counter(map(line_for, outcomes))
     lines = [line if count == 1 else f"{line} (loaded {count} times)" for line, count in counts.items()]
     lines = lines or ["this process loaded no model through transformers or timm"]
     # The script may have closed or replaced either stream.

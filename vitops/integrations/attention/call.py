@@ -5,13 +5,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
+from vitops._internals.torch import SDPA as SDPA
 from vitops.integrations.attention import choice, masks
 from vitops.integrations.attention.masks import Packing
-from vitops.integrations.tracing import is_readable
+from vitops.integrations.attention.twice import twice_differentiable
+from vitops.integrations.threads import on_its_own_thread
+from vitops.integrations.watching import is_readable, is_traced
 from vitops.meta.attention import MAX_SCALE
 from vitops.meta.masked import is_fused_by_sdpa, sdpa_output
 from vitops.ops.attention import varlen_attention
@@ -21,8 +23,20 @@ from vitops.ops.batches import batch_attention
 # It takes q, k, v and a mask as SDPA does, and gives the answer that the model would have had without us.
 Stock = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-# This is bound once, or a wrapper that a user puts in its place would be applied twice.
-SDPA = F.scaled_dot_product_attention
+NO_DROPOUT = "vitops has no attention dropout: set it to 0"
+IS_AS_FAST = "SDPA is as fast for this size, dtype and device, so nothing is lost"
+SDPA_IS_WANTED = "sdpa_kernel, torch.func or forward-mode AD is active: call the model outside it"
+IS_NO_PATTERN = "its attention_mask is more than padding, segments and a window"
+IS_A_BIAS = "its mask is a bias that differs by head or learns, which only SDPA takes"
+
+
+def _fuses_three_dims() -> bool:
+    """torch 2.14 does, and 2.9 does not. The fused kernel gives its output the query's strides."""
+    x = torch.zeros(2, 2, 2, device="cpu").transpose(0, 1)
+    return not SDPA(x, x, x).is_contiguous()
+
+
+_FUSES_THREE_DIMS = on_its_own_thread(_fuses_three_dims)
 
 
 class Sdpa(NamedTuple):
@@ -37,46 +51,105 @@ class Sdpa(NamedTuple):
     scale: Any = None
     enable_gqa: bool = False
 
-    def suits_our_op(self) -> bool:
-        """This is all that can be said of the call without reading its mask."""
-        query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = self
-        if dropout_p or not all(x.dim() == 4 and not x.is_nested for x in (query, key, value)):
-            return False
-        if choice.is_sdpa_faster(query, key, choice.UNMASKED if mask is None else choice.PADDED):
-            return False
-        if scale is not None and not (isinstance(scale, (int, float)) and abs(scale) <= MAX_SCALE):
-            return False
-        if mask is not None and (is_causal or not choice.may_be_packed(mask, query, key)):
-            return False
-        if not choice.are_heads(query, key, value, enable_gqa) or choice.is_sdpa_wanted():
-            return False
-        # SDPA's unfused formula has second derivatives, and lets a program write to its inputs and output afterwards.
-        return not self.needs_gradients() or is_fused_by_sdpa(query, key, value)
+    def keywords(self) -> dict[str, Any]:
+        return {"scale": self.scale, "enable_gqa": self.enable_gqa}
+
+    def has_plain_scale(self) -> bool:
+        return self.scale is None or (isinstance(self.scale, (int, float)) and abs(self.scale) <= MAX_SCALE)
 
     def needs_gradients(self) -> bool:
         return torch.is_grad_enabled() and any(x.requires_grad for x in (self.query, self.key, self.value))
 
+    def is_fused(self) -> bool:
+        """Otherwise SDPA works its formula out step by step, and stores the scores."""
+        mask, dims = self.attn_mask, self.query.dim()
+        has_its_dims = _FUSES_THREE_DIMS if dims == 3 else dims == 4 and (mask is None or mask.dim() != 3)
+        return has_its_dims and is_fused_by_sdpa(self.query, self.key, self.value)
 
-def if_it_suits(*args: Any, **kwargs: Any) -> Sdpa | None:
-    """A later torch may give SDPA an argument that we know nothing of."""
-    is_known_call = len(args) <= 6 and all(name in Sdpa._fields[len(args) :] for name in kwargs)
-    return call if is_known_call and (call := Sdpa(*args, **kwargs)).suits_our_op() else None
+    def with_heads(self) -> "Sdpa":
+        """A call of three dimensions as one of four. Its first counts the heads, unless the mask differs along it."""
+        query, key, value, mask = self[:4]
+        if not query.dim() == key.dim() == value.dim() == 3 or (mask is not None and mask.dim() > 3):
+            return self
+        if mask is None or mask.dim() < 3 or is_known(mask.shape[0] == 1):
+            return Sdpa(query[None], key[None], value[None], *self[3:])
+        return Sdpa(query[:, None], key[:, None], value[:, None], mask[:, None], *self[4:])
+
+    def why_unsuited(self) -> str | None:
+        """All that can be said of a call of four dimensions without reading its mask."""
+        query, key, value, mask, dropout_p, is_causal, _, enable_gqa = self
+        if dropout_p:
+            return NO_DROPOUT
+        unusual = "its q, k and v are not [batch, heads, tokens, channels] or [heads, tokens, channels]: reshape them"
+        if not all(x.dim() == 4 for x in (query, key, value)):
+            return unusual
+        if choice.is_sdpa_faster(query, key, choice.UNMASKED if mask is None else choice.PADDED):
+            return IS_AS_FAST
+        if mask is not None and (is_causal or not choice.may_be_packed(mask, query, key)):
+            return IS_A_BIAS
+        if not self.has_plain_scale() or not choice.are_heads(query, key, value, enable_gqa):
+            return unusual
+        return SDPA_IS_WANTED if choice.is_sdpa_wanted() else None
+
+    def cast(self) -> "Sdpa":
+        """SDPA chooses its kernel, and so its output's strides, by the tensors that autocast has made."""
+        return Sdpa(to_active_dtype(self.query), to_active_dtype(self.key), to_active_dtype(self.value), *self[3:])
+
+    def with_its_strides(self, out: Tensor) -> Tensor:
+        return with_sdpa_strides(out, self.query, self.key, self.value) if self.is_fused() else out.contiguous()
+
+    def result(self, ours: Callable[..., Tensor], stepwise: Callable[..., Tensor]) -> Tensor:
+        """`ours(q, k, v)`, with all that a program may do to the result of this call. `stepwise` is SDPA's formula."""
+        if self.is_fused() or not self.needs_gradients() or is_traced(self.query):
+            return self.with_its_strides(ours(self.query, self.key, self.value))
+        # The formula has second derivatives, and lets a program write to its inputs and its output afterwards.
+        copies = [x.clone() for x in self[:3]]
+        return twice_differentiable(ours(*copies), stepwise, *copies).clone(memory_format=torch.contiguous_format)
+
+
+def parsed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sdpa | None:
+    """None for nested tensors, and for an argument that a later torch has added."""
+    if len(args) > 6 or not all(name in Sdpa._fields[len(args) :] for name in kwargs):
+        return None
+    call = Sdpa(*args, **kwargs)
+    return None if any(x.is_nested for x in call[:3]) else call
 
 
 def attention(*args: Any, **kwargs: Any) -> Tensor:
     """SDPA's result for SDPA's arguments: from our op where that can express the call and is faster."""
-    if (call := if_it_suits(*args, **kwargs)) is None:
-        return SDPA(*args, **kwargs)
-    _, _, _, mask, _, is_causal, scale, enable_gqa = call
-    # SDPA chooses its kernel, and so its output's strides, by the tensors that autocast has made.
-    query, key, value = map(to_active_dtype, (call.query, call.key, call.value))
-    out = unmasked(query, key, value, is_causal, scale) if mask is None else None
-    if mask is not None and is_readable(mask) and isinstance(packing := read(mask, query, key), Packing):
-        sdpa = partial(SDPA, scale=scale, enable_gqa=enable_gqa)
-        out = packed(query, key, value, mask, packing, scale, sdpa)
-    if out is None:
-        return SDPA(*args, **kwargs)
-    return with_sdpa_strides(out.transpose(1, 2), query, key, value)
+    out = on_our_op(args, kwargs)
+    return SDPA(*args, **kwargs) if isinstance(out, str) else out
+
+
+def on_our_op(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | str:
+    """The result of a call of SDPA, or why SDPA itself must give it."""
+    if (given := parsed(args, kwargs)) is None:
+        return "it has nested tensors, or an argument that vitops does not take"
+    if cause := (call := given.with_heads()).why_unsuited():
+        return cause
+    given, mask, packing = given.cast(), call.attn_mask, None
+    if mask is not None:
+        packing = read(mask, call.query, call.key) if is_readable(mask) else "a mask cannot be read while it is traced"
+        if not isinstance(packing, Packing):
+            return packing or IS_AS_FAST
+        # SDPA's fused kernel would get these rows, and its gradients for them differ from its formula's.
+        if packing.strays is not None and not given.is_fused() and given.needs_gradients():
+            return IS_NO_PATTERN
+    elif call.is_causal and not is_known(call.key.shape[2] >= call.query.shape[2]):
+        return "it is causal, with more queries than keys"
+
+    def ours(*operands: Tensor) -> Tensor:
+        query, key, value = Sdpa(*operands, given.attn_mask).with_heads()[:3]  # type: ignore[call-arg, arg-type]
+        if mask is None or packing is None:
+            out: Any = unmasked(query, key, value, call.is_causal, call.scale)
+        else:
+            out = packed(query, key, value, mask, packing, call.scale, partial(SDPA, **call.keywords()))  # type: ignore[arg-type]
+        return out.transpose(1, 2).flatten(0, 4 - given.query.dim())  # type: ignore[no-any-return]
+
+    def stepwise(*operands: Tensor) -> Tensor:
+        return SDPA(*operands, *given[3:6], **given.keywords())  # type: ignore[no-any-return]
+
+    return given.result(ours, stepwise)
 
 
 def unmasked(
@@ -105,7 +178,7 @@ def read(
     if if_it_pays and not choice.is_mask_worth_reading(mask, query, masks.likely_strays(mask), softcap):
         return None
     if (packing := masks.packing_of(mask, rows, queries)) is None:
-        return "its attention_mask is more than padding, segments and a window"
+        return IS_NO_PATTERN
     # Rows that are cut out of such a query would take SDPA's fused kernel, whose gradients for them differ.
     if packing.strays is not None and query.stride(3) != 1 and softcap is None:
         return None

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
 from vitops._internals.torch import in_forward_mode
-from vitops.integrations.tracing import as_in_the_forward_pass, in_func_transform
+from vitops.integrations.watching import as_in_the_forward_pass, in_func_transform
 from vitops.kernels import devices
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import defers, library, products
@@ -101,7 +101,7 @@ def may_be_packed(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     """Whether the shape and dtype allow it: all heads share the mask, and it does not learn."""
     if mask.dtype not in (torch.bool, torch.float32, query.dtype) or mask.requires_grad or mask.device != query.device:
         return False
-    if mask.dim() not in (2, 4):  # With three, SDPA takes a kernel whose gradients and strides differ.
+    if not 2 <= mask.dim() <= 4:
         return False
     rows, heads, queries, keys = (1,) * (4 - mask.dim()) + tuple(mask.shape)
     allowed = (rows, query.shape[0]), (heads, 1), (queries, query.shape[2])

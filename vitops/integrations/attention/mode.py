@@ -9,21 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from vitops._internals.torch import function_modes
-from vitops.integrations.arguments import Arguments, first_tensor
+from vitops.integrations.arguments import first_tensor
 from vitops.integrations.attention import call, choice
-from vitops.integrations.tracing import (
+from vitops.integrations.records import note_attention
+from vitops.integrations.watching import (
+    FUNCTION_MODES,
     as_in_the_forward_pass,
     current_checkpoint,
-    dispatch_modes,
-    in_func_transform,
+    function_modes,
     is_traced,
+    why_watched,
 )
 from vitops.ops.autocast import active_dtype
 
-SWAPPED = "swapped"  # This is the state of a module whose only override is `forward` below.
-
-_function_modes = function_modes.or_else(list)
+SWAPPED = "swapped"  # the state of a module whose only override is `forward` below
 
 # In inference the mode takes about 0.3 ms of a pass, since the caches are cold. So a call must be this much larger.
 _MARGIN_IN_INFERENCE = 3
@@ -33,52 +32,59 @@ _biased: WeakSet[nn.Module] = WeakSet()
 
 class _Swap(TorchFunctionMode):
     def __init__(self, module: nn.Module) -> None:
-        self._module, (self._checkpoint, _) = module, current_checkpoint()
+        self._module, (self.checkpoint, _) = module, current_checkpoint()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         # A checkpoint that was opened inside the module will be recomputed without this mode, and so on SDPA.
-        if func is call.SDPA and not set(types) - {Tensor} and current_checkpoint()[0] is self._checkpoint:
-            given = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor)]
+        if func is call.SDPA and not set(types) - {Tensor} and current_checkpoint()[0] is self.checkpoint:
+            given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
             if all(type(x) in (Tensor, nn.Parameter) for x in given) and not is_traced(given[0]):
-                func = call.attention
-                if _is_a_bias(args[3] if len(args) > 3 else (kwargs or {}).get("attn_mask")):
+                if _is_a_bias(args[3] if len(args) > 3 else kwargs.get("attn_mask"), given[0]):
                     _biased.add(self._module)
-        return func(*args, **kwargs or {})
+                out = call.on_our_op(args, kwargs)
+                note_attention(self._module, out if isinstance(out, str) else None)
+                if not isinstance(out, str):
+                    return out
+        return func(*args, **kwargs)
 
 
-def _is_a_bias(mask: Any) -> bool:
-    return isinstance(mask, Tensor) and mask.is_floating_point() and mask.dim() > 2 and mask.shape[-3] > 1
+def _is_a_bias(mask: Any, query: Tensor) -> bool:
+    return isinstance(mask, Tensor) and mask.is_floating_point() and query.dim() > 3 and mask.shape[-3:-2] > (1,)
 
 
 def forward(module: Any, _: str, /, *args: Any, **kwargs: Any) -> Any:
     """The module's own `forward`. The mode slows every op down, so it is left off where it cannot pay."""
-    if not _may_pay(module, args, kwargs):
+    x = None if torch.compiler.is_dynamo_compiling() else first_tensor(args, kwargs)
+    if (
+        x is None
+        or _is_served_already()
+        or x.is_nested
+        or (type(x) is not Tensor and is_traced(x))
+        or torch.jit.is_tracing()
+    ):
+        return type(module).forward(module, *args, **kwargs)
+    if cause := _why_it_cannot_pay(module, x):
+        note_attention(module, cause)
+    if cause or is_traced(x):
         return type(module).forward(module, *args, **kwargs)
     with _Swap(module):
         return type(module).forward(module, *args, **kwargs)
 
 
-def _may_pay(module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> bool:
-    x = None if torch.compiler.is_dynamo_compiling() else first_tensor(args, kwargs)
-    if x is None or x.is_nested or (type(x) is not Tensor and is_traced(x)) or torch.jit.is_tracing():
-        return False
+def _is_served_already() -> bool:
+    """By a mode of ours around the module, unless a checkpoint stands between: its recomputation would lack that."""
+    ours = [each for each in function_modes() if type(each).__module__.startswith("vitops.")]
+    return bool(ours) and (type(ours[-1]) is not _Swap or ours[-1].checkpoint is current_checkpoint()[0])
+
+
+def _why_it_cannot_pay(module: nn.Module, x: Tensor) -> str | None:
     if not choice.is_steered():
         # Either of the first two dimensions may count the tokens.
         work = x.numel() * max(x.shape[:2]) if x.dim() == 3 else inf
         margin = 1 if torch.is_grad_enabled() else _MARGIN_IN_INFERENCE
         if not x.is_cpu or work < choice.UNMASKED * margin or work < choice.least_work(active_dtype(x)):
-            return False
-        # A checkpoint's recomputation must take the path that its forward pass took.
+            return call.IS_AS_FAST
         if as_in_the_forward_pass(vars(module), module in _biased):
-            return False
-    return not is_traced(x) and not _has_a_users_mode() and _Swap not in map(type, _function_modes())
-
-
-def are_calls_intercepted() -> bool:
-    """Whether a mode or a `torch.func` transform would see that an op was replaced, or that its input was cut."""
-    return bool(dispatch_modes() or in_func_transform() or _has_a_users_mode())
-
-
-def _has_a_users_mode() -> bool:
-    """Whether a function mode may be waiting for a call that we replace. One that sets a default device is not."""
-    return any(type(each) is not _Swap and type(each).__name__ != "DeviceContext" for each in _function_modes())
+            return call.IS_A_BIAS
+    return as_in_the_forward_pass(type(module).forward, why_watched(FUNCTION_MODES))

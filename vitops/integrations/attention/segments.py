@@ -6,11 +6,11 @@ There the op would add the work of lse, which on some devices takes stored score
 from itertools import groupby, pairwise
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from vitops._internals.torch import SDPA
 from vitops.integrations.attention import choice, ops
-from vitops.integrations.tracing import is_compiled, is_readable
+from vitops.integrations.watching import is_compiled, is_readable
 from vitops.kernels.blocks import joined
 from vitops.kernels.calls import offsets_within
 from vitops.ops.attention import varlen_attention
@@ -18,7 +18,6 @@ from vitops.ops.autocast import active_dtype, to_active_dtype
 
 # Where SDPA may store its scores, segments share a call up to this many, or as stock's batch does.
 _MAX_SCORES = 1 << 24
-_SDPA = F.scaled_dot_product_attention
 
 
 def segment_attention(
@@ -82,7 +81,7 @@ def by_runs(
 
     options: dict[str, Any] = {"is_causal": causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
     outputs = [
-        _SDPA(query, key, value, **options)
+        SDPA(query, key, value, **options)
         if key.shape[2]
         else query.new_zeros(*query.shape[:3], v.shape[2], dtype=active_dtype(q))
         for query, key, value in zip(split(q, 1), split(k, 2), split(v, 2), strict=True)

@@ -1,4 +1,4 @@
-"""A block's `forward`: compiled where that is safe and succeeds, and otherwise as it is."""
+"""A block's `forward`: on one segment if it is packed, compiled where that is safe, and otherwise as it is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,37 +7,44 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vitops._internals import torch as torch_internals
-from vitops._internals import transformers as transformers_internals
-from vitops._internals.private import MissingNameError
-from vitops.integrations import overrides
+from vitops._internals.torch import modules_inside
+from vitops.integrations import overrides, watching
 from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.attention import mode
 from vitops.integrations.blocks.compiler import Compiler
+from vitops.integrations.blocks.one_segment import possible_offsets
+from vitops.integrations.blocks.packed import Packed
 from vitops.integrations.notices import Notices
-from vitops.integrations.tracing import as_in_the_forward_pass, dispatch_modes, in_func_transform, is_traced
+from vitops.integrations.records import NOT_COMPILED, RUNS_UNCOMPILED, Account
+from vitops.integrations.rewrites import replaced
 
-RUNS_UNCOMPILED = "a block runs uncompiled"
+# Dynamo's guards miss hooks (pytorch#138942). Function modes do not block compiling: it traces them and guards on them.
+_BLOCKS_COMPILING = watching.DISPATCH_MODES | watching.TRANSFORMS | watching.HOOKS | watching.RECORDING
+_BLOCKS_COMPILING |= watching.OFFLOADING
 
 
 @dataclass
-class CompiledBlock:
-    """What a compiled block's `forward` is given."""
+class Block:
+    """What a block's `forward` is given."""
 
-    compiler: Compiler
+    account: Account
     notices: Notices
-    calls_sdpa: bool = False  # This is true if the block's own code does, and not just a module inside it.
-    why_uncompiled: str | None = None  # This is for `describe`, and tells of the last call.
-    own_obstacle: Callable[[nn.Module], str | None] | None = None  # This adds to `obstacle_in`, for some blocks.
+    compiler: Compiler | None
+    packed: Packed | None = None
+    calls_sdpa: bool = False  # True if the block's own code does, and not just a module inside it.
 
     def run(
         self, block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, uncompiled: Callable[[], Any]
     ) -> tuple[Any, str | None]:
         """The block's output and, if that came from `uncompiled`, the cause."""
+        assert self.compiler is not None
         # Tokens often come as a transposed view, which is slow. A user's own code may count on those strides.
         if args and _holds_tokens(args[0]) and type(block).__module__.startswith("transformers."):
             args = args[0].contiguous(), *args[1:]
-        return self.compiler.run(block, args, kwargs, uncompiled)
+        out, cause = self.compiler.run(block, args, kwargs, uncompiled)
+        if not cause:
+            self.account.why_stock = self.compiler.why_sdpa
+        return out, cause
 
 
 def _holds_tokens(x: Any) -> bool:
@@ -46,56 +53,41 @@ def _holds_tokens(x: Any) -> bool:
     return dims == 3 or (dims == 4 and isinstance(x, Tensor) and x.permute(0, 3, 1, 2).is_contiguous())
 
 
-def install(block: nn.Module, state: CompiledBlock) -> None:
-    if overrides.has_foreign_forward(block):
-        state.notices.give(RUNS_UNCOMPILED, f"{type(block).__name__}.forward has been replaced on the instance")
-    else:
+def install(block: nn.Module, state: Block) -> None:
+    account = state.account
+    if not overrides.has_foreign_forward(block):
+        is_same = getattr(overrides.state_of(block), "compiler", None) is state.compiler
+        account.compiling = account.compiling if is_same else "compiles at its first call"
         overrides.override(block, _forward, state)
-
-
-def _forward(block: Any, state: CompiledBlock, /, *args: Any, **kwargs: Any) -> Any:
-    x = first_tensor(args, kwargs)
-    if x is None or is_traced(x):  # Under a tracer, the block is part of a larger graph.
-        return type(block).forward(block, *args, **kwargs)
-    own_forward = (
-        partial(mode.forward, block, mode.SWAPPED) if state.calls_sdpa else partial(type(block).forward, block)
-    )
-    uncompiled = partial(own_forward, *args, **kwargs)
-    if x.is_nested or x.shape[:-1].numel() < 2:  # A single token would get a graph of its own.
-        return uncompiled()
-    cause = _obstacle_in_the_process() or obstacle_in(block) or (state.own_obstacle and state.own_obstacle(block))
-    if cause := as_in_the_forward_pass(block, cause):
-        out = uncompiled()
-    else:
-        out, cause = state.run(block, args, kwargs, uncompiled)
-    state.why_uncompiled = cause
-    if cause:
+    elif state.compiler:
+        cause = replaced(f"{type(block).__name__}.forward")
+        account.compiling = f"{NOT_COMPILED}, because {cause}"
         state.notices.give(RUNS_UNCOMPILED, cause)
+
+
+def _forward(block: Any, state: Block, /, *args: Any, **kwargs: Any) -> Any:
+    x = first_tensor(args, kwargs)
+    if x is None or watching.is_traced(x):  # Under a tracer, the block is part of a larger graph.
+        return type(block).forward(block, *args, **kwargs)
+    own = partial(mode.forward, block, mode.SWAPPED) if state.calls_sdpa else partial(type(block).forward, block)
+    if x.is_nested or (tokens := x.shape[:-1].numel()) < 2:  # A single token would get a graph of its own.
+        return own(*args, **kwargs)
+    names = possible_offsets(args, kwargs, tokens) if state.packed else ()
+    if not names and not state.compiler:
+        return own(*args, **kwargs)
+
+    uncompiled, ran = partial(own, *args, **kwargs), None
+    if state.packed and names:
+        ran = state.packed.run(block, args, kwargs, names, state.compiler, state.account, uncompiled)
+    if not state.compiler:
+        return ran[0] if ran else uncompiled()
+    if not ran:
+        cause = watching.as_in_the_forward_pass(block, watching.why_watched(_BLOCKS_COMPILING, modules_inside(block)))
+        ran = (uncompiled(), cause) if cause else state.run(block, args, kwargs, uncompiled)
+    out, cause = ran
+    if cause:
+        state.account.compiling = f"last ran uncompiled, because {cause}"
+        state.notices.give(RUNS_UNCOMPILED, cause)
+    elif cause is None:  # An empty cause leaves the account as it was.
+        state.account.compiling = "compiled"
     return out
-
-
-def _obstacle_in_the_process() -> str | None:
-    """A function mode is none, since Dynamo traces it and guards on it."""
-    if dispatch_modes():
-        return "a dispatch mode, such as FlopCounterMode, is active"
-    if in_func_transform() or torch_internals.in_forward_mode():
-        return "a torch.func transform or forward-mode AD is active"
-    return None
-
-
-def obstacle_in(block: nn.Module) -> str | None:
-    """What would make the compiled block wrong with no error. Dynamo's guards miss hooks (pytorch#138942)."""
-    try:
-        if torch_internals.has_global_hooks():
-            return "there are global module hooks"
-        inside = torch_internals.modules_inside(block)
-        if transformers_internals.are_any_offloaded(inside):
-            return "its weights are offloaded"
-        if not (hooks := torch_internals.hooks_of(*inside)):
-            return None
-        if not all(map(transformers_internals.is_output_hook, hooks)):
-            return "there are hooks inside it"
-        is_recorded = any(map(transformers_internals.has_outputs_to_record, hooks))
-        return "outputs from inside the blocks were asked for" if is_recorded else None
-    except MissingNameError as error:
-        return str(error)

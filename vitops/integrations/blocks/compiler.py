@@ -7,17 +7,20 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from vitops._internals import torch as internals
 from vitops._internals import transformers as transformers_internals
 from vitops._internals.transformers import while_a_block_compiles
 from vitops.integrations import overrides
 from vitops.integrations.arguments import Arguments, first_tensor
+from vitops.integrations.attention.graph import why_sdpa_stays
 from vitops.integrations.inductor.backend import with_our_attention
 from vitops.integrations.notices import first_line
 from vitops.ops import fingerprint
@@ -28,6 +31,8 @@ _MAX_GRAPHS = 256
 _MAX_SIZES_OF_A_BLOCK, _MAX_GRAPHS_OF_A_BLOCK = 3, 8
 _CUDA_GRAPHS = "triton.cudagraphs"
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
+
+_READS_VALUES = re.compile(r"data.?dependent|dynamic shape operator|unbacked|\bu\d+\b", re.IGNORECASE)
 
 _NO_GRAPH = object()
 _serial, _lock = count(), threading.RLock()
@@ -45,10 +50,13 @@ class Compiler:
         `has_few_kinds` is said of the whole model's blocks, and shortens the first call.
         """
         self._options, self._is_sparing, self._has_few_kinds = options, is_sparing, has_few_kinds
+        self.is_strict = bool(options.get("fullgraph"))
+        self.why_sdpa: str | None = None  # why the latest graph keeps a call of SDPA
         keywords, self.wants_cuda_graphs = _without_cuda_graphs(options)
         settings = dict(keywords.pop("options", None) or {})
         guard_filter = partial(_guards_to_keep, settings.pop("guard_filter_fn", None))
         backend = with_our_attention(keywords.pop("backend", None), keywords.pop("mode", None), settings, has_few_kinds)
+        backend = partial(self._noting_sdpa, backend) if callable(backend) else backend
         # The parts of a block after a graph break would compile again for every size.
         keywords |= {"backend": backend, "fullgraph": True, "options": {"guard_filter_fn": guard_filter}}
         # Dynamo keeps graphs by code object, and what it has learnt of sizes by name, so each compiler has its own.
@@ -56,16 +64,28 @@ class Compiler:
         self._compile_and_run: Callable[..., Any] = torch.compile(function, **keywords)
         self._run_if_compiled = _without_compiling(function)
         self._failures: dict[Hashable, str] = {}
-        self._sizes: dict[Hashable, list[Hashable]] = defaultdict(list)  # A kind and a block have one for each graph.
+        self._sizes: dict[Hashable, list[Hashable]] = defaultdict(
+            list
+        )  # the input sizes of each graph, by kind and block
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiler, (self._options, self._is_sparing, self._has_few_kinds)
 
+    def _noting_sdpa(self, backend: Callable[..., Any], graph: GraphModule, inputs: list[Any]) -> Any:
+        self.why_sdpa = why_sdpa_stays(graph)
+        return backend(graph, inputs)
+
     def run(
-        self, block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, uncompiled: Callable[[], Any]
+        self,
+        block: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: Arguments,
+        uncompiled: Callable[[], Any],
+        forward: Callable[..., Any] | None = None,
+        before_compiling: Callable[[], object] = lambda: None,
     ) -> tuple[Any, str | None]:
-        """The block's output and, if that came from `uncompiled`, the cause."""
-        call = block, args, kwargs
+        """The output of `forward`, by default the block's own. If it came from `uncompiled`, also the cause."""
+        call = block, args, kwargs, forward, internals.shadowed_names(block)
         if (out := self._run_if_compiled(*call)) is not _NO_GRAPH:
             return out, None
         kind, size = _kind_and_size(block, args, kwargs)
@@ -79,15 +99,18 @@ class Compiler:
             if self._is_sparing and (
                 len(sizes) == _MAX_GRAPHS_OF_A_BLOCK or len({*sizes, size}) > _MAX_SIZES_OF_A_BLOCK
             ):
-                cause = "it keeps needing new graphs, and this call fits none that it has"
+                cause = (
+                    "it keeps needing new graphs, and this call fits none that it has: pad its inputs to a few sizes"
+                )
             else:
+                before_compiling()
                 try:
                     with _settings(args, kwargs), while_a_block_compiles():
                         out = self._compile_and_run(*call)
                 except Exception as error:
-                    if self._options.get("fullgraph") or not internals.is_from_compiling(error, _CompileError):
+                    if self.is_strict or not internals.is_from_compiling(error, _CompileError):
                         raise
-                    cause = f"torch.compile cannot take it ({first_line(error)})"
+                    cause = _in_plain_words(error)
         if out is not _NO_GRAPH:
             sizes.append(size)
             return out, None
@@ -97,28 +120,41 @@ class Compiler:
         return out, cause
 
 
-def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, forward: Any, shadowed: str) -> Any:
     if not torch.compiler.is_dynamo_compiling():  # No graph fits this call, or the user has turned compiling off.
         return _NO_GRAPH
-    return type(block).forward(block, *args, **kwargs)
+    assert "?" not in shadowed  # To read it adds a guard, where Dynamo's own miss such names (pytorch#197859).
+    return (type(block).forward if forward is None else forward)(block, *args, **kwargs)
+
+
+def _in_plain_words(error: Exception) -> str:
+    frames = [each for each in internals.users_stack(error) if "vitops" not in Path(each.filename).parts[-5:-1]]
+    where = f", at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    if _READS_VALUES.search(f"{type(error).__name__} {error}"):
+        cause = f"its code branches on the values in a tensor, or takes a size from them{where}"
+        return f"torch.compile cannot take it, since {cause}: do that outside the block, or use torch.where"
+    return f"torch.compile cannot take it ({first_line(error)}){where}: pass fullgraph=True to see the whole error"
 
 
 @contextmanager
 def _settings(args: tuple[Any, ...], kwargs: Arguments) -> Iterator[None]:
     """For one compile of ours, in which the sizes of these arguments' tensors are symbols from the first call on.
 
-    Integers stay constants, and so do the sides of an input that is laid out as an image. Such a block cuts windows,
-    and with symbols that takes minutes to compile.
+    Integers stay constants, except beside offsets, where one is the longest length. So do the sides of an input that is
+    laid out as an image: such a block cuts windows, and with symbols that takes minutes to compile.
     """
     given = {f"L['args'][{index}]": x for index, x in enumerate(args)}
     given |= {f"L['kwargs'][{name!r}]": x for name, x in kwargs.items()}
     is_image = getattr(first_tensor(args, kwargs), "ndim", 0) > 3
     # Symbols for the base of a view would only add guards.
     sources = [rf"{re.escape(name)}(?!.*\._base){':0' * is_image}" for name, x in given.items() if _holds_tensors(x)]
+    if any(isinstance(x, Tensor) and x.dim() == 1 and not x.is_floating_point() for x in given.values()):
+        sources += [re.escape(name) for name, x in given.items() if type(x) is int and "_first" not in name]
+    settings = {"specialize_int": True, "capture_scalar_outputs": True}
     config: Any = torch.compiler.config
     with (
         config.patch(dynamic_sources=",".join(filter(None, (config.dynamic_sources, *sources)))),
-        _dynamo_settings(_MAX_GRAPHS, specialize_int=True, **({"automatic_dynamic_shapes": False} if is_image else {})),
+        _dynamo_settings(_MAX_GRAPHS, **settings, **({"automatic_dynamic_shapes": False} if is_image else {})),
         internals.compiling_the_backward_pass_too(),
         fingerprint.for_one_compile(),
     ):

@@ -1,10 +1,11 @@
 """Finds the stacks of a model, and tells an encoder's from a decoder's, without running it."""
 
 import inspect
+import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Flag, auto
 
 import torch
 from torch import nn
@@ -13,23 +14,26 @@ from vitops._internals.torch import inside_checkpoint_wrapper
 from vitops.integrations.source import names_reached
 
 _SDPA = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
+_KERNELS = re.compile(r"flash_attn_\w*func|(varlen|rotary|grid_bias|segment|masked)_attention")
 _SOFTMAX = {"softmax", "Softmax", "multi_head_attention_forward"}
 _QUERIES = {"q", "query", "queries", "query_states", "query_layer", "attn", "attention_scores"}
 _CACHES = {"cache", "kv_cache", "layer_past", "past_key_value", "past_key_values", "use_cache"}
 _SIGNS_OF_A_DECODER = ("is_causal", "causal", "is_decoder")
 
 
-class _Attends(IntEnum):
+class _Attends(Flag):
     NOT = 0
-    BY_HAND = 1
-    BY_SDPA = 2
+    BY_HAND = auto()
+    BY_SDPA = auto()
+    BY_A_KERNEL = auto()
 
 
 @dataclass(frozen=True)
 class Stack:
     container: nn.Module
-    blocks: dict[int, nn.Module]  # These are the children that attend, by their position.
-    sdpa_callers: frozenset[nn.Module]  # These are the modules in the blocks whose own code calls SDPA.
+    blocks: dict[int, nn.Module]  # the children that attend, by their position
+    sdpa_callers: frozenset[nn.Module]  # the modules in the blocks whose own code calls SDPA
+    kernel_callers: frozenset[nn.Module]  # those that call flash-attn's functions or our ops
 
     @property
     def is_decoder(self) -> bool:
@@ -37,7 +41,7 @@ class Stack:
 
     @property
     def repeats(self) -> bool:
-        """This is false for a list of a block's own parts, such as an attention layer and then an MLP."""
+        """False for a list of a block's own parts, such as an attention layer and then an MLP."""
         is_all_blocks = len(self.blocks) == len(list(self.container.children()))
         return is_all_blocks or max(Counter(map(type, self.blocks.values())).values()) > 1
 
@@ -65,8 +69,11 @@ def find_stacks(model: nn.Module, outside: Collection[nn.Module] = ()) -> list[S
             and any(attends[each] for each in block.modules())
             and not any(each in outside for each in block.modules())
         }
-        callers = {each for block in blocks.values() for each in block.modules() if attends[each] is _Attends.BY_SDPA}
-        return [Stack(container, blocks, frozenset(callers))] if blocks else []
+        inside = [each for block in blocks.values() for each in block.modules()]
+        callers = (
+            frozenset(x for x in inside if way in attends[x]) for way in (_Attends.BY_SDPA, _Attends.BY_A_KERNEL)
+        )
+        return [Stack(container, blocks, *callers)] if blocks else []
 
     def search(module: nn.Module) -> list[Stack]:
         inner = [stack for child in module.children() if child not in outside for stack in search(child)]
@@ -80,9 +87,10 @@ def find_stacks(model: nn.Module, outside: Collection[nn.Module] = ()) -> list[S
 
 def _how_it_attends(kind: type, functions: dict[str, object]) -> _Attends:
     names = names_reached(kind, functions)
-    if names & _SDPA:
-        return _Attends.BY_SDPA
-    return _Attends.BY_HAND if names & _SOFTMAX and names & _QUERIES else _Attends.NOT
+    ways = _Attends.BY_SDPA if names & _SDPA else _Attends.NOT
+    if any(map(_KERNELS.fullmatch, names)):
+        ways |= _Attends.BY_A_KERNEL
+    return ways | _Attends.BY_HAND if names & _SOFTMAX and names & _QUERIES else ways
 
 
 def _is_decoder(block: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from vitops.integrations.int8.candidates import Encoder, Layer
 from vitops.integrations.int8.layer import Rounded
 from vitops.integrations.int8.trials import Call, Trial, calls_of_encoders
+from vitops.integrations.threads import stop_if_abandoned
 
 # Some inputs do worse than every sample, so the samples are held to this share of the budget.
 _AIM = 0.85
@@ -37,7 +38,9 @@ def measure(
     with Progress(console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False) as progress:
 
         def track(steps: Sequence[Any], what: str) -> Iterable[Any]:
-            return progress.track(steps, description=f"vitops: {what}")
+            for step in progress.track(steps, description=f"vitops: {what}"):
+                stop_if_abandoned()
+                yield step
 
         for whole, calls, parts in calls_of_encoders(model, encoders, track(samples, "running the samples")):
             layers = [layer for each in parts for layer in each.layers if layer.module in rounded]

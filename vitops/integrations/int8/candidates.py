@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from vitops.integrations import overrides
-from vitops.integrations.blocks.stacks import find_stacks
+from vitops.integrations import encoders, overrides
 from vitops.integrations.int8.layer import Int8Linear
 from vitops.integrations.source import children_whose_weight_is_read
-from vitops.integrations.transformers.families import find_towers
 from vitops.meta.int8 import MAX_CHANNELS
 
 _LEAST_WIDTH = 16
@@ -37,8 +35,9 @@ class Encoder:
 
 
 def find_encoders(model: nn.Module) -> list[Encoder]:
-    towers = {tower.module: tower.blocks() for tower in find_towers(model)}
-    stacks = {each.container: list(each.blocks.values()) for each in find_stacks(model, towers) if not each.is_decoder}
+    families, others = encoders.find_encoders(model)
+    towers = {each.module: each.blocks() for each in families}
+    stacks = {each.container: list(each.blocks.values()) for each in others}
     owners = Counter(id(weight) for each in model.modules() for weight in each.parameters(recurse=False))
     tied = {weight for weight, count in owners.items() if count > 1}
     return [

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitops.integrations import overrides
-from vitops.integrations.attention.mode import are_calls_intercepted
 from vitops.integrations.int8.weight import IS_READ_ONLY, ReadOnlyWeight
 from vitops.integrations.linear_layers import fastest_linear
 from vitops.integrations.notices import Notices
-from vitops.integrations.tracing import is_traced
+from vitops.integrations.watching import ANY_MODE, is_traced, why_watched
 from vitops.kernels import int8 as kernels
 
 
@@ -45,7 +44,7 @@ def product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype
 
 def _input_gradient(grad: Tensor, codes: Tensor, scales: Tensor, channels: int) -> Tensor:
     """It rotates the weights back or the result, whichever is smaller."""
-    is_plain = not is_traced(grad) and not are_calls_intercepted()
+    is_plain = not is_traced(grad) and not why_watched(ANY_MODE)
     rotation = (_kept_rotation if is_plain else kernels.rotation)(codes.shape[1], codes.device)
     dtype = grad.dtype if grad.dtype == torch.bfloat16 else torch.float32  # A scaled float16 would underflow.
     if not is_plain or grad.numel() >= len(scales) ** 2:

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import nn
 
 from vitops.integrations.int8 import budget
 from vitops.integrations.int8.candidates import Encoder, find_encoders
 from vitops.integrations.int8.layer import Int8Linear, Rounded
 from vitops.integrations.notices import Notices
+from vitops.integrations.threads import on_its_own_thread
 from vitops.kernels.cpu.int8 import warn_if_slow
 
 # An encoder keeps what was measured under this name, as plain data that any release can unpickle.
@@ -31,8 +33,11 @@ def quantize(model: nn.Module, samples: Iterable[Mapping[str, Any]] | None, max_
         raise ValueError(
             f"{type(model).__name__} is already quantised, so there are no floats to measure against: load it again"
         )
-    rounded = {layer: Rounded.of(layer.weight) for layer in layers}
-    verdicts = budget.measure(model, fresh, rounded, given, max_error) if given else {}
+    # Another device's work is ordered by the caller's stream.
+    run: Any = on_its_own_thread if all(each.is_cpu for each in model.parameters()) else lambda work, *args: work(*args)
+    rounded = {layer: run(Rounded.of, layer.weight) for layer in layers}
+    as_the_caller = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
+    verdicts = run(as_the_caller(budget.measure), model, fresh, rounded, given, max_error) if given else {}
     for verdict in verdicts.values():
         rounded = {layer: each for layer, each in rounded.items() if layer not in verdict.kept_in_float}
     # Warnings come before any change, since they may be set to raise.

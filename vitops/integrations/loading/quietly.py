@@ -10,14 +10,15 @@ from torch import nn
 from vitops.integrations import overrides
 
 if TYPE_CHECKING:
-    from vitops.integrations.notices import Notices
+    from vitops.integrations.records import Record
 
 
 class Outcome(NamedTuple):
-    model: nn.Module
-    name: str
-    why_not: str | None  # This is None if the model was served.
-    notices: list["Notices"]
+    """It holds no module, since the model may be freed long before anyone reads this."""
+
+    title: str
+    why_not: str | None  # None if the model was served
+    records: dict[str, "Record"]  # by each encoder's path
 
 
 # `vitops run` puts a function here, which is told of each model.
@@ -28,36 +29,23 @@ _lock = threading.RLock()
 
 
 def serve(model: nn.Module, name: str, *, compile: bool) -> None:
-    with _lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "vitops")
-        before = [(module, type(module), dict(vars(module))) for module in model.modules()]
-        try:
-            outcome = Outcome(model, name, None, _serve(model, compile))
-        except Exception as error:
-            for module, kind, attributes in before:
-                module.__class__ = kind
-                vars(module).clear()
-                vars(module).update(attributes)
-            outcome = Outcome(model, name, _cause(error), [])
-        for listener in listeners:
-            listener(outcome)
-
-
-def _serve(model: nn.Module, compile: bool) -> list["Notices"]:
     # These bring in Dynamo, which reads its variables from the environment as it is imported.
     from vitops.integrations import serving
-    from vitops.integrations.transformers.interface.selecting import selection_of
+    from vitops.integrations.notices import first_line
+    from vitops.integrations.records import Record, set_quiet
 
-    serving.serve(model, {} if compile else None)
-    holders = [each for module in model.modules() for each in (overrides.state_of(module), selection_of(module))]
-    found = list(dict.fromkeys(filter(None, (getattr(each, "notices", None) for each in holders))))
-    for notices in found:
-        notices.is_quiet = True
-    return found
-
-
-def _cause(error: Exception) -> str:
-    message = str(error).strip().partition("\n")[0]
-    if type(error) is ValueError and " holds " in message:
-        return message.partition(", which is left alone")[0]  # The rest is advice for someone who can edit the code.
-    return f"patching it failed ({type(error).__name__}: {message})"
+    why_not = None
+    with _lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "vitops")
+        try:
+            serving.serve(model, {} if compile else None)
+        except serving.NothingToServeError as error:
+            why_not = error.cause  # The remedy is for someone who can edit the code.
+        except Exception as error:
+            serving.restore(model)
+            why_not = f"patching it failed ({first_line(error)})"
+        set_quiet(model, True)
+        records = {path: found for path, each in model.named_modules() if (found := overrides.kept(each, Record))}
+        kind = type(model).__name__
+        for listener in listeners:
+            listener(Outcome(f"{name} ({kind})" if name else kind, why_not, records))

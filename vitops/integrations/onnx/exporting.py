@@ -79,9 +79,8 @@ def _of_tower(model: nn.Module, wants_connector: bool) -> _Subject:
                 # Another device rounds in its own way, which may put a patch in another row of a position table.
                 outputs = program.module()(pixels, *others)
             else:
-                # Hidden states are asked for so that padding, which an eager pass may skip, gets the file's values.
                 keywords = dict(zip(layout.names, others, strict=True))
-                outputs = dict(module(pixels, **keywords, output_hidden_states=True, return_dict=True))
+                outputs = dict(module(pixels, **keywords, return_dict=True))
                 if connector is not None:
                     outputs[connectors.OUTPUT] = connector(outputs["last_hidden_state"])
     named = _by_name({name: outputs[name] for name in program.call_spec.out_spec.context})

@@ -9,7 +9,7 @@ from torch.export.passes import move_to_device_pass
 
 from vitops._internals import torch as internals
 from vitops.integrations.onnx.programs import detached, nodes_of
-from vitops.integrations.transformers.inspection import are_unobserved
+from vitops.integrations.watching import HOOKS, USER_CODE, why_watched
 
 
 def on_host(program: ExportedProgram) -> ExportedProgram:
@@ -32,7 +32,7 @@ def weights_on_host(model: nn.Module) -> Iterator[None]:
     copies: dict[Tensor, Tensor] = {}
     lent = []
     try:
-        for module in model.modules() if are_unobserved(*model.modules()) else ():
+        for module in () if why_watched(HOOKS | USER_CODE, list(model.modules())) else model.modules():
             for name, x in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if not x.is_cpu:
                     if x not in copies:

@@ -9,27 +9,34 @@ from torch import Tensor, nn
 from vitops._internals.torch import modules_inside
 from vitops.integrations import overrides
 from vitops.integrations.arguments import Arguments, bind
-from vitops.integrations.blocks.block import CompiledBlock
+from vitops.integrations.blocks.block import Block
+from vitops.integrations.rewrites import Rewrite, replaced
+from vitops.integrations.source import is_library_code
 from vitops.integrations.transformers import inspection, marks
 from vitops.integrations.transformers.implementations import implementation_of, is_flash
 from vitops.integrations.transformers.parts.attention import Attention, Patched
+from vitops.integrations.watching import FUNCTION_MODES, as_in_the_forward_pass, why_watched
 
 
 @dataclass(kw_only=True)
-class FamilyBlock(CompiledBlock):
+class FamilyBlock(Block):
     attention: Attention
-    names: tuple[str, ...]  # These are the block's positional parameters.
+    names: tuple[str, ...]  # the block's positional parameters
+    interface: Rewrite
 
     def run(
         self, block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, uncompiled: Callable[[], Any]
     ) -> tuple[Any, str | None]:
         module, arguments = getattr(block, self.attention.name, block), bind(self.names, args, kwargs)
+        assert self.compiler is not None
         if not isinstance(patched := overrides.state_of(module), Patched):
-            return uncompiled(), f"{type(module).__name__}.forward is not transformers' own"
-        if cause := patched.why_foreign(module):
+            return uncompiled(), replaced(f"{type(module).__name__}.forward")
+        # Stock's attention loops over the segments.
+        cause = patched.rewrite.why_changed(module) or self.interface.why_replaced() or why_watched(FUNCTION_MODES)
+        if cause := as_in_the_forward_pass(self, cause):
             return uncompiled(), cause
         # Another kind of block may need all that it was given.
-        if arguments is None or not inspection.is_library_code(type(block).forward):
+        if arguments is None or not is_library_code(type(block).forward):
             cause = self.attention.why_not_plain(module, {})
             return (uncompiled(), cause) if cause else super().run(block, args, kwargs, uncompiled)
         states = arguments[self.names[0]]

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from vitops._internals.torch import assert_on_device
-from vitops.integrations.transformers import inspection
+from vitops.integrations.rewrites import rewrite_of
 from vitops.integrations.transformers.families import Tower
 from vitops.integrations.transformers.layouts.layout import Program
+from vitops.integrations.watching import HOOKS, USER_CODE, why_watched
 
 OUTPUT = "pooler_output"  # This is its name in what `get_image_features` returns.
 _CONNECTORS = ("Idefics3Connector", "SmolVLMConnector")
@@ -24,8 +25,7 @@ def connector_of(model: nn.Module, tower: Tower) -> Any:
             f"connector=True needs a whole Idefics3 or SmolVLM model, and {type(model).__name__} holds no connector "
             "of theirs beside its tower"
         )
-    is_stock = inspection.has_stock_forward(found) and inspection.has_stock_methods(found)
-    if not is_stock or inspection.has_foreign_hooks(found):
+    if why_watched(HOOKS | USER_CODE, [found]) or rewrite_of(type(found)).why_not(found):
         raise ValueError(f"vitops cannot export {type(found).__name__}, because it has hooks or code of your own")
     dtype, held = next(tower.module.parameters()).dtype, {each.dtype for each in found.parameters()}
     if held != {dtype}:

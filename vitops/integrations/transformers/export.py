@@ -11,11 +11,11 @@ from vitops.integrations.transformers.patch.patching import patch_tower, plan_fo
 
 
 def the_tower(model: nn.Module) -> Tower:
-    """The tower to export. Beside a vision tower, an audio encoder does not count."""
-    found = find_towers(model)
-    towers = [each for each in found if not each.family.layout.is_audio] or found
-    if not towers:
-        raise ValueError(f"{type(model).__name__} is not, and does not hold, a tower of a family that vitops exports")
+    if not (towers := find_towers(model)):
+        raise ValueError(
+            f"{type(model).__name__} is not, and does not hold, a tower of a family that vitops exports: "
+            "torch.export.export and torch.onnx.export serve an encoder that is not packed, patched or not"
+        )
     if len(towers) > 1:
         raise ValueError(f"{type(model).__name__} holds {len(towers)} towers: pass the one to export")
     name = type(towers[0].module).__name__
@@ -34,7 +34,8 @@ def export_tower(model: nn.Module, connector: nn.Module | None = None) -> "torch
     with without_assuming_sizes_above_one():  # Without this, the program would reject a single image.
         if isinstance(plan := plan_for(tower), str):
             raise ValueError(f"vitops cannot export this tower, because {plan}")
-        patch_tower(tower, plan)
+        if cause := patch_tower(tower, plan).watch.why_not_rewritten():
+            raise ValueError(f"vitops cannot export this tower, because {cause}")
         program = tower.family.layout.program(tower.module)
         if connector is not None:
             program = with_connector(program, tower, connector)

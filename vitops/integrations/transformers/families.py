@@ -41,8 +41,8 @@ _ENCODER = "encoder.layers"
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # This is its folder in transformers.models.
-    tower: str  # This is the name of the class.
+    name: str  # its folder in transformers.models.
+    tower: str  # the name of its class
     layout: Layout = _GRID
     attention: Attention = _PACKED
     blocks: str = "blocks"
@@ -92,15 +92,12 @@ FAMILIES = (
     Family("hy_v4_vl", "HYV4VLVisionModel", _NEWLINES, _UNROTATED, "layers"),
     Family("pixtral", "PixtralVisionModel", _CROPPED, _PIXTRAL, "transformer.layers"),
     Family("radio", "RadioModel", _RESIZED, _RADIO, "encoder.layer"),
-    Family("qwen2_5_omni", "Qwen2_5OmniAudioEncoder", sized.Clips(), _NO_WEIGHTS, "layers"),
-    Family("qwen3_omni_moe", "Qwen3OmniMoeAudioEncoder", sized.Clips(), _NO_WEIGHTS, "layers"),
-    Family("qwen3_asr", "Qwen3ASREncoder", sized.PaddedClips(), _NO_WEIGHTS, "layers"),
 )
 
 _BY_CLASS = {(f"transformers.models.{row.name}.modeling_{row.name}", row.tower): row for row in FAMILIES}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tower:
     module: nn.Module
     family: Family

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from vitops.integrations.arguments import Arguments, map_tensors
 from vitops.integrations.notices import Notices, first_line
-from vitops.integrations.tracing import dispatch_modes, in_func_transform
 from vitops.integrations.transformers.recorder import Recorder
 from vitops.integrations.transformers.snapshot import Snapshot
+from vitops.integrations.watching import DISPATCH_MODES, TRANSFORMS, why_watched
 from vitops.kernels.choice import registry
 from vitops.kernels.known_offsets import bounds, noted
 
@@ -49,13 +49,13 @@ class Graphs:
         return Graphs, (self._notices,)
 
     def are_usable(self, tower: nn.Module, x: Tensor, is_unobserved: Callable[[], bool]) -> bool:
-        """This is false where a replay would skip something that is wanted."""
+        """False where a replay would skip something that is wanted."""
         # What has been warned of runs as stock, which reads the device.
         if x.device.type != Recorder.device_type or type(x) is not Tensor or self._notices.given:
             return False
         if torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type) or registry.is_steered():
             return False
-        if dispatch_modes() or in_func_transform():
+        if why_watched(DISPATCH_MODES | TRANSFORMS):
             return False
         with self._lock:
             if self._snapshot is None or x.device != self._device or not self._snapshot.is_current():

@@ -1,6 +1,7 @@
 """The attention functions of transformers: their names, their keywords, and who may want their weights."""
 
 import copy
+import operator
 from typing import Any
 
 import torch
@@ -9,22 +10,31 @@ from torch import nn
 from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as internals
 from vitops.integrations.arguments import Arguments, is_set
-from vitops.integrations.tracing import as_in_the_forward_pass
-from vitops.integrations.transformers import inspection
+from vitops.integrations.source import is_library_code
+from vitops.integrations.watching import HOOKS, as_in_the_forward_pass, why_watched
 
 RUNS_AS_STOCK = "attention runs on transformers' own code"
-NO_DROPOUT = "vitops has no attention_dropout"
-NO_WEIGHTS = "its weights may be wanted, and vitops never forms them"
+NO_WEIGHTS = (
+    'its weights may be wanted, and vitops never forms them: do not ask for them, and load the model with "sdpa"'
+)
 
 OUR_NAME, SELECTED_NAME = "vitops", "vitops_selected"
 # With "flash" in the name, attention modules pass their offsets on rather than slice by them.
 SELECTED_PACKED_NAME = "vitops_flash"
+
+SDPA_FUNCTION = "transformers.integrations.sdpa_attention", "sdpa_attention_forward"
 
 # These keywords change what an attention function computes, and it ignores any other.
 NOT_IN_SDPA = ("softcap", "s_aux", "sinks")
 NOT_IN_OUR_OPS = ("s_aux", "sinks", "position_bias", "block_indices")
 _IN_OUR_OPS = ("softcap", "is_causal", "scaling", "sliding_window", "cu_seq_lens_q", "attention_mask")
 KEYWORDS = (*NOT_IN_OUR_OPS, "dropout", *_IN_OUR_OPS)
+
+
+def attention_functions() -> Any:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS
 
 
 def why_keywords_matter(given: Arguments, names: tuple[str, ...] = KEYWORDS, but: tuple[str, ...] = ()) -> str | None:
@@ -42,13 +52,13 @@ def implementation_of(config: Any) -> str:
 @torch.compiler.assume_constant_result
 def why_foreign(name: str) -> str | None:
     """This goes by what is registered under the name, which a user may have replaced."""
-    function = inspection.attention_functions().get(name)
-    if function is None or inspection.is_library_code(getattr(function, "func", function)):
+    function = attention_functions().get(name)
+    if function is None or is_library_code(getattr(function, "func", function)):
         is_known = name == "eager" if function is None else name in ("sdpa", "flex_attention")
         is_known = is_known or is_flash(name)
     else:
         is_known = name == OUR_NAME
-    return None if is_known else f"the attention implementation {name!r} is not one of transformers' own"
+    return None if is_known else f"the attention implementation {name!r} is not one of transformers' own: use theirs"
 
 
 def is_flash(name: str) -> bool:
@@ -58,7 +68,7 @@ def is_flash(name: str) -> bool:
 def are_weights_wanted(module: nn.Module, name: str) -> bool:
     """Whether transformers records what the module returns in this pass, or a user's hook would see eager's weights."""
     is_recorded = bool(torch_internals.hooks_of(module)) and internals.records_more_than_hidden_states()
-    return as_in_the_forward_pass(module, is_recorded or (name == "eager" and inspection.has_foreign_hooks(module)))
+    return as_in_the_forward_pass(module, is_recorded or (name == "eager" and bool(why_watched(HOOKS, [module]))))
 
 
 class Renamed:
@@ -83,6 +93,14 @@ class Renamed:
 
     def __iter__(self) -> Any:
         return iter(self.stock_config)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Renamed":
+        return Renamed(*copy.deepcopy((self.stock_config, self.renaming), memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.renaming.notices.is_quiet:  # A model that was served unasked is saved as stock.
+            return operator.getitem, ([self.stock_config], 0)
+        return Renamed, (self.stock_config, self.renaming)
 
     def __copy__(self) -> Any:
         """An edit to a copy must not reach the model."""

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from vitops._internals.torch import assert_on_device
 from vitops.integrations.attention.masks import real_keys
-from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers.implementations import is_flash
+from vitops.integrations.watching import is_readable
 from vitops.kernels.known_offsets import Known, home_of_offsets, known, known_offsets, noted
 
 UNCOVERED = "cu_seqlens does not run from 0 to the count of tokens"

@@ -35,13 +35,6 @@ _SIZES = {
     "num_patches": 25,
     "position_embedding_size": 256,
     "head_dim": _WIDTH // 2,
-    # The rest are for audio encoders.
-    "d_model": _WIDTH,
-    "encoder_layers": _DEPTH,
-    "encoder_attention_heads": 2,
-    "encoder_ffn_dim": 40,
-    "num_mel_bins": 8,
-    "downsample_hidden_size": 4,
 }
 
 

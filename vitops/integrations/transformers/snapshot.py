@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vitops.integrations.transformers.inspection import attention_functions
+from vitops.integrations.transformers.implementations import attention_functions
 
 
 class Snapshot:

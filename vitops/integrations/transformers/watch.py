@@ -1,5 +1,6 @@
 """What a patched tower asks about itself at the start of a pass. No answer is kept for the next one."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -7,43 +8,70 @@ from torch import nn
 
 from vitops._internals import torch as torch_internals
 from vitops._internals import transformers as internals
-from vitops._internals.private import MissingNameError
 from vitops.integrations import overrides
 from vitops.integrations.arguments import Arguments
+from vitops.integrations.notices import Notices
+from vitops.integrations.rewrites import Rewrite
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.graphs import Graphs
-from vitops.integrations.transformers.implementations import implementation_of, why_foreign
+from vitops.integrations.transformers.implementations import RUNS_AS_STOCK, implementation_of, why_foreign
 from vitops.integrations.transformers.parts.attention import Attention
+from vitops.integrations.watching import FUNCTION_MODES, HOOKS, OFFLOADING, USER_CODE, why_watched
 from vitops.kernels.known_offsets import home_of_offsets
 
 
 class Watch:
-    """Dynamo runs these methods as it traces, and takes their answers for constants, as it does a module's hooks."""
+    """Dynamo runs the marked methods as it traces, and takes their answers for constants, as it does hooks."""
 
-    def __init__(self, tower: nn.Module, blocks: str, attention: Attention, route: tuple[str, ...]) -> None:
-        """`route` names the modules, outside the blocks, that make or carry what attention is given."""
-        self._tower, self._blocks, self._attention, self._route = tower, blocks, attention, route
+    interface: Rewrite  # for transformers' attention functions
+    stood_in_for: dict[str, Rewrite]  # by path: the tower, and each module whose work a layout does for it
+    on_the_route: dict[str, Rewrite]  # by path: the modules outside the blocks that make or carry attention's arguments
+
+    def __init__(self, tower: nn.Module, blocks: str, attention: Attention, notices: Notices) -> None:
+        self._tower, self._blocks, self._attention, self.notices = tower, blocks, attention, notices
         self.is_in_traced_pass = False
         self.has_compiled_blocks = False
         self.graphs: Graphs | None = None
+
+    def gives_way(self) -> bool:
+        """Whether the tower must do its own bookkeeping in this pass."""
+        if cause := self.why_not_rewritten():
+            self.notices.give(RUNS_AS_STOCK, cause)
+        return bool(cause) or self.notices.must_store_stock()
+
+    def why_not_rewritten(self) -> str | None:
+        for rewrite in (self.interface, *self.stood_in_for.values()):
+            if cause := rewrite.why_replaced():
+                return cause
+        return why_watched(FUNCTION_MODES) or self._why_changed()
+
+    @torch.compiler.assume_constant_result
+    def _why_changed(self) -> str | None:
+        for path, rewrite in self.stood_in_for.items():
+            with suppress(AttributeError):  # The module has been taken out.
+                if cause := rewrite.why_changed(self._tower.get_submodule(path)):
+                    return cause
+        return None
 
     @torch.compiler.assume_constant_result
     def is_route_unobserved(self) -> bool:
         """Whether only library code stands between the tower's `forward` and our attention."""
         try:
-            outside, attending = [self._tower.get_submodule(path) for path in self._route], []
-            inside: list[nn.Module] = []
-            for wrapper in self._layers():
-                block = torch_internals.inside_checkpoint_wrapper(wrapper)
-                attention = getattr(block, self._attention.name, None)
-                attending += [] if attention is None else [attention]
-                inside += wrapper.modules() if attention is None else {wrapper, block, attention}
-            if torch_internals.has_global_hooks() or not all(map(overrides.state_of, attending)):
-                return False
-            is_plain = inspection.are_unobserved(*outside, *inside) and all(map(inspection.has_stock_methods, outside))
-            return is_plain and not any(why_foreign(implementation_of(each.config)) for each in attending[:1])
-        except (AttributeError, MissingNameError):  # A module has been taken out, or hooks cannot be seen.
+            outside = {self._tower.get_submodule(path): rewrite for path, rewrite in self.on_the_route.items()}
+        except AttributeError:  # A module has been taken out.
             return False
+        attending: list[Any] = []
+        route = list(outside)
+        for wrapper in self._layers():
+            block = torch_internals.inside_checkpoint_wrapper(wrapper)
+            attention = getattr(block, self._attention.name, None)
+            attending += [] if attention is None else [attention]
+            route += wrapper.modules() if attention is None else {wrapper, block, attention}
+        if not all(map(overrides.state_of, attending)) or why_watched(HOOKS | USER_CODE, route):
+            return False
+        if any(rewrite.why_changed(each) or rewrite.why_replaced() for each, rewrite in outside.items()):
+            return False
+        return not any(why_foreign(implementation_of(each.config)) for each in attending[:1])
 
     @torch.compiler.assume_constant_result
     def is_all_unobserved(self, path: str = "") -> bool:
@@ -51,21 +79,16 @@ class Watch:
         if not self.is_route_unobserved():
             return False
         inside = torch_internals.modules_inside(self._tower.get_submodule(path))
-        if internals.are_any_offloaded(inside):  # Their weights are there only while their own `forward` runs.
-            return False
-        return inspection.are_unobserved(*inside) and all(map(inspection.treats_tokens_alike, inside))
+        is_watched = why_watched(HOOKS | USER_CODE | OFFLOADING, inside)
+        return not is_watched and all(map(inspection.treats_tokens_alike, inside))
 
     def may_skip_padding(self, keywords: Arguments) -> bool:
-        return self.is_all_unobserved(self._blocks) and self.is_attention_plain(keywords)
+        return not self.gives_way() and self.is_all_unobserved(self._blocks) and self.is_attention_plain(keywords)
 
     def is_attention_plain(self, keywords: Arguments) -> bool:
         """Whether every block of an unobserved route will attend within segments, and do no more."""
         is_plain = not any(self._attention.why_not_plain(each, keywords) for each in self._attention_modules())
         return is_plain and keywords.get("cu_seq_lens_q") is None
-
-    @torch.compiler.assume_constant_result
-    def has_stock_methods(self, path: str) -> bool:
-        return inspection.has_stock_methods(self._tower.get_submodule(path))
 
     @torch.compiler.assume_constant_result
     def install_output_hooks(self) -> None:

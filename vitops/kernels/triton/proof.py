@@ -11,9 +11,9 @@ from math import prod
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from vitops._internals.torch import SDPA
 from vitops.kernels import devices, reference
 from vitops.kernels.calls import (
     AttentionBackwardCall,
@@ -147,4 +147,4 @@ def _by_sdpa(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     visible = segment[:, None] == segment
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
     scores = (q @ k.mT * q.shape[2] ** -0.5).masked_fill(~visible, -torch.inf)
-    return F.scaled_dot_product_attention(q, k, v, visible).transpose(0, 1), scores.logsumexp(2)
+    return SDPA(q, k, v, visible).transpose(0, 1), scores.logsumexp(2)

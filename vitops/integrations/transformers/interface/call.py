@@ -10,17 +10,23 @@ from vitops.integrations.arguments import Arguments, is_set
 from vitops.integrations.attention import call, capped, choice, graph
 from vitops.integrations.attention.masks import Packing
 from vitops.integrations.attention.segments import segment_attention
-from vitops.integrations.tracing import is_compiled, is_readable
+from vitops.integrations.records import note_attention
 from vitops.integrations.transformers import implementations
-from vitops.integrations.transformers.implementations import NO_DROPOUT, NO_WEIGHTS, RUNS_AS_STOCK, is_flash
+from vitops.integrations.transformers.implementations import NO_WEIGHTS, RUNS_AS_STOCK, is_flash
 from vitops.integrations.transformers.interface.habits import habits_of
 from vitops.integrations.transformers.interface.stock import Offsets, Stock, as_floats
 from vitops.integrations.transformers.marks import UNCOVERED, Segments, checked, mark_among
+from vitops.integrations.watching import is_compiled, is_readable
 from vitops.ops.batches import batch_attention
 
 
 def attend(
-    stock: Stock, module: Any, qkv: tuple[Tensor, Tensor, Tensor], mask: Any, options: Arguments
+    stock: Stock,
+    module: Any,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    mask: Any,
+    options: Arguments,
+    why_stock: str | None = None,
 ) -> tuple[Tensor, Any]:
     """q, k and v are `[B, H, T, D]`. It returns the output, `[B, T, H, D]`, and the weights if stock has run."""
     # Under any name but SDPA's, the model leaves these out of its mask.
@@ -38,7 +44,8 @@ def attend(
         or (stock.shows_weights and mark is None)
         or implementations.are_weights_wanted(module, "eager")
     )
-    return one.as_stock(NO_WEIGHTS) if may_be_seen or is_set(options.get("output_attentions")) else one.run()
+    cause = NO_WEIGHTS if may_be_seen or is_set(options.get("output_attentions")) else why_stock
+    return one.as_stock(cause) if cause else one.run()
 
 
 def _is_a_cap(value: Any) -> bool:
@@ -67,6 +74,7 @@ class _Call:
         return (out, None) if isinstance(out, Tensor) else self.as_stock(out)
 
     def as_stock(self, cause: str | None) -> tuple[Tensor, Any]:
+        note_attention(self.module, cause or call.IS_AS_FAST)
         if cause:
             self.stock.notices.give(RUNS_AS_STOCK, cause)
         return self.stock.attend(self.module, (self.query, self.key, self.value), self.mask, self.options, self.offsets)
@@ -76,7 +84,7 @@ class _Call:
         if self.stock.config is None and (cause := implementations.why_foreign(name)):
             return cause
         if options.get("dropout"):
-            return NO_DROPOUT
+            return call.NO_DROPOUT
         unknown: tuple[str, ...] = implementations.NOT_IN_OUR_OPS
         if self.softcap is not None and not (_is_a_cap(self.softcap) and self.stock.applies_a_cap(self.module)):
             return "it was given softcap"
@@ -139,7 +147,7 @@ class _Call:
         # Eager attention would add even a mask of bools to the scores.
         hides = self.stock.name == "sdpa" or mask.is_floating_point()
         if not (hides and mask.dim() == 4 and choice.may_be_packed(mask, query, key) and query.numel() and key.numel()):
-            return "its attention_mask is more than padding, segments and a window"
+            return call.IS_NO_PATTERN
         if self.softcap is not None:  # Stock is then eager, under which a query that sees no key gets equal weights.
             mask = as_floats(mask, query, key, is_causal=False)
         if not is_readable(mask):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from vitops.integrations.source import forwards, names_reached
+from vitops.integrations.transformers.implementations import SDPA_FUNCTION
 
 _LIST_OF_WEIGHTS = re.compile(r"all_\w*(attentions|attns)")
-_SDPA_FUNCTION = "transformers.integrations.sdpa_attention", "sdpa_attention_forward"
 
 
 class Habits(NamedTuple):
@@ -20,12 +20,13 @@ class Habits(NamedTuple):
     builds_top_k_masks: bool
     collects_weights: bool  # Its model gathers attention weights by hand, so no hook shows when they are wanted.
     eager_takes_a_cap: bool  # Otherwise its eager function ignores `softcap`, like any keyword that it does not know.
+    is_beside_a_decoder: bool  # Its file also holds a model's decoder.
     eager_home: str  # These two name the function that it falls back on. One file may hold several.
     eager_name: str
 
 
 def habits_of(module: Any) -> Habits:
-    return Habits(*_as_constants(type(module)))
+    return Habits(*_as_constants(module if isinstance(module, type) else type(module)))
 
 
 @torch.compiler.assume_constant_result
@@ -56,4 +57,8 @@ def _read(kind: type) -> tuple[Any, ...]:
         bool(eager) and "softcap" in inspect.signature(getattr(sys.modules[eager[0][0]], eager[0][1])).parameters
     )
     flags = "cu_seqlens" in parameters, compares_the_name, builds_top_k_masks, collects_weights, takes_a_cap
-    return *flags, *(eager[0] if eager else _SDPA_FUNCTION)
+    return (
+        *flags,
+        any(each.__name__.endswith("Decoder") for each in classes if isinstance(each, type)),
+        *(eager[0] if eager else SDPA_FUNCTION),
+    )

@@ -1,4 +1,4 @@
-"""`patch(attention_only=True)`: each attention module gets a view of its config, which names our function."""
+"""A selected attention module gets a view of its config, which names our function."""
 
 import sys
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from vitops.integrations.notices import Notices
-from vitops.integrations.source import forwards
+from vitops.integrations.records import note_attention
+from vitops.integrations.rewrites import Rewrite, rewrite_of
+from vitops.integrations.source import forwards, is_library_code
 from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.implementations import RUNS_AS_STOCK, Renamed, implementation_of, is_flash
 from vitops.integrations.transformers.interface import naming
@@ -20,18 +22,23 @@ from vitops.integrations.transformers.interface.stock import Stock
 class Selection:
     module: nn.Module
     notices: Notices
+    interface: Rewrite
     is_packed: bool
     compares_the_name: bool
     shows_weights: bool
+    is_by_name: bool  # It then holds only while the config names "vitops".
 
     def name_for(self, stock_name: str) -> str:
         """Under its own name, the module runs exactly as it would have without us."""
-        cause = implementations.why_foreign(stock_name)
+        if (self.is_by_name and stock_name != implementations.OUR_NAME) or self.notices.must_store_stock():
+            return stock_name
+        cause = implementations.why_foreign(stock_name) or self.interface.why_not(self.module)
         # Only the module knows in what form it returns the weights of several segments.
         if self.is_packed and implementations.are_weights_wanted(self.module, stock_name):
             cause = cause or implementations.NO_WEIGHTS
         if self.compares_the_name:
-            cause = cause or "its code goes by the name of the attention implementation"
+            cause = cause or "its code goes by the name of the attention implementation: upgrade transformers"
+        note_attention(self.module, cause)
         if cause:
             self.notices.give(RUNS_AS_STOCK, cause)
             return stock_name
@@ -47,19 +54,35 @@ def attention_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if _may_use_the_interface(module)]
 
 
-def select(module: Any, notices: Notices, *, shows_weights: bool = False) -> None:
+def interface_of(kind: type) -> Rewrite:
+    """For the attention functions that a module of this class would call."""
     _register()
+    habits = habits_of(kind)
+    return rewrite_of(None, implementations.SDPA_FUNCTION, (habits.eager_home, habits.eager_name))
+
+
+def select(
+    module: Any, notices: Notices, shows_weights: bool = False, *, is_final: bool = False, is_by_name: bool = False
+) -> None:
+    """A module that is selected already keeps its notices, unless these are final or it was selected by name."""
+    interface, habits = interface_of(type(module)), habits_of(module)
+    earlier = selection_of(module)
+    if earlier and not earlier.is_by_name and (earlier.notices is notices or not is_final):
+        earlier.interface = interface
+        return
     restore(module)
-    habits = habits_of(module)
-    selection = Selection(module, notices, habits.is_packed, habits.compares_the_name, shows_weights)
-    module.config = Renamed(module.config, selection)
+    flags = habits.is_packed, habits.compares_the_name, shows_weights, is_by_name
+    module.config = Renamed(module.config, Selection(module, notices, interface, *flags))
 
 
-def select_the_rest(modules: list[nn.Module], notices: Notices) -> None:
-    """A module that is selected already keeps its selection, which may be a family's."""
-    for module in modules:
-        if not selection_of(module):
-            select(module, notices)
+def select_packed(block: nn.Module, notices: Notices) -> bool:
+    """Have transformers' own packed modules in the block pass their offsets on. Returns whether it holds any."""
+    found = [
+        each for each in attention_modules(block) if is_library_code(type(each).forward) and habits_of(each).is_packed
+    ]
+    for module in found:
+        select(module, notices, is_final=True)
+    return bool(found)
 
 
 def selection_of(module: nn.Module) -> Selection | None:

@@ -11,11 +11,15 @@ from torch import Tensor
 
 from vitops.integrations.arguments import Arguments
 from vitops.integrations.notices import Notices
-from vitops.integrations.tracing import is_readable
-from vitops.integrations.transformers.implementations import NOT_IN_SDPA, is_flash, why_keywords_matter
-from vitops.integrations.transformers.inspection import attention_functions
+from vitops.integrations.transformers.implementations import (
+    NOT_IN_SDPA,
+    attention_functions,
+    is_flash,
+    why_keywords_matter,
+)
 from vitops.integrations.transformers.interface.habits import habits_of
 from vitops.integrations.transformers.marks import UNCOVERED, Segments, mark_among
+from vitops.integrations.watching import is_readable
 
 Offsets = tuple[Tensor, Tensor]  # These are the queries' and the keys'.
 
@@ -41,7 +45,7 @@ class Stock:
             raise TypeError(f"cu_seqlens must be a tensor, got {type(queries).__name__}")
         if is_flash(self.name) or mark is not None or habits_of(module).is_packed:
             return queries, keys
-        if _is_cross_attention(module):
+        if _is_cross_attention(module) or (not self.says_causal(module, options) and _has_a_decoder(module)):
             return None
         counts = [x.shape[0] * x.shape[2] for x in (query, key)]
         if not is_readable(query):
@@ -123,6 +127,13 @@ class Stock:
             module = copy.copy(module)
             module.config = self.config
         return kernel(module, *qkv, attention_mask=mask, **options)  # type: ignore[no-any-return]
+
+
+def _has_a_decoder(module: Any) -> bool:
+    """Such a model hands the decoder's offsets to its encoder too."""
+    return habits_of(module).is_beside_a_decoder or getattr(
+        getattr(module, "config", None), "is_encoder_decoder", False
+    )
 
 
 def _is_cross_attention(module: Any) -> bool:

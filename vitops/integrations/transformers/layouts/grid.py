@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from vitops.integrations.arguments import Arguments, map_tensors
-from vitops.integrations.tracing import dispatch_modes, in_func_transform, is_readable
 from vitops.integrations.transformers.graphs import BUCKETS
 from vitops.integrations.transformers.layouts.dummy_image import filled, with_dummy_image, without_dummy_image
 from vitops.integrations.transformers.layouts.layout import (
@@ -28,6 +27,7 @@ from vitops.integrations.transformers.layouts.layout import (
 from vitops.integrations.transformers.marks import Vouched
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.watch import Watch
+from vitops.integrations.watching import ANY_MODE, is_readable, why_watched
 from vitops.kernels import devices
 from vitops.kernels.flash.contract import WINDOW
 from vitops.kernels.flash.segments import FEW_SEGMENTS
@@ -57,7 +57,7 @@ class Grid(Layout):
     clips: bool = False  # Attention spans a whole video, and time is a third rotary axis.
     patch_dim: int = 0  # This dimension counts the patches. With 1, the pixels are [1, T, channels, height, width].
 
-    def forward(self, call: Pass) -> Any:
+    def rewritten(self, call: Pass) -> Any:
         pixels, keywords, grid_thw = call.pixels, call.keywords, call.keywords.get("grid_thw")
         missing = [group for group in self._groups() if any(keywords.get(name) is None for name in group)]
         if grid_thw is None or not missing:
@@ -210,7 +210,7 @@ class Grid(Layout):
 
 def _grid_op(grid_thw: Tensor, patches: int, merge_size: int, name: str, *options: Any) -> Any:
     """Beside a small input these ops take a good part of the time, so a caller gets copies of cached results."""
-    is_watched = not is_readable(grid_thw) or has_torch_function((grid_thw,)) or dispatch_modes() or in_func_transform()
+    is_watched = not is_readable(grid_thw) or has_torch_function((grid_thw,)) or why_watched(ANY_MODE)
     if is_watched or not grid_thw.is_cpu or not isinstance(patches, int) or patches > _MAX_CACHED_PATCHES:
         return getattr(torch.ops.vitops, name)(grid_thw, patches, merge_size, *options)
     return map_tensors(Tensor.clone, _cached(name, tuple(grid_thw.flatten().tolist()), patches, merge_size, *options))

@@ -67,11 +67,13 @@ class Images(NamedTuple):
 class Layout(ABC):
     names: ClassVar[tuple[str, ...]]  # These name the tower's inputs after the first.
     dynamic_dims: ClassVar[tuple[tuple[int, ...], ...]]  # There is one tuple for each input.
-    is_audio: ClassVar[bool] = False
     why_not_whole: str | None = None  # This says why only its blocks compile, and why it does not export.
 
-    @abstractmethod
     def forward(self, call: Pass) -> Any:
+        return call.run(call.pixels, call.keywords) if call.watch.gives_way() else self.rewritten(call)
+
+    @abstractmethod
+    def rewritten(self, call: Pass) -> Any:
         """The tower's own `forward`, handed what it cannot work out in a trace."""
 
     def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
@@ -98,10 +100,6 @@ class Layout(ABC):
         """Small pixels and keywords that between them reach every branch of `forward`."""
         pixels, *others = self.inputs(tower, [(1, 5, 6), (2, 2, 1), (1, 3, 3)])
         return [(pixels, dict(zip(self.names, others, strict=True)))]
-
-    def comparable(self, outputs: Any, keywords: Arguments) -> Any:
-        """The part of the outputs that must be stock's."""
-        return outputs
 
     def from_processor(self, tower: Any, features: Mapping[str, Tensor]) -> tuple[Tensor, Arguments]:
         """The tower's pixels and keywords, from its image processor's output."""
@@ -162,7 +160,7 @@ class StockBookkeeping(Layout):
     carriers: tuple[str, ...] = ()  # These modules outside the blocks see the tower's keywords or its tables.
     why_not_whole: str | None = None
 
-    def forward(self, call: Pass) -> Any:
+    def rewritten(self, call: Pass) -> Any:
         keywords = self.marked(call)
         if call.is_readable or self.why_not_whole or any(keywords.get(name) is None for name in self.names):
             return call.run(call.pixels, keywords)

@@ -26,7 +26,7 @@ class Antialiased(StockGrid):
 
 
 def _embed_antialiased(module: Any, watch: Watch, /, pixel_values: Tensor, grid_thw: Tensor) -> Any:
-    if not watch.is_in_traced_pass or not watch.has_stock_methods("embeddings"):
+    if not watch.is_in_traced_pass:
         return type(module).forward(module, pixel_values, grid_thw)
     grid, side = grid_thw.to(pixel_values.device), module.position_embedding_size
     positions, table = (

@@ -1,4 +1,4 @@
-"""A batch of patches, `[B, N, values]`, whose padding the model never reads. The blocks get the real ones alone."""
+"""A batch of patches, `[B, N, values]`, in which each image is padded to one length."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from vitops.integrations.arguments import Arguments
-from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers import marks
-from vitops.integrations.transformers.implementations import implementation_of
 from vitops.integrations.transformers.inspection import is_recording
 from vitops.integrations.transformers.layouts.layout import Images, Layout, Pass, Size, batch_of, frames_of
-from vitops.integrations.transformers.layouts.tiles import Tiles, encode
+from vitops.integrations.transformers.layouts.tiles import Tiles
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.watch import Watch
+from vitops.integrations.watching import is_readable
 from vitops.kernels.known_offsets import known_offsets
 
 
@@ -28,17 +27,6 @@ class Shaped(Tiles):
     why_not_whole: str | None = "a trace of its pooling head holds for one image or for several, not both"
 
     examples, from_processor = Layout.examples, Layout.from_processor
-
-    def replacements(self) -> dict[str, Callable[..., Any]]:
-        return {"encoder": _encode_shaped}
-
-    def real_patches(self, keywords: Arguments) -> list[int] | None:
-        mask = keywords.get("pixel_attention_mask")
-        return mask.bool().sum(1).tolist() if isinstance(mask, Tensor) and mask.dim() == 2 else None
-
-    def comparable(self, outputs: Any, keywords: Arguments) -> Any:
-        real = outputs["last_hidden_state"] * keywords["pixel_attention_mask"][:, :, None]
-        return type(outputs)(**{**outputs, "last_hidden_state": real})
 
     def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
         images = frames_of(sizes)
@@ -53,7 +41,7 @@ class Positioned(Layout):
     names: ClassVar[tuple[str, ...]] = ("pixel_position_ids",)
     why_not_whole: str | None = "it takes a square root of its input's length, and drops the padding from its output"
 
-    def forward(self, call: Pass) -> Any:
+    def rewritten(self, call: Pass) -> Any:
         return call.run(call.pixels, call.keywords)
 
     def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
@@ -81,17 +69,6 @@ def _padded(tower: Any, images: list[tuple[int, int]], spare: int) -> tuple[Tens
     return pixels, (torch.arange(pixels.shape[1]) < torch.tensor(counts)[:, None]).to(pixels.device)
 
 
-def _encode_shaped(
-    encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask: Any = None, **kwargs: Any
-) -> Any:
-    if attention_mask is not None and _may_pack(watch, inputs_embeds, kwargs):
-        real = marks.real_tokens(attention_mask, inputs_embeds, implementation_of(encoder.config))
-        given = {"inputs_embeds": inputs_embeds}
-        if real is not None and (outputs := _packed(encoder, real, given, kwargs, "attention_mask")) is not None:
-            return outputs
-    return encode(encoder, watch, inputs_embeds, attention_mask, **kwargs)
-
-
 def _encode_positioned(
     encoder: Any,
     watch: Watch,
@@ -101,37 +78,19 @@ def _encode_positioned(
     pixel_position_ids: Any = None,
     **kwargs: Any,
 ) -> Any:
+    """The blocks get the real patches alone, since the tower drops the padding from its output."""
     given = {"inputs_embeds": inputs_embeds, "pixel_position_ids": pixel_position_ids}
-    is_padding = (
-        getattr(attention_mask, "dtype", None) == torch.bool and attention_mask.shape == inputs_embeds.shape[:2]
-    )
-    if is_padding and _may_pack(watch, inputs_embeds, kwargs):
-        outputs = _packed(encoder, attention_mask, given, kwargs, "max_seqlen")
-        if outputs is not None:
-            return outputs
-    return type(encoder).forward(encoder, attention_mask=attention_mask, **given, **kwargs)
-
-
-def _may_pack(watch: Watch, states: Tensor, keywords: Arguments) -> bool:
-    """This is false while hidden states are recorded, since they must have stock's shape."""
-    if states.dim() != 3 or not is_readable(states) or is_recording() or "max_seqlen" in keywords:
-        return False
-    return watch.may_skip_padding(keywords)
-
-
-def _packed(encoder: Any, real: Tensor, by_token: Arguments, keywords: Arguments, carrier: str) -> Any:
-    """The encoder's outputs, with zeros for the padding, or None if an image is all padding.
-
-    `carrier` is the keyword that reaches its attention function unread.
-    """
-    counts = real.sum(1).tolist()
+    real = attention_mask
+    is_padding = getattr(real, "dtype", None) == torch.bool and real.shape == inputs_embeds.shape[:-1]
+    # Recorded hidden states must have stock's shape.
+    may_pack = is_padding and is_readable(inputs_embeds) and not is_recording() and "max_seqlen" not in kwargs
+    counts = real.sum(1).tolist() if may_pack and real.dim() == 2 and watch.may_skip_padding(kwargs) else []
     if not counts or not all(counts):
-        return None
+        return type(encoder).forward(encoder, attention_mask=attention_mask, **given, **kwargs)
     places = real.flatten().nonzero()[:, 0]
-    packed = {name: x.flatten(0, 1).index_select(0, places)[None] for name, x in by_token.items()}
+    packed = {name: x.flatten(0, 1).index_select(0, places)[None] for name, x in given.items()}
     segments = marks.Segments(known_offsets([0, *accumulate(counts)], real.device)).before_a_move()
-    packed |= {"attention_mask": None, carrier: segments}
-    outputs = type(encoder).forward(encoder, **packed, **keywords)
+    outputs = type(encoder).forward(encoder, **packed, attention_mask=None, max_seqlen=segments, **kwargs)
     states = outputs.last_hidden_state[0]
     whole = states.new_zeros(real.numel(), states.shape[1]).index_copy_(0, places, states)
     return type(outputs)(last_hidden_state=whole.unflatten(0, real.shape))

@@ -1,6 +1,6 @@
-"""Images that come with their heights and widths, and audio clips that come with their lengths."""
+"""Images that come with their heights and widths."""
 
-import math
+import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -64,7 +64,7 @@ class Cropped(StockBookkeeping):
 
     names: ClassVar[tuple[str, ...]] = ("image_sizes",)
 
-    def forward(self, call: Pass) -> Any:
+    def rewritten(self, call: Pass) -> Any:
         tower, keywords = call.tower, self.marked(call)
         wanted = {name for name in _RECORDED if is_set(keywords.get(name, getattr(tower.config, name, None)))}
         if keywords is call.keywords or "output_attentions" in wanted or not call.is_readable:
@@ -73,8 +73,8 @@ class Cropped(StockBookkeeping):
             return call.run(call.pixels, call.keywords)
         if wanted:
             call.watch.install_output_hooks()
-        twin = object.__new__(type(tower))
-        vars(twin).update(vars(tower), config=Renamed(tower.config, self))
+        twin = copy.copy(tower)
+        vars(twin)["config"] = Renamed(tower.config, self)
         return type(tower).forward(twin, call.pixels, **keywords)
 
     def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
@@ -113,30 +113,3 @@ class PackedOrWhole(StockBookkeeping):
         count = sum(rows * columns for rows, columns in images)
         pixels = noise_for(tower, (count, config.num_channels * config.patch_size**2))
         return pixels, torch.tensor(images, device=pixels.device)
-
-
-@dataclass(frozen=True)
-class Clips(StockBookkeeping):
-    """Clips of mel frames lie end to end, `[bins, frames]`, and come with their lengths."""
-
-    names: ClassVar[tuple[str, ...]] = ("feature_lens",)
-    is_audio: ClassVar[bool] = True
-    why_not_whole: str | None = "it counts its chunks from the clips' lengths"
-
-    def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
-        lengths = [9 + 31 * math.prod(size) for size in sizes]
-        features = noise_for(tower, (tower.config.num_mel_bins, sum(lengths)))
-        return features, torch.tensor(lengths, device=features.device)
-
-
-@dataclass(frozen=True)
-class PaddedClips(Clips):
-    """The clips are a batch, `[clips, bins, frames]`, with a mask."""
-
-    names: ClassVar[tuple[str, ...]] = ("input_features_mask",)
-
-    def inputs(self, tower: Any, sizes: list[Size]) -> tuple[Tensor, ...]:
-        (_, lengths), chunk = super().inputs(tower, sizes), 2 * tower.config.n_window
-        frames = -(-int(lengths.max()) // chunk) * chunk
-        mask = torch.arange(frames, device=lengths.device) < lengths[:, None]
-        return noise_for(tower, (len(lengths), tower.config.num_mel_bins, frames)), mask.long()

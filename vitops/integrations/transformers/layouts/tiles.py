@@ -12,7 +12,6 @@ from torch import Tensor
 from vitops._internals.torch import assert_on_device
 from vitops.integrations.arguments import Arguments
 from vitops.integrations.attention.choice import was_steered
-from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers import marks
 from vitops.integrations.transformers.graphs import BUCKETS
 from vitops.integrations.transformers.implementations import implementation_of
@@ -29,6 +28,7 @@ from vitops.integrations.transformers.layouts.layout import (
 )
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.watch import Watch
+from vitops.integrations.watching import is_readable
 from vitops.kernels.choice import registry
 from vitops.kernels.known_offsets import Bounds, known, noted
 
@@ -37,7 +37,7 @@ from vitops.kernels.known_offsets import Bounds, known, noted
 class Tiles(Layout):
     names: ClassVar[tuple[str, ...]] = ("patch_attention_mask",)
 
-    def forward(self, call: Pass) -> Any:
+    def rewritten(self, call: Pass) -> Any:
         return call.run(call.pixels, call.keywords) if call.is_readable else call.run_traced(call.pixels, call.keywords)
 
     def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
@@ -85,7 +85,7 @@ def encode(encoder: Any, watch: Watch, /, inputs_embeds: Tensor, attention_mask:
     """The encoder's `forward`, with the mask turned into segments once for all the layers."""
     mask, implementation = attention_mask, implementation_of(encoder.config)
     is_left_to_sdpa = implementation == "sdpa" and not watch.has_compiled_blocks and _is_sdpa_less_work(inputs_embeds)
-    if inputs_embeds.dim() == 3 and not is_left_to_sdpa and watch.is_route_unobserved():
+    if inputs_embeds.dim() == 3 and not is_left_to_sdpa and not watch.gives_way() and watch.is_route_unobserved():
         if isinstance(mask, Tensor) and watch.is_in_traced_pass:
             real: Tensor | None = _real_tokens_in_a_trace(mask)
         else:

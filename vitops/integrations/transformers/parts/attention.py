@@ -11,13 +11,17 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from vitops.integrations.arguments import Arguments, bind
+from vitops.integrations.attention.call import NO_DROPOUT
 from vitops.integrations.attention.choice import has_fused_kernel
 from vitops.integrations.notices import Notices
-from vitops.integrations.tracing import is_readable
+from vitops.integrations.records import note_attention
+from vitops.integrations.rewrites import Rewrite
 from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.marks import UNCOVERED, Vouched, checked, mark_among
+from vitops.integrations.watching import is_readable
 
 PLAIN = Vouched(is_plain=True)
+RUNS_ITS_OWN_CODE = "an attention module runs its own code"
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Attention:
         """What would make this call more than attention within segments. A block's or a tower's arguments will do."""
         dropout = module.attention_dropout if hasattr(module, "attention_dropout") else getattr(module, "dropout", 0.0)
         if dropout and module.training:  # In this order, `train()` compiles nothing anew.
-            return implementations.NO_DROPOUT
+            return NO_DROPOUT
         if self.is_batched and module.is_causal:
             return "is_causal is set"
         if cause := implementations.why_foreign(implementations.implementation_of(module.config)):
@@ -75,29 +79,27 @@ class Attention:
         return {"cu_seqlens": offsets, "max_seqlen": PLAIN, **tables}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Patched:
     """What a patched attention module is given. A tower's modules share one, or they could not share a graph."""
 
     attention: Attention
-    stock_forward: Any
-    names: tuple[str, ...]  # These are its positional parameters.
+    names: tuple[str, ...]  # its positional parameters
     notices: Notices
-
-    def why_foreign(self, module: Any) -> str | None:
-        is_stock = type(module).forward is self.stock_forward
-        return None if is_stock else f"{type(module).__name__}.forward is not transformers' own"
+    rewrite: Rewrite
 
 
 def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:
     attention, arguments = patched.attention, bind(patched.names, args, kwargs)
-    if cause := patched.why_foreign(module):
-        patched.notices.give("some attention is left as it is", cause)
-    if cause or arguments is None:
+    note_attention(module, cause := patched.rewrite.why_not(module))
+    if cause:
+        patched.notices.give(RUNS_ITS_OWN_CODE, cause)
+    if arguments is None or (cause and patched.rewrite.why_changed(module)):
         return type(module).forward(module, *args, **kwargs)
     states, mark = arguments[patched.names[0]], mark_among(arguments.get("max_seqlen"))
     # Where our op would only call SDPA, the module's own rotary does less work, and a compiler can fuse it.
     may_fuse = attention.rotating and has_fused_kernel(states, but="sdpa")
+    may_fuse = may_fuse and not cause and not patched.notices.must_store_stock()
     if may_fuse and isinstance(mark, Vouched) and mark.is_plain:
         for table in arguments["position_embeddings"]:
             guard_scalar(table.shape[1])  # As a symbol, the width would cost a dozen guards in every call.

@@ -5,12 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from vitops.integrations.linear_layers import fastest_linear
-from vitops.integrations.tracing import is_traced
+from vitops.integrations.rewrites import Rewrite
+from vitops.integrations.watching import is_traced
 
 
-def forward(module: Any, stock_forward: Any, /, input: Tensor) -> Any:
+def forward(module: Any, rewrite: Rewrite, /, input: Tensor) -> Any:
     """A convolution over exactly one kernel's worth of input is a matrix product, and much faster as one."""
-    if type(module).forward is stock_forward and _is_plain(module):
+    if _is_plain(module) and not rewrite.why_not(module):
         weight = module.weight
         if input.dim() == weight.dim() and input.shape[1:] == weight.shape[1:]:
             # With channels last, flattening must copy either the input or the weight, so it copies the smaller.

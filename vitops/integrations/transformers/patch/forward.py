@@ -8,10 +8,10 @@ from torch import Tensor
 
 from vitops.integrations.arguments import bind, is_set
 from vitops.integrations.notices import Notices
-from vitops.integrations.tracing import is_readable
 from vitops.integrations.transformers.layouts.layout import Layout, Pass
 from vitops.integrations.transformers.parts.attention import Patched
 from vitops.integrations.transformers.watch import Watch
+from vitops.integrations.watching import is_readable
 
 
 class Splitting(Protocol):
@@ -26,8 +26,8 @@ class Splitting(Protocol):
 @dataclass
 class PatchedTower:
     layout: Layout
-    stock_forward: Any  # This is None if the class's `forward` is not transformers' own.
-    names: tuple[str, ...]  # These are its positional parameters, of which the first takes the pixels.
+    stock_forward: Any  # None if the class's `forward` is not transformers' own.
+    names: tuple[str, ...]  # its positional parameters, of which the first takes the pixels
     patch_shape: tuple[int, ...]
     watch: Watch
     notices: Notices

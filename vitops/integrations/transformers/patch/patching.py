@@ -1,74 +1,69 @@
-"""Patch and compile the towers of a model. One that is not as its row expects, or has no row, gets our attention."""
+"""Patch and compile a family's tower, and keep its record."""
 
-from collections.abc import Callable
-
-from torch import nn
-
+from vitops.integrations import linear_layers, overrides
 from vitops.integrations.arguments import positional_names
-from vitops.integrations.blocks import block as compiled_block
+from vitops.integrations.blocks import block as blocks
 from vitops.integrations.blocks.compiler import Compiler
-from vitops.integrations.notices import Notices, first_line
+from vitops.integrations.notices import first_line
+from vitops.integrations.records import PATCHED, Account, Record, open_account, set_quiet
+from vitops.integrations.rewrites import replaced
+from vitops.integrations.threads import on_its_own_thread
+from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.blocks import FamilyBlock
-from vitops.integrations.transformers.families import Tower, find_towers
+from vitops.integrations.transformers.families import Tower
 from vitops.integrations.transformers.graphs import Graphs
 from vitops.integrations.transformers.interface import selecting
-from vitops.integrations.transformers.interface.habits import habits_of
+from vitops.integrations.transformers.parts.attention import RUNS_ITS_OWN_CODE, Patched
 from vitops.integrations.transformers.patch.forward import PatchedTower
-from vitops.integrations.transformers.patch.plan import Plan, foreign_parts, proved_plan
+from vitops.integrations.transformers.patch.plan import Plan, proved_plan
 from vitops.kernels.flash import flash_attn
-
-GETS_ATTENTION_ONLY = "a tower gets our attention alone, and runs uncompiled"
-
-
-def serve_towers(model: nn.Module, new_compiler: Callable[[], Compiler] | None) -> None:
-    """Compile them too, if `new_compiler` is given."""
-    flash_attn.look_again()  # Loading the model may have loaded a kernel.
-    for tower, plan in [(tower, plan_for(tower)) for tower in find_towers(model)]:
-        if isinstance(plan, str):
-            _degrade(selecting.attention_modules(tower.module), plan)
-            continue
-        patched = patch_tower(tower, plan)
-        if new_compiler:
-            _compile(tower, patched, new_compiler())
-    if modules := packed_attention_with_no_row(model):
-        _degrade(modules, f"vitops has no row for the packed attention {type(modules[0]).__name__}")
-
-
-def patch_tower(tower: Tower, plan: Plan) -> PatchedTower:
-    patched = plan.apply(tower)
-    patched.notices.is_quiet = False  # `enable` may have come first, and whoever calls us now wants to be told.
-    for cause, effect in foreign_parts(tower).items():
-        patched.notices.give(effect, cause)
-    return patched
-
-
-def packed_attention_with_no_row(model: nn.Module) -> list[nn.Module]:
-    known = {each for tower in find_towers(model) for each in tower.module.modules()}
-    return [each for each in selecting.attention_modules(model) if each not in known and habits_of(each).is_packed]
 
 
 def plan_for(tower: Tower) -> Plan | str:
     """How to patch the tower, or why its row does not fit it."""
     import transformers
 
+    flash_attn.look_again()  # Loading the model may have loaded a kernel.
     try:
-        return proved_plan(tower)
+        return on_its_own_thread(proved_plan, tower)
     except Exception as error:
         name, version = tower.stock_class.__name__, transformers.__version__
-        return f"{name} in transformers {version} is not what vitops expects ({first_line(error)})"
+        cause = f"{name} in transformers {version} is not what vitops expects ({first_line(error)})"
+        return f"{cause}: try another release, and patch before any library that swaps layers"
 
 
-def _degrade(modules: list[nn.Module], cause: str) -> None:
-    notices = next((each.notices for each in map(selecting.selection_of, modules) if each), Notices())
-    notices.give(GETS_ATTENTION_ONLY, cause)
-    selecting.select_the_rest(modules, notices)
+def patch_tower(tower: Tower, plan: Plan) -> PatchedTower:
+    if not overrides.kept(tower.module, Record):
+        for module in tower.module.modules():  # Its blocks may have been patched as a stack of their own.
+            overrides.restore(module)
+            selecting.restore(module)
+    patched = plan.apply(tower)
+    record, attending = overrides.kept(tower.module, Record), tower.attention_blocks()
+    record.accounts, record.linear_layers = {}, linear_layers.speed_up(tower.module)
+    for index, block in enumerate(tower.blocks()):
+        account = open_account(block, filter(selecting.selection_of, block.modules()))
+        record.accounts[index], account.attention = account, PATCHED if block in attending else "no attention"
+    set_quiet(tower.module, False)
+    if not inspection.has_stock_forward(tower.module):
+        cause = replaced(f"{type(tower.module).__name__}.forward")
+        record.notices.give("the tower may not compile as one graph, or export", cause)
+    for block in attending:
+        module = getattr(block, tower.family.attention.name, block)
+        if not any(isinstance(overrides.state_of(each), Patched) for each in module.modules()):
+            cause = replaced(f"{type(module).__name__}.forward")
+            overrides.kept(block, Account).attention = f"attention left as it is, because {cause}"
+            record.notices.give(RUNS_ITS_OWN_CODE, cause)
+    return patched
 
 
-def _compile(tower: Tower, patched: PatchedTower, compiler: Compiler) -> None:
+def compile_tower(tower: Tower, compiler: Compiler) -> None:
+    patched = overrides.kept(tower.module, PatchedTower)
     patched.watch.has_compiled_blocks = True
     patched.watch.graphs = Graphs(patched.notices) if compiler.wants_cuda_graphs else None
     for block in tower.attention_blocks():
-        names = positional_names(type(block).forward)
-        compiled_block.install(
-            block, FamilyBlock(compiler, patched.notices, attention=tower.family.attention, names=names)
-        )
+        if account := overrides.kept(block, Account):
+            names, attention = positional_names(type(block).forward), tower.family.attention
+            state = FamilyBlock(
+                account, patched.notices, compiler, attention=attention, names=names, interface=patched.watch.interface
+            )
+            blocks.install(block, state)

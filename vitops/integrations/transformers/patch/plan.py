@@ -1,6 +1,7 @@
 """Which methods of a tower's modules are replaced, and the proof that this changes no answer."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import accumulate
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 from vitops._internals.torch import CONVERT
 from vitops.integrations import overrides
 from vitops.integrations.arguments import positional_names
-from vitops.integrations.notices import Notices
+from vitops.integrations.records import Record
+from vitops.integrations.rewrites import rewrite_of
+from vitops.integrations.source import is_library_code
 from vitops.integrations.transformers import inspection, miniature
 from vitops.integrations.transformers.families import Tower
-from vitops.integrations.transformers.implementations import why_foreign
+from vitops.integrations.transformers.implementations import SDPA_FUNCTION, why_foreign
 from vitops.integrations.transformers.interface import selecting
 from vitops.integrations.transformers.layouts.layout import Pass, patch_shape
 from vitops.integrations.transformers.parts import attention, convolution, rotary
@@ -31,73 +34,78 @@ class Plan:
     """Where a stock tower keeps the parts that we replace."""
 
     attention_class: type[nn.Module]
-    rotaries: dict[str, type[nn.Module]]  # These are keyed by path.
-    plain_rotaries: frozenset[str]  # We can work out the frequencies of these anew.
+    plain_rotaries: dict[str, type[nn.Module]]  # by path: those whose frequencies we can work out anew
+    on_the_route: dict[str, type[nn.Module]]  # `Watch` explains this and the next.
+    stood_in_for: dict[str, type[nn.Module]]
     patch_shape: tuple[int, ...]
 
     @staticmethod
     def of(stock: Tower) -> "Plan":
-        modules = stock.module.named_modules()
-        rotaries = {path: type(each) for path, each in modules if type(each).__name__.endswith("RotaryEmbedding")}
-        exact = frozenset(path for path in rotaries if rotary.has_plain_frequencies(stock.module.get_submodule(path)))
-        attention_class = type(getattr(stock.attention_blocks()[0], stock.family.attention.name))
-        return Plan(attention_class, rotaries, exact, patch_shape(stock.module))
+        modules, family = dict(stock.module.named_modules()), stock.family
+        rotaries = [path for path, each in modules.items() if type(each).__name__.endswith("RotaryEmbedding")]
+        exact = [path for path in rotaries if rotary.has_plain_frequencies(modules[path])]
+        route = [*accumulate(family.blocks.split(".")[:-1], "{}.{}".format), *rotaries, *family.layout.route()]
+        # A replaced encoder still runs its own code.
+        stood_in_for = [
+            "",
+            *(path for path in modules if _pattern_for(path, family.layout.replacements().keys() - {"encoder"})),
+        ]
+        classes = ({path: type(modules[path]) for path in paths} for paths in (exact, route, stood_in_for))
+        attention_class = type(getattr(stock.attention_blocks()[0], family.attention.name))
+        return Plan(attention_class, *classes, patch_shape(stock.module))  # type: ignore[call-arg, arg-type]
 
     def apply(self, tower: Tower) -> forward.PatchedTower:
-        """Patch each module that is as we expect and not yet patched. The tower's `foreign_parts` are left alone."""
-        patched: forward.PatchedTower = overrides.state_of(tower.module) or self._patch_forward(tower)
-        replacements = tower.family.layout.replacements()
+        """Patch each module that is as we expect and not yet patched. One with a user's `forward` is left alone."""
+        patched: forward.PatchedTower = overrides.kept(tower.module, forward.PatchedTower) or self._patch_forward(tower)
+        replacements, watch = tower.family.layout.replacements(), patched.watch
+        patched.attention.rewrite = rewrite_of(self.attention_class, SDPA_FUNCTION)
+        watch.interface = selecting.interface_of(self.attention_class)
+        watch.stood_in_for = {path: rewrite_of(kind) for path, kind in self.stood_in_for.items()}
+        watch.on_the_route = {path: rewrite_of(kind) for path, kind in self.on_the_route.items()}
         for path, module in tower.module.named_modules():
-            if overrides.state_of(module) is not None or not inspection.has_stock_forward(module):
+            if not inspection.has_stock_forward(module):
                 continue
-            stock_forward = type(module).forward
-            if stock_forward is patched.attention.stock_forward:
-                selecting.select(module, patched.notices, shows_weights=tower.family.attention.returns_weights)
-                overrides.override(module, attention.forward, patched.attention)
-            elif type(module) is self.rotaries.get(path) and path in self.plain_rotaries:
+            stock_forward, is_new = type(module).forward, overrides.state_of(module) is None
+            if stock_forward is self.attention_class.forward:
+                selecting.select(module, patched.notices, tower.family.attention.returns_weights, is_final=True)
+                if is_new:
+                    overrides.override(module, attention.forward, patched.attention)
+            elif type(module) in (nn.Conv2d, nn.Conv3d):
+                if overrides.state_of(module) is not (rewrite := rewrite_of(type(module))):
+                    overrides.override(module, convolution.forward, rewrite)
+            elif is_new and type(module) is self.plain_rotaries.get(path):
                 rotary.refill_if_lost(module, patched.notices)
                 overrides.override(module, rotary.forward, stock_forward)
                 overrides.override(module, rotary.convert, patched.notices, CONVERT)
-            elif type(module) in (nn.Conv2d, nn.Conv3d):
-                overrides.override(module, convolution.forward, stock_forward)
-            elif pattern := next((each for each in replacements if fnmatchcase(path, each)), None):
-                overrides.override(module, replacements[pattern], patched.watch)
+            elif is_new and (pattern := _pattern_for(path, replacements)):
+                overrides.override(module, replacements[pattern], watch)
         for path, _, name in (each.partition(":") for each in replacements if ":" in each):
             module = tower.module.get_submodule(path)
-            if name not in vars(module) and inspection.is_library_code(getattr(type(module), name)):
-                overrides.override(module, replacements[f"{path}:{name}"], patched.watch, name)
+            if name not in vars(module) and is_library_code(getattr(type(module), name)):
+                overrides.override(module, replacements[f"{path}:{name}"], watch, name)
         return patched
 
     def _patch_forward(self, tower: Tower) -> forward.PatchedTower:
-        module, family, stock_forward = tower.module, tower.family, tower.stock_class.forward
-        around_blocks = accumulate(family.blocks.split(".")[:-1], "{}.{}".format)
-        route = (*around_blocks, *self.rotaries, *family.layout.route())
-        notices, attention_forward = Notices(), self.attention_class.forward
+        module, family, stock_forward, record = tower.module, tower.family, tower.stock_class.forward, Record()
+        names, rewrite = positional_names(self.attention_class.forward), rewrite_of(self.attention_class, SDPA_FUNCTION)
         patched = forward.PatchedTower(
             family.layout,
-            stock_forward if inspection.is_library_code(stock_forward) else None,
+            stock_forward if is_library_code(stock_forward) else None,
             positional_names(stock_forward),
             self.patch_shape,
-            Watch(module, family.blocks, family.attention, route),
-            notices,
-            attention.Patched(family.attention, attention_forward, positional_names(attention_forward), notices),
+            Watch(module, family.blocks, family.attention, record.notices),
+            record.notices,
+            attention.Patched(family.attention, names, record.notices, rewrite),
         )
+        overrides.keep(module, record)
+        overrides.keep(module, patched)
         if not overrides.has_foreign_forward(module):
             overrides.override(module, forward.forward, patched)
         return patched
 
 
-def foreign_parts(tower: Tower) -> dict[str, str]:
-    """Why some of a patched tower runs as it is, and to what effect."""
-    found = {}
-    if not inspection.has_stock_forward(tower.module):
-        cause = f"{type(tower.module).__name__}.forward is not transformers' own"
-        found[cause] = "the tower may not compile as one graph, or export"
-    for block in tower.attention_blocks():
-        module = getattr(block, tower.family.attention.name, block)
-        if not any(isinstance(overrides.state_of(each), attention.Patched) for each in module.modules()):
-            found[f"{type(module).__name__}.forward is not transformers' own"] = "some attention is left as it is"
-    return found
+def _pattern_for(path: str, patterns: Iterable[str]) -> str | None:
+    return next((each for each in patterns if fnmatchcase(path, each)), None)
 
 
 def proved_plan(tower: Tower) -> Plan:
@@ -105,7 +113,7 @@ def proved_plan(tower: Tower) -> Plan:
 
     Version numbers and signatures would miss a changed formula. Whatever goes wrong is raised as it is.
     """
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad(), use_backend("reference"):
+    with torch.no_grad(), use_backend("reference"):
         module = tiny_copy(tower)
         probe, layout = Tower(module, tower.family, tower.stock_class), tower.family.layout
         examples = layout.examples(module)
@@ -117,9 +125,7 @@ def proved_plan(tower: Tower) -> Plan:
             for (pixels, keywords), stock in zip(examples, expected, strict=True):
                 as_traced = Pass(module, pixels, keywords, patched.watch, plan.patch_shape, is_readable=False)
                 ours = [module(pixels, **keywords), *([] if layout.why_not_whole else [layout.forward(as_traced)])]
-                if not all(
-                    _agree(layout.comparable(each, keywords), layout.comparable(stock, keywords)) for each in ours
-                ):
+                if not all(_agree(each, stock) for each in ours):
                     raise ValueError("a tiny copy gives other outputs once it is patched")
     return plan
 

@@ -4,17 +4,14 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
-from vitops._internals.torch import function_modes
 from vitops.integrations.attention import choice
-from vitops.integrations.tracing import is_compiled, is_traced
+from vitops.integrations.watching import FUNCTION_MODES, is_compiled, is_traced, why_watched
 from vitops.kernels.choice import registry
 from vitops.ops.autocast import active_dtype
 
 # A kernel with no bias of its own takes it as wider heads, with up to three times the products. That pays only where
 # stock would write and read the scores of at least this many tokens.
 _LONG = 1024
-
-_function_modes = function_modes.or_else(list)
 
 
 def suits_our_op(states: Tensor, stock_stores_scores: bool) -> bool:
@@ -36,12 +33,8 @@ def suits_our_op(states: Tensor, stock_stores_scores: bool) -> bool:
 
 def _is_unwatched(states: Tensor) -> bool:
     """A graph that will be stored, as by `torch.jit.trace` or an export, must still run where vitops is absent."""
-    if type(states) is not Tensor or states.is_nested:
-        return False
-    if torch.compiler.is_dynamo_compiling():
-        return is_compiled()
-    # A mode of the user's may be waiting for SDPA or for the softmax. The one that sets a default device is not.
-    return not is_traced(states) and all(type(each).__name__ == "DeviceContext" for each in _function_modes())
+    is_stored = not is_compiled() if torch.compiler.is_dynamo_compiling() else is_traced(states)
+    return type(states) is Tensor and not states.is_nested and not is_stored and not why_watched(FUNCTION_MODES)
 
 
 @torch.compiler.assume_constant_result

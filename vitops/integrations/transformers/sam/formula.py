@@ -1,14 +1,14 @@
 """SAM's attention on our op. Its input and output are `[B, rows, columns, channels]`."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitops._internals.private import MissingNameError
-from vitops._internals.torch import has_global_hooks
-from vitops.integrations.transformers import inspection
+from vitops.integrations.attention.twice import twice_differentiable
+from vitops.integrations.watching import HOOKS, USER_CODE, why_watched
 from vitops.ops.batches import row_offsets
 from vitops.ops.grid_bias_attention import grid_bias_attention
 
@@ -23,17 +23,11 @@ def attend(module: Any, states: Tensor, heads: int, scale: float | None) -> Any:
     operands = q, k, v, row_bias, column_bias
     out = grid_bias_attention(*operands, row_offsets(grid.flatten(1, 2)), scale=scale)
     if out.requires_grad and not torch.compiler.is_dynamo_compiling():
-        out = _TwiceDifferentiable.apply(out, scale, *operands)
-        if _may_overwrite_its_input(module.proj):  # Stock's is a copy, and our op keeps its own for the backward pass.
+        out = twice_differentiable(out, partial(_with_stored_scores, scale=scale), *operands)
+        # A user's code may overwrite it. Stock's is a copy, and our op keeps its own for the backward pass.
+        if type(module.proj) is not nn.Linear or why_watched(HOOKS | USER_CODE, [module.proj]):
             out = out.clone()
     return module.proj(out.reshape(batch, rows, columns, -1))
-
-
-def _may_overwrite_its_input(layer: nn.Module) -> bool:
-    try:
-        return type(layer) is not nn.Linear or not inspection.are_unobserved(layer) or has_global_hooks()
-    except MissingNameError:
-        return True
 
 
 def _for_each_pair(table: Tensor, size: int) -> Tensor:
@@ -42,28 +36,6 @@ def _for_each_pair(table: Tensor, size: int) -> Tensor:
         table = F.interpolate(table.T[None], size=2 * size - 1, mode="linear")[0].T
     places = torch.arange(size, device=table.device)
     return table[places[:, None] - places + (size - 1)]
-
-
-class _TwiceDifferentiable(torch.autograd.Function):
-    """Stock has second derivatives and our op has none, so a backward pass with `create_graph` goes round the op."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, scale: float | None, *operands: Tensor) -> Tensor:
-        ctx.save_for_backward(*operands)
-        ctx.scale = scale
-        return out.view_as(out)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[2:]
-        if not torch.is_grad_enabled():
-            return grad, None, *[None] * len(needed)
-        # The tables were made from q. Without views of their own, q would get their share twice.
-        operands = [x.view_as(x) for x in ctx.saved_tensors]
-        out = _with_stored_scores(*(x.to(grad.dtype) for x in operands), scale=ctx.scale)
-        wanted = [x for x, is_needed in zip(operands, needed, strict=True) if is_needed]
-        grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
-        return None, None, *(next(grads) if is_needed else None for is_needed in needed)
 
 
 def _with_stored_scores(*operands: Tensor, scale: float | None) -> Tensor:

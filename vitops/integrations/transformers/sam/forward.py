@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from vitops._internals import torch as internals
-from vitops._internals.private import MissingNameError
 from vitops._internals.transformers import only_moves_tensors
 from vitops.integrations import overrides
 from vitops.integrations.arguments import Arguments, bind, is_set
+from vitops.integrations.attention.call import IS_AS_FAST, NO_DROPOUT
 from vitops.integrations.notices import Notices
-from vitops.integrations.tracing import as_in_the_forward_pass
+from vitops.integrations.records import note_attention
 from vitops.integrations.transformers import inspection
-from vitops.integrations.transformers.implementations import NO_DROPOUT, NO_WEIGHTS, RUNS_AS_STOCK, are_weights_wanted
+from vitops.integrations.transformers.implementations import NO_WEIGHTS, RUNS_AS_STOCK, are_weights_wanted
 from vitops.integrations.transformers.sam import choice, formula
 from vitops.integrations.transformers.sam.proof import Proof
+from vitops.integrations.watching import as_in_the_forward_pass
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ def forward(module: Any, state: GridBiased, /, *args: Any, **kwargs: Any) -> Any
     # SDPA's fused kernel for a CPU gives no gradient to a bias.
     stores_scores = not state.calls_sdpa or (states.is_cpu and torch.is_grad_enabled() and states.requires_grad)
     cause = _why_stock(module, proof, arguments) if choice.suits_our_op(states, stores_scores) else True
-    if cause := as_in_the_forward_pass(module, cause):
+    cause = as_in_the_forward_pass(module, cause)
+    note_attention(module, IS_AS_FAST if cause is True else cause or None)
+    if cause:
         if isinstance(cause, str):
             state.notices.give(RUNS_AS_STOCK, cause)
         return type(module).forward(module, *args, **kwargs)
@@ -45,23 +47,10 @@ def forward(module: Any, state: GridBiased, /, *args: Any, **kwargs: Any) -> Any
 
 
 def why_outdated(module: Any, proof: Proof) -> str | None:
-    for name, method in proof.methods:
-        if getattr(type(module), name, None) is not method or (name != "forward" and name in module.__dict__):
-            return f"{type(module).__name__}.{name} has been replaced"
-    if replaced := proof.replaced_function():
-        return f"{proof.home}.{replaced} has been replaced"
     for name, value in proof.settings:
         if getattr(module, name, None) != value:
-            return f"{type(module).__name__}.{name} has changed since vitops.patch"
-    return None
-
-
-def obstacle_in(block: nn.Module) -> str | None:
-    """Dynamo's guards miss a method that is set on an instance, unless the trace has called it."""
-    for module in internals.modules_inside(block):
-        if isinstance(state := overrides.state_of(module), GridBiased) and (cause := why_outdated(module, state.proof)):
-            return cause
-    return None
+            return f"{type(module).__name__}.{name} has changed since vitops.patch: call that again"
+    return proof.rewrite.why_changed(module) or proof.rewrite.why_replaced()
 
 
 def _why_stock(module: Any, proof: Proof, options: Arguments) -> str | None:
@@ -72,22 +61,8 @@ def _why_stock(module: Any, proof: Proof, options: Arguments) -> str | None:
     for name, value in options.items():
         if is_set(value):
             return NO_WEIGHTS if name == "output_attentions" else f"it was given {name}"
-    return NO_WEIGHTS if proof.returns_weights and _may_be_seen(module) else None
-
-
-def _may_be_seen(module: Any) -> bool:
-    """Whether anything but the block gets what the module returns."""
-    if _has_unseen_hooks() or _is_wrapped(module):
-        return True
-    return are_weights_wanted(module, "eager")
-
-
-@torch.compiler.assume_constant_result
-def _has_unseen_hooks() -> bool:
-    try:
-        return internals.has_global_hooks()
-    except MissingNameError:
-        return True
+    may_be_seen = proof.returns_weights and (_is_wrapped(module) or are_weights_wanted(module, "eager"))
+    return NO_WEIGHTS if may_be_seen else None
 
 
 def _is_wrapped(module: Any) -> bool:

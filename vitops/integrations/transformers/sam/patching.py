@@ -1,6 +1,6 @@
-"""Finds SAM's attention in the blocks of some stacks, and patches each module for which there is a proof."""
+"""Finds SAM's attention in the blocks of a stack, and patches each module for which there is a proof."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 
 from torch import nn
@@ -8,6 +8,8 @@ from torch import nn
 from vitops.integrations import overrides
 from vitops.integrations.blocks.stacks import Stack
 from vitops.integrations.notices import Notices
+from vitops.integrations.records import PATCHED
+from vitops.integrations.rewrites import replaced
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.implementations import NO_WEIGHTS, RUNS_AS_STOCK
 from vitops.integrations.transformers.sam import forward
@@ -29,43 +31,30 @@ def candidates(block: nn.Module) -> list[nn.Module]:
     ]
 
 
-def patch(stacks: Iterable[Stack]) -> None:
-    prover = cache(prove)
-    for stack in stacks:
-        found = [(block, module) for block in stack.blocks.values() for module in candidates(block)]
-        states = [overrides.state_of(module) for _, module in found]
-        notices = next((each.notices for each in states if isinstance(each, GridBiased)), Notices())
-        # A second call keeps the first one's states, and so its graphs.
-        shared = {each: each for each in states if isinstance(each, GridBiased)}
-        for (block, module), state in zip(found, states, strict=True):
-            proof = _proof_for(block, module, prover)
-            if isinstance(proof, str):
-                if isinstance(state, GridBiased):
-                    overrides.restore(module)
-                notices.give(RUNS_AS_STOCK, proof)
-            elif module is not block or state is None:  # A module that is its own block may have been compiled.
-                fresh = GridBiased(proof, notices, module in stack.sdpa_callers)
-                overrides.override(module, forward.forward, shared.setdefault(fresh, fresh))
-
-
-def status(block: nn.Module) -> str | None:
-    """The words of `describe` for a block's attention, or None if it is not SAM's."""
-    for module in candidates(block):
-        state = overrides.state_of(module)
-        found = state.proof if isinstance(state, GridBiased) else _proof_for(block, module, prove)
-        if cause := found if isinstance(found, str) else forward.why_outdated(module, found):
-            return f"attention left as it is, because {cause}"
-        return (
-            "attention patched, with its bias as two tables"
-            if isinstance(state, GridBiased)
-            else "attention not patched"
-        )
-    return None
+def patch(stack: Stack, notices: Notices) -> dict[nn.Module, str]:
+    """Returns the words of `describe` for the attention of each block that holds SAM's."""
+    found = [(block, module) for block in stack.blocks.values() for module in candidates(block)]
+    states, prover, statuses = [overrides.state_of(module) for _, module in found], cache(prove), {}
+    # A second call keeps the first one's states, and so its graphs.
+    shared = {each: each for each in states if isinstance(each, GridBiased)}
+    for (block, module), state in zip(found, states, strict=True):
+        proof = _proof_for(block, module, prover)
+        if isinstance(proof, str):
+            if isinstance(state, GridBiased):
+                overrides.restore(module)
+            notices.give(RUNS_AS_STOCK, proof)
+            statuses[block] = f"attention left as it is, because {proof}"
+            continue
+        statuses[block] = f"{PATCHED}, with its bias as two tables"
+        if module is not block or state is None:  # A module that is its own block may have been compiled.
+            fresh = GridBiased(proof, notices, module in stack.sdpa_callers)
+            overrides.override(module, forward.forward, shared.setdefault(fresh, fresh))
+    return statuses
 
 
 def _proof_for(block: nn.Module, module: nn.Module, prover: Prover) -> Proof | str:
     if overrides.has_foreign_forward(module):
-        return f"{type(module).__name__}.forward has been replaced"
+        return replaced(f"{type(module).__name__}.forward")
     proof = prover(type(module), settings_of(module))
     if isinstance(proof, str):
         return proof

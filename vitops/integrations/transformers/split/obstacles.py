@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from vitops._internals.torch import hooks_of
 from vitops.integrations.arguments import is_set
-from vitops.integrations.attention.mode import are_calls_intercepted
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.implementations import implementation_of, why_foreign
 from vitops.integrations.transformers.layouts.layout import Pass
 from vitops.integrations.transformers.split import sharding
+from vitops.integrations.watching import ANY_MODE, why_watched
 
 BY_HEAD = "it is sharded by head, so every rank must run all of its input"
 # Their subclasses count too, such as quantised layers. The last is a pooling head.
@@ -46,9 +46,9 @@ def has_a_users_hook(tower: nn.Module) -> bool:
 
 
 def is_unnoticed(call: Pass) -> bool:
-    """Whether a pass could be cut with nothing to tell but its speed."""
+    """True if splitting cannot change what the user sees: no hooks, no modes, no foreign modules."""
     tower = call.tower
-    if not call.pixels.is_cpu or torch.is_grad_enabled() or tower.training or are_calls_intercepted():
+    if not call.pixels.is_cpu or torch.is_grad_enabled() or tower.training or why_watched(ANY_MODE):
         return False
     # Sharded weights are subclasses. So are torchao's, which may scale a whole input at once.
     is_plain = all(type(x) in (Tensor, nn.Parameter) for x in (call.pixels, *tower.parameters()))

@@ -10,6 +10,7 @@ from torch import nn
 
 from vitops._internals.transformers import recordable_outputs
 from vitops.integrations.arguments import tensors_of
+from vitops.integrations.threads import on_its_own_thread
 from vitops.integrations.transformers.families import Tower
 from vitops.integrations.transformers.layouts.layout import Layout, Size, patch_shape
 from vitops.integrations.transformers.patch.plan import tiny_copy
@@ -37,7 +38,11 @@ class Rules:
 
 def proved_rules(tower: Tower) -> Rules:
     """Cut a tiny stock tower in each way, and keep those that give its outputs. What goes wrong is raised as it is."""
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad(), warnings.catch_warnings():
+    return on_its_own_thread(_by_trial, tower)
+
+
+def _by_trial(tower: Tower) -> Rules:
+    with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         layout = tower.family.layout
         has_clips = not getattr(layout, "resampler", None)  # The models of those towers hand them single frames.

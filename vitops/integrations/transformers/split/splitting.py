@@ -6,7 +6,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from vitops.integrations import linear_layers
 from vitops.integrations.notices import first_line
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.families import Tower, find_towers
@@ -19,15 +18,12 @@ from vitops.integrations.transformers.split.splitter import Splitter
 
 def split(model: nn.Module, max_patches: int | None, group: Any) -> None:
     _check_settings(max_patches, group)
-    found = find_towers(model)
-    towers = [each for each in found if not each.family.layout.is_audio] or found
-    if not towers:
+    if not (towers := find_towers(model)):
         raise ValueError(f"{type(model).__name__} is not, and does not hold, a tower of a family that vitops splits")
     given: dict[str, Any] = {"max_patches": max_patches, "group": group}
     settings = {name: value for name, value in given.items() if value is not None}
     for tower, (plan, rules) in [(tower, _prepared(tower, group)) for tower in towers]:
         patched = patch_tower(tower, plan)
-        linear_layers.speed_up([tower.module])
         earlier = patched.splitter
         splitter = earlier if isinstance(earlier, Splitter) else Splitter(tower.family.layout, rules, patched.notices)
         patched.splitter = replace(splitter, **settings)
@@ -48,8 +44,6 @@ def _prepared(tower: Tower, group: Any) -> tuple[Plan, Rules]:
     def refuse(cause: str) -> ValueError:
         return ValueError(f"vitops cannot split {type(tower.module).__name__}, because {cause}")
 
-    if tower.family.layout.is_audio:
-        raise refuse("it pads its clips to one length")
     if not inspection.has_stock_forward(tower.module):
         raise refuse("its forward is not transformers' own")
     if cause := obstacles.why_images_may_meet(tower.module):

@@ -5,18 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from torch import nn
-
 from vitops.integrations import overrides
 from vitops.integrations.notices import Notices
-from vitops.integrations.transformers.families import find_towers
+from vitops.integrations.transformers.families import Tower, find_towers
 from vitops.integrations.transformers.layouts.layout import Layout, Pass
 from vitops.integrations.transformers.split import obstacles, splitter
 from vitops.integrations.transformers.split.rules import proved_rules
 
 
 @dataclass
-class Unasked:
+class AutoSplit:
     """Most programs never pass a large input, so the rules wait for the first."""
 
     layout: Layout
@@ -36,8 +34,7 @@ class Unasked:
         return self.cutter(call)
 
 
-def split_where_unnoticed(model: nn.Module) -> None:
-    for tower in find_towers(model):
-        patched = overrides.state_of(tower.module)
-        if patched is not None and patched.splitter is None and not tower.family.layout.is_audio:
-            patched.splitter = Unasked(tower.family.layout, patched.notices)
+def split_where_unnoticed(tower: Tower) -> None:
+    patched = overrides.state_of(tower.module)
+    if patched is not None and patched.splitter is None:
+        patched.splitter = AutoSplit(tower.family.layout, patched.notices)
