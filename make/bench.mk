@@ -15,7 +15,7 @@ $(PEERS): make/bench.mk | $(INSTALLED)
 	touch $@
 
 .PHONY: peers bench-cpu bench-tower bench-encoders bench-onnx bench-avx2 bench-int8 int8-error performance-page
-.PHONY: bench-sam bench-scores bench-split bench-first-call test-peers test-onnx
+.PHONY: bench-handwritten bench-sam bench-scores bench-split bench-first-call test-peers test-onnx
 peers: $(PEERS)
 
 # Time the kernels beside their peers on one core, into docs/results.
@@ -30,10 +30,13 @@ bench-tower: $(PEERS)
 	$(TOWER) --dtype bfloat16 --threads 2 --peer openvino --json docs/results/$(RUN)-tower-2-threads.json
 	$(BENCH) --device cpu --work tower-training --dtype float32 $(TOWER_OPTIONS) --json docs/results/$(RUN)-training.json
 
-# These three download trained models.
 bench-encoders: $(INSTALLED)
 	$(PYTHON) -m tools.encoder_bench
 
+bench-handwritten: $(INSTALLED)
+	$(PYTHON) -m tools.handwritten_bench
+
+# These two download a trained model.
 bench-int8: $(PEERS)
 	$(WITH_PEERS) -m tools.int8_bench --dtype bfloat16 --dtype float32 --json docs/results/$(RUN)-trained.json
 

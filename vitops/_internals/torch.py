@@ -226,8 +226,7 @@ def without_assuming_sizes_above_one() -> AbstractContextManager[Any]:
     return torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
 
 
-# Modules. A method that goes missing is never called, so overriding it does no harm.
-CONVERT = "_apply"  # `to`, `half` and `to_empty` call this.
+# Modules.
 FORWARD_HOOKS = "_forward_hooks"
 _NO_HOOKS = "hooks cannot be seen"
 

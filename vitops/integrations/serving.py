@@ -65,7 +65,7 @@ def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
 
     # A program that compiles a tower with `fullgraph=True` must not start to fail for a stack beside it.
     lenient = options | {"fullgraph": False} if options and towers else options
-    compiler_for = cache(lambda kind: None if lenient is None else new_compiler(lenient, is_sparing=True))
+    compiler_for = cache(lambda kind: None if lenient is None else new_compiler(lenient, limits_graphs=True))
     for stack in stacks:
         record = _serve_stack(stack, compiler_for)
         for tower, plan in plans.items():

@@ -133,7 +133,7 @@ def on_our_op(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | str:
         if not isinstance(packing, Packing):
             return packing or IS_AS_FAST
         # SDPA's fused kernel would get these rows, and its gradients for them differ from its formula's.
-        if packing.strays is not None and not given.is_fused() and given.needs_gradients():
+        if packing.irregular is not None and not given.is_fused() and given.needs_gradients():
             return IS_NO_PATTERN
     elif call.is_causal and not is_known(call.key.shape[2] >= call.query.shape[2]):
         return "it is causal, with more queries than keys"
@@ -175,14 +175,14 @@ def read(
         return packing
     if if_it_pays and choice.is_stock_faster(query, key, choice.PATTERNED, softcap):
         return None
-    if if_it_pays and not choice.is_mask_worth_reading(mask, query, masks.likely_strays(mask), softcap):
+    if if_it_pays and not choice.is_mask_worth_reading(mask, query, masks.likely_irregular(mask), softcap):
         return None
     if (packing := masks.packing_of(mask, rows, queries)) is None:
         return IS_NO_PATTERN
     # Rows that are cut out of such a query would take SDPA's fused kernel, whose gradients for them differ.
-    if packing.strays is not None and query.stride(3) != 1 and softcap is None:
+    if packing.irregular is not None and query.stride(3) != 1 and softcap is None:
         return None
-    least = 0 if packing.strays is None else int(packing.strays.any(1).sum()) * choice.FOR_EACH_ROW_WITH_STRAYS
+    least = 0 if packing.irregular is None else int(packing.irregular.any(1).sum()) * choice.FOR_EACH_IRREGULAR_ROW
     return None if if_it_pays and choice.is_stock_faster(query, key, least, softcap) else packing
 
 
@@ -203,15 +203,15 @@ def packed(
     out = varlen_attention(q, k, v, *offsets, scale=scale, window=packing.window, softcap=softcap)
     if packing.queries is not None:
         out = out.new_zeros(rows * queries, *out.shape[1:]).index_copy_(0, packing.queries, out)
-    if packing.strays is not None:
+    if packing.irregular is not None:
         # The rows are cut apart and joined once. To index each would make the backward pass quadratic in the batch.
         by_row = (x.split(1) for x in (query, key, value, mask.expand(rows, 1, queries, -1)))
         outputs = [
-            stock(row_query[:, :, strays], row_key, row_value, row_mask[:, :, strays])[0].transpose(0, 1)
-            for row_query, row_key, row_value, row_mask, strays in zip(*by_row, packing.strays, strict=True)
-            if strays.any()
+            stock(row_query[:, :, irregular], row_key, row_value, row_mask[:, :, irregular])[0].transpose(0, 1)
+            for row_query, row_key, row_value, row_mask, irregular in zip(*by_row, packing.irregular, strict=True)
+            if irregular.any()
         ]
-        out.index_copy_(0, packing.strays.flatten().nonzero()[:, 0], torch.cat(outputs).to(out.dtype))
+        out.index_copy_(0, packing.irregular.flatten().nonzero()[:, 0], torch.cat(outputs).to(out.dtype))
     return out.view(rows, queries, *out.shape[1:])
 
 

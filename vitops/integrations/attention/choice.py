@@ -17,14 +17,14 @@ from vitops.ops.autocast import active_dtype
 # with AVX-512 and capped at AVX2.
 _FEW_QUERIES = 16
 UNMASKED, PADDED, PATTERNED = 1 << 22, 1 << 25, 1 << 26  # These count the multiplications in q times k.
-FOR_EACH_ROW_WITH_STRAYS = 1 << 25
+FOR_EACH_IRREGULAR_ROW = 1 << 25
 # Eager attention with a soft cap falls behind at sizes this many times smaller. In a decoding step it spends its time
 # on copies of the keys, and so takes as long as a few queries would.
 _EAGER_SLOWNESS, _QUERIES_IN_A_STEP = 4, 4
 # These were measured on Zen 4. To read one value of a mask takes as long as so many of SDPA's channels would, and to
 # cut a token out and put it back as long as so many keys.
 _READING_FLOATS, _READING_BOOLS, _COPYING = 50, 15, 200
-_STRAYS_SLOWNESS, _OUR_TIME = 1.15, 0.5
+_IRREGULAR_SLOWNESS, _OUR_TIME = 1.15, 0.5
 
 
 def is_sdpa_faster(query: Tensor, key: Tensor, least: int) -> bool:
@@ -62,14 +62,15 @@ def starts_too_small(query: Tensor, key: Tensor) -> bool:
     return not is_steered() and least > UNMASKED and first is not None and first < least
 
 
-def is_mask_worth_reading(mask: Tensor, query: Tensor, strays: float, softcap: float | None) -> bool:
-    """Stock's kernel still gets the `strays`, a share of the queries. All terms are shares of its time for the call."""
+def is_mask_worth_reading(mask: Tensor, query: Tensor, irregular: float, softcap: float | None) -> bool:
+    """`irregular` is the share of the queries that stock still gets. Each term is a share of stock's time."""
     if is_steered():
         return True
     _, heads, queries, size = query.shape
-    saved = 1 - _STRAYS_SLOWNESS * strays - _OUR_TIME * (1 - strays) ** 2  # Padding is left out of the keys too.
+    # Padding is left out of the keys too.
+    saved = 1 - _IRREGULAR_SLOWNESS * irregular - _OUR_TIME * (1 - irregular) ** 2
     reading = (_READING_FLOATS if mask.is_floating_point() else _READING_BOOLS) / (heads * size)
-    spent = reading * len(mask) / len(query) + (_COPYING / queries if strays else 0)
+    spent = reading * len(mask) / len(query) + (_COPYING / queries if irregular else 0)
     return saved > spent / (1 if softcap is None else _EAGER_SLOWNESS)
 
 

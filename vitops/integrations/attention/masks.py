@@ -25,7 +25,7 @@ class Packing(NamedTuple):
     key_offsets: Tensor
     window: tuple[int, int] = (-1, -1)
     # `[B, T]`, true for a query that follows no pattern, such as one on padding under a causal mask.
-    strays: Tensor | None = None
+    irregular: Tensor | None = None
 
 
 def real_keys(mask: Tensor) -> Tensor | None:
@@ -46,7 +46,7 @@ def padding(real: Tensor, queries: int) -> Packing | None:
     return Packing(None, _indices(real), known_offsets(offsets[0], real.device), known_offsets(offsets[1], real.device))
 
 
-def likely_strays(mask: Tensor) -> float:
+def likely_irregular(mask: Tensor) -> float:
     """The share of the queries that `packing_of` will find no pattern for, guessed from a few values of each."""
     rows, _, queries, keys = mask.shape
     if not 1 < queries <= keys:
@@ -55,8 +55,8 @@ def likely_strays(mask: Tensor) -> float:
     samples = torch.stack([mask.diagonal(0, 2, 3), mask.diagonal(keys - queries, 2, 3), mask[..., 0]])
     *sees_itself, sees_first = samples == 0 if mask.is_floating_point() else samples
     # One window cannot fit rows that are padded on the right by different amounts. Hidden floats still give weights.
-    is_stray = torch.where(sees_first, rows > 1, mask.is_floating_point()) & ~(sees_itself[0] | sees_itself[1])
-    return int(is_stray.sum()) / is_stray.numel()
+    is_irregular = torch.where(sees_first, rows > 1, mask.is_floating_point()) & ~(sees_itself[0] | sees_itself[1])
+    return int(is_irregular.sum()) / is_irregular.numel()
 
 
 def packing_of(mask: Tensor, rows: int, queries: int) -> Packing | None:
@@ -86,8 +86,8 @@ def packing_of(mask: Tensor, rows: int, queries: int) -> Packing | None:
         is_packed = sees if shift is None else sees & kept[:, shift : shift + queries]
         if found := _fit(start[is_packed], end[is_packed], int(kept.sum())):
             # A query that sees no key gets zeros under a mask of bools, and may get equal weights under one of floats.
-            strays = ~is_packed & (sees | mask.is_floating_point())
-            return Packing(_indices(is_packed), _indices(kept), *found, strays if strays.any() else None)
+            irregular = ~is_packed & (sees | mask.is_floating_point())
+            return Packing(_indices(is_packed), _indices(kept), *found, irregular if irregular.any() else None)
     return None
 
 

@@ -44,12 +44,12 @@ _dynamo_settings = internals.dynamo_settings()
 class Compiler:
     """It takes `torch.compile`'s options. A copy or a pickle compiles anew."""
 
-    def __init__(self, options: dict[str, Any], is_sparing: bool = False, has_few_kinds: bool = False) -> None:
-        """If it `is_sparing`, a block that keeps needing new graphs stops getting them.
+    def __init__(self, options: dict[str, Any], limits_graphs: bool = False, has_few_kinds: bool = False) -> None:
+        """If it `limits_graphs`, a block that keeps needing new graphs stops getting them.
 
         `has_few_kinds` is said of the whole model's blocks, and shortens the first call.
         """
-        self._options, self._is_sparing, self._has_few_kinds = options, is_sparing, has_few_kinds
+        self._options, self._limits_graphs, self._has_few_kinds = options, limits_graphs, has_few_kinds
         self.is_strict = bool(options.get("fullgraph"))
         self.why_sdpa: str | None = None  # why the latest graph keeps a call of SDPA
         keywords, self.wants_cuda_graphs = _without_cuda_graphs(options)
@@ -69,7 +69,7 @@ class Compiler:
         )  # the input sizes of each graph, by kind and block
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiler, (self._options, self._is_sparing, self._has_few_kinds)
+        return Compiler, (self._options, self._limits_graphs, self._has_few_kinds)
 
     def _noting_sdpa(self, backend: Callable[..., Any], graph: GraphModule, inputs: list[Any]) -> Any:
         self.why_sdpa = why_sdpa_stays(graph)
@@ -96,7 +96,7 @@ class Compiler:
             if (out := self._run_if_compiled(*call)) is not _NO_GRAPH:
                 return out, None
             sizes = self._sizes[kind, id(block)]
-            if self._is_sparing and (
+            if self._limits_graphs and (
                 len(sizes) == _MAX_GRAPHS_OF_A_BLOCK or len({*sizes, size}) > _MAX_SIZES_OF_A_BLOCK
             ):
                 cause = (

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule
 
 from vitops._internals import torch as internals
 from vitops.integrations.attention.graph import swap_attention
-from vitops.integrations.inductor import arithmetic, endings, int8, linear, quick_start, recompute
+from vitops.integrations.inductor import arithmetic, epilogues, int8, linear, quick_start, recompute
 from vitops.kernels.cpu import products
 from vitops.kernels.cpu.int8 import runs_our_kernel
 from vitops.ops import fingerprint
@@ -74,7 +74,7 @@ class _Pass:
     def __call__(self, graph: Graph) -> None:
         arithmetic.widen_sums(graph)
         linear.to_our_op(graph)
-        endings.fuse(graph, self._rerouted, self._fuses_int8)
+        epilogues.fuse(graph, self._rerouted, self._fuses_int8)
         arithmetic.gelu_by_sigmoid(graph)
         int8.round_once(graph)
         if self._has_int8:

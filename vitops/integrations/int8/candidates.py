@@ -17,7 +17,7 @@ _LEAST_WIDTH = 16
 class Layer:
     module: nn.Linear
     block: nn.Module
-    name: str  # This is its path inside the block.
+    name: str  # its path inside the block
     why_float: str | None
 
 

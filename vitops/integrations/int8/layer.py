@@ -83,7 +83,7 @@ class _ThroughRounding(torch.autograd.Function):
 class Int8Linear(nn.Linear):
     codes: Tensor
     scales: Tensor
-    like_weight: Tensor  # This is empty, and has the dtype that the weight would have.
+    like_weight: Tensor  # empty, and has the dtype that the weight would have
     notices: Notices
 
     @classmethod

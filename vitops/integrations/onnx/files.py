@@ -35,7 +35,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def save(model: Any, path: Path) -> None:
     names = set()
     for index, node in enumerate(model.graph.all_nodes()):
-        node.metadata_props.clear()  # These are the exporter's stack traces, with the paths of this computer.
+        node.metadata_props.clear()  # the exporter's stack traces, with the paths of this computer
         if node.name in names:  # A check is named by its message, and ONNX Runtime takes no name twice.
             node.name = f"{node.name} ({index})"
         names.add(node.name)

@@ -43,5 +43,4 @@ def weights_on_host(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module, name, x in lent:
-            # Patching replaces a buffer that has lost its values.
-            setattr(module, name, x if (held := getattr(module, name)) is copies[x] else held.to(x.device))
+            setattr(module, name, x)

@@ -11,7 +11,7 @@ from vitops.integrations.transformers.families import Tower
 from vitops.integrations.transformers.layouts.layout import Program
 from vitops.integrations.watching import HOOKS, USER_CODE, why_watched
 
-OUTPUT = "pooler_output"  # This is its name in what `get_image_features` returns.
+OUTPUT = "pooler_output"  # its name in what `get_image_features` returns
 _CONNECTORS = ("Idefics3Connector", "SmolVLMConnector")
 
 

@@ -18,7 +18,7 @@ from vitops.kernels.known_offsets import Known, home_of_offsets, known, known_of
 UNCOVERED = "cu_seqlens does not run from 0 to the count of tokens"
 
 
-class Vouched(NamedTuple):
+class Trusted(NamedTuple):
     """The offsets run from 0 to the count of tokens, and each rotary table is one half, repeated."""
 
     is_plain: bool = False  # A compiled block has checked the rest of the call too, so its graph needs no guards on it.
@@ -26,7 +26,7 @@ class Vouched(NamedTuple):
 
 
 class Unchecked:
-    """The tables are as `Vouched` says. The offsets are the tower's own work, and are read once in this pass."""
+    """The tables are as `Trusted` says. The offsets are the tower's own work, and are read once in this pass."""
 
     def __init__(self) -> None:
         # Each entry keeps the tensor that was read, so that no other gets its id.
@@ -44,11 +44,11 @@ class Segments(NamedTuple):
     """The rows of a batch. A padded token is no key, but it is still a query, since later layers read its output."""
 
     offsets: Tensor
-    key_order: Tensor | None = None  # This lists the real tokens and then the padding, if there is any.
+    key_order: Tensor | None = None  # the real tokens and then the padding, if there is any
     key_offsets: Tensor | None = None
     kept: Tensor | None = None  # This is `[T, 1, 1]`. Flash kernels give zeros for the other queries.
     mask: Tensor | None = None  # This is what the tower would have passed.
-    known: tuple[Known | None, Known | None] | None = None  # This is for both offsets, as in `Vouched`.
+    known: tuple[Known | None, Known | None] | None = None  # for both offsets, as in `Trusted`
 
     def before_a_move(self) -> "Segments":
         return self._replace(known=(known(self.offsets), None if self.key_offsets is None else known(self.key_offsets)))
@@ -71,14 +71,14 @@ def _restore(offsets: Tensor | None, found: Known | None) -> None:
 
 def mark_among(*values: Any) -> Any:
     for each in values:
-        if isinstance(each, (Vouched, Unchecked, Segments)):  # Dynamo in torch 2.9 cannot trace a union of types.
+        if isinstance(each, (Trusted, Unchecked, Segments)):  # Dynamo in torch 2.9 cannot trace a union of types.
             return each
     return None
 
 
 def checked(offsets: Tensor, tokens: int, mark: object = None) -> Tensor | None:
     """Offsets for kernels to trust, or None if they do not cover the tokens. In a trace, that fails at run time."""
-    if isinstance(mark, Vouched):
+    if isinstance(mark, Trusted):
         _restore(offsets, mark.known)
         return offsets
     if not is_readable(offsets):

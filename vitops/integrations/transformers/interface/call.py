@@ -13,8 +13,8 @@ from vitops.integrations.attention.segments import segment_attention
 from vitops.integrations.records import note_attention
 from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.implementations import NO_WEIGHTS, RUNS_AS_STOCK, is_flash
-from vitops.integrations.transformers.interface.habits import habits_of
 from vitops.integrations.transformers.interface.stock import Offsets, Stock, as_floats
+from vitops.integrations.transformers.interface.traits import traits_of
 from vitops.integrations.transformers.marks import UNCOVERED, Segments, checked, mark_among
 from vitops.integrations.watching import is_compiled, is_readable
 from vitops.ops.batches import batch_attention
@@ -36,11 +36,11 @@ def attend(
     mark = mark_among(mask, options.get("max_seqlen"), options.get("max_length_q"))
     if isinstance(mark, Segments):
         mask = mark.mask
-    elif isinstance(mask, Tensor) and habits_of(module).builds_top_k_masks:
+    elif isinstance(mask, Tensor) and traits_of(module).builds_top_k_masks:
         mask = stock.top_k_mask(module, mask, options.get("indices"))
     one = _Call(stock, module, *qkv, mask, options, mark, stock.offsets(module, qkv[0], qkv[1], options, mark))
     may_be_seen = stock.name == "eager" and (
-        habits_of(module).collects_weights
+        traits_of(module).collects_weights
         or (stock.shows_weights and mark is None)
         or implementations.are_weights_wanted(module, "eager")
     )
@@ -162,7 +162,7 @@ class _Call:
             packing = self._cut_further(packing, *self.offsets)
         if not isinstance(packing, Packing):
             return packing
-        return call.packed(query, key, value, mask, packing, scale, self._strays, self.softcap)
+        return call.packed(query, key, value, mask, packing, scale, self._irregular_rows, self.softcap)
 
     def _cut_further(self, packing: Packing, offsets: Tensor, key_offsets: Tensor) -> Packing | str:
         """Apply offsets that the mask may know nothing of."""
@@ -173,5 +173,5 @@ class _Call:
             return packing._replace(offsets=trusted, key_offsets=trusted)
         return "its attention_mask and its offsets cut the tokens in different ways"
 
-    def _strays(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    def _irregular_rows(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         return self.stock.attend(self.module, (query, key, value), mask, self.options, None)[0].transpose(1, 2)

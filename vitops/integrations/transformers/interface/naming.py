@@ -13,8 +13,8 @@ from vitops.integrations.notices import Notices
 from vitops.integrations.rewrites import Rewrite
 from vitops.integrations.transformers.implementations import NOT_IN_SDPA, attention_functions
 from vitops.integrations.transformers.interface.call import attend
-from vitops.integrations.transformers.interface.habits import habits_of
 from vitops.integrations.transformers.interface.stock import Stock
+from vitops.integrations.transformers.interface.traits import traits_of
 
 # These drop queries before their last layers, and allow for a missing causal mask only under the name "sdpa".
 _NEED_CAUSAL_MASKS = "transformers.models.gemma4"
@@ -38,7 +38,7 @@ def attention(
     # This comes first, since a small call feels each microsecond.
     is_plain = _default_for(type(config)) == "sdpa" and _MORE_THAN_SDPA.isdisjoint(options)
     is_small = is_plain and choice.is_sdpa_faster(query, key, choice.UNMASKED)
-    if is_small and (attention_mask is None or not habits_of(module).builds_top_k_masks):
+    if is_small and (attention_mask is None or not traits_of(module).builds_top_k_masks):
         return attention_functions()["sdpa"](module, *qkv, attention_mask, **options)  # type: ignore[no-any-return]
     stock = stock_for(module, config)
     return attend(stock, module, qkv, attention_mask, options, interface.why_not(module))
@@ -47,7 +47,7 @@ def attention(
 def stock_for(module: Any, config: Any) -> Stock:
     # A model hands its keywords to its image and audio towers too, the offsets of its text among them.
     is_tower = not hasattr(config, "vocab_size") and any(hasattr(config, name) for name in _SIGNS_OF_A_TOWER)
-    return Stock(_default_for(type(config)), notices, not is_tower or habits_of(module).is_packed)
+    return Stock(_default_for(type(config)), notices, not is_tower or traits_of(module).is_packed)
 
 
 def mask(*args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from vitops.integrations.transformers.implementations import (
     implementation_of,
 )
 from vitops.integrations.transformers.interface import naming, selecting
-from vitops.integrations.transformers.interface.habits import habits_of
+from vitops.integrations.transformers.interface.traits import traits_of
 
 
 def register() -> None:
@@ -60,5 +60,5 @@ def _select_packed_modules(model: Any, _: None) -> None:
         if implementation_of(module.config) != OUR_NAME:
             if selection and selection.is_by_name:
                 selecting.restore(module)
-        elif not selection and habits_of(module).is_packed:
+        elif not selection and traits_of(module).is_packed:
             selecting.select(module, naming.notices, is_by_name=True)

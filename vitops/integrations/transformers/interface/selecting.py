@@ -14,8 +14,8 @@ from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.implementations import RUNS_AS_STOCK, Renamed, implementation_of, is_flash
 from vitops.integrations.transformers.interface import naming
 from vitops.integrations.transformers.interface.call import attend
-from vitops.integrations.transformers.interface.habits import habits_of
 from vitops.integrations.transformers.interface.stock import Stock
+from vitops.integrations.transformers.interface.traits import traits_of
 
 
 @dataclass(eq=False)
@@ -57,28 +57,28 @@ def attention_modules(model: nn.Module) -> list[nn.Module]:
 def interface_of(kind: type) -> Rewrite:
     """For the attention functions that a module of this class would call."""
     _register()
-    habits = habits_of(kind)
-    return rewrite_of(None, implementations.SDPA_FUNCTION, (habits.eager_home, habits.eager_name))
+    traits = traits_of(kind)
+    return rewrite_of(None, implementations.SDPA_FUNCTION, (traits.eager_home, traits.eager_name))
 
 
 def select(
     module: Any, notices: Notices, shows_weights: bool = False, *, is_final: bool = False, is_by_name: bool = False
 ) -> None:
     """A module that is selected already keeps its notices, unless these are final or it was selected by name."""
-    interface, habits = interface_of(type(module)), habits_of(module)
+    interface, traits = interface_of(type(module)), traits_of(module)
     earlier = selection_of(module)
     if earlier and not earlier.is_by_name and (earlier.notices is notices or not is_final):
         earlier.interface = interface
         return
     restore(module)
-    flags = habits.is_packed, habits.compares_the_name, shows_weights, is_by_name
+    flags = traits.is_packed, traits.compares_the_name, shows_weights, is_by_name
     module.config = Renamed(module.config, Selection(module, notices, interface, *flags))
 
 
 def select_packed(block: nn.Module, notices: Notices) -> bool:
     """Have transformers' own packed modules in the block pass their offsets on. Returns whether it holds any."""
     found = [
-        each for each in attention_modules(block) if is_library_code(type(each).forward) and habits_of(each).is_packed
+        each for each in attention_modules(block) if is_library_code(type(each).forward) and traits_of(each).is_packed
     ]
     for module in found:
         select(module, notices, is_final=True)

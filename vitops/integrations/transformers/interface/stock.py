@@ -17,11 +17,11 @@ from vitops.integrations.transformers.implementations import (
     is_flash,
     why_keywords_matter,
 )
-from vitops.integrations.transformers.interface.habits import habits_of
+from vitops.integrations.transformers.interface.traits import traits_of
 from vitops.integrations.transformers.marks import UNCOVERED, Segments, mark_among
 from vitops.integrations.watching import is_readable
 
-Offsets = tuple[Tensor, Tensor]  # These are the queries' and the keys'.
+Offsets = tuple[Tensor, Tensor]  # the queries' and the keys'
 
 _LENGTHS = ("max_length_q", "max_length_k")
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_seqlen", *_LENGTHS)
@@ -29,10 +29,10 @@ _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_seqlen", *_LENGTHS)
 
 @dataclass(frozen=True)
 class Stock:
-    name: str  # This names the implementation for which the model has built its masks.
+    name: str  # the implementation for which the model has built its masks
     notices: Notices
     takes_offsets: bool  # If this is false, stock would ignore them, and so do we.
-    config: Any = None  # This is the module's own config, where it has been given a view of it.
+    config: Any = None  # the module's own config, where it has been given a view of it
     shows_weights: bool = False  # Code of the user's may see the weights, unless the call has a mark.
 
     def offsets(self, module: Any, query: Tensor, key: Tensor, options: Arguments, mark: Any) -> Offsets | None:
@@ -43,7 +43,7 @@ class Stock:
         keys = queries if keys is None else keys
         if not isinstance(queries, Tensor) or not isinstance(keys, Tensor):
             raise TypeError(f"cu_seqlens must be a tensor, got {type(queries).__name__}")
-        if is_flash(self.name) or mark is not None or habits_of(module).is_packed:
+        if is_flash(self.name) or mark is not None or traits_of(module).is_packed:
             return queries, keys
         if _is_cross_attention(module) or (not self.says_causal(module, options) and _has_a_decoder(module)):
             return None
@@ -57,7 +57,7 @@ class Stock:
 
     def top_k_mask(self, module: Any, mask: Tensor, indices: Tensor | None) -> Tensor:
         """The mask that a model which picks its keys would have built under stock's name."""
-        if indices is not None and habits_of(module).compares_the_name:
+        if indices is not None and traits_of(module).compares_the_name:
             keys = mask.shape[-1]
             picked = mask.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
             picked = picked.scatter(-1, indices.long().where(indices >= 0, keys), True)[:, None, :, :keys]
@@ -76,7 +76,7 @@ class Stock:
     def applies_a_cap(self, module: Any) -> bool:
         """SDPA's function ignores `softcap` in transformers 5.17, and raises in 5.27. By name, eager's stands in."""
         if self.name == "eager" or (self.name == "sdpa" and self.config is None):
-            return habits_of(module).eager_takes_a_cap
+            return traits_of(module).eager_takes_a_cap
         return self.name != "sdpa"
 
     def attend(
@@ -91,7 +91,7 @@ class Stock:
         if not (mask is None or isinstance(mask, Tensor)):
             raise ValueError(f"with cu_seq_lens_q, {self.name} attention needs a dense mask")
         # Elsewhere a bias, or the weights that are returned, span the whole row.
-        may_split = habits_of(module).is_packed or (self.name == "sdpa" and options.get("position_bias") is None)
+        may_split = traits_of(module).is_packed or (self.name == "sdpa" and options.get("position_bias") is None)
         if may_split and qkv[0].shape[0] == 1 and is_readable(qkv[0]):
             return self._by_segment(module, qkv, mask, options, offsets)
         visible = _within_segments(qkv[0], qkv[1], offsets, mask is None and self.is_causal(module, options))
@@ -119,8 +119,8 @@ class Stock:
         if self.config is None and name == "sdpa" and why_keywords_matter(options, NOT_IN_SDPA):
             name, mask = "eager", as_floats(mask, qkv[0], qkv[1], self.is_causal(module, options))
         if name == "eager":
-            habits = habits_of(module)
-            kernel = getattr(sys.modules[habits.eager_home], habits.eager_name)
+            traits = traits_of(module)
+            kernel = getattr(sys.modules[traits.eager_home], traits.eager_name)
         else:
             kernel = attention_functions()[name]
         if is_flash(name):  # Those kernels look their own name up in the module's config.
@@ -131,7 +131,7 @@ class Stock:
 
 def _has_a_decoder(module: Any) -> bool:
     """Such a model hands the decoder's offsets to its encoder too."""
-    return habits_of(module).is_beside_a_decoder or getattr(
+    return traits_of(module).is_beside_a_decoder or getattr(
         getattr(module, "config", None), "is_encoder_decoder", False
     )
 

@@ -24,7 +24,7 @@ from vitops.integrations.transformers.layouts.layout import (
     patch_shape,
     rows_of,
 )
-from vitops.integrations.transformers.marks import Vouched
+from vitops.integrations.transformers.marks import Trusted
 from vitops.integrations.transformers.miniature import noise_for
 from vitops.integrations.transformers.watch import Watch
 from vitops.integrations.watching import ANY_MODE, is_readable, why_watched
@@ -61,16 +61,16 @@ class Grid(Layout):
         pixels, keywords, grid_thw = call.pixels, call.keywords, call.keywords.get("grid_thw")
         missing = [group for group in self._groups() if any(keywords.get(name) is None for name in group)]
         if grid_thw is None or not missing:
-            return call.run(pixels, self._with_hints(call, keywords, is_vouched=False))
+            return call.run(pixels, self._with_hints(call, keywords, is_trusted=False))
         if not isinstance(grid_thw, Tensor):
             raise TypeError(f"grid_thw must be a tensor of shape [images, 3], got {type(grid_thw).__name__}")
         patches, merge_size = self._count(pixels, math.prod(call.patch_shape)), self._merge_size(call.tower)
         is_all_ours = len(missing) == len(self._groups())
-        is_vouched = is_all_ours and call.watch.is_route_unobserved()
+        is_trusted = is_all_ours and call.watch.is_route_unobserved()
 
         # Stock code cannot reshape zero patches, and a program must not assume that its sizes exceed one. A count
         # that is not whole merged tokens is an error, which a trace must live through for the grid op to report.
-        is_exported = not call.is_readable and torch.compiler.is_exporting() and is_vouched
+        is_exported = not call.is_readable and torch.compiler.is_exporting() and is_trusted
         is_padded = (is_exported and call.watch.is_all_unobserved()) or patches == 0 or patches % merge_size**2 != 0
         if is_padded:
             pixels, grid_thw = with_dummy_image(self._by_patch(call, patches), grid_thw, self.patch_dim, merge_size)
@@ -80,10 +80,10 @@ class Grid(Layout):
             on_host = grid_thw.cpu()
             check_grid_values(on_host, patches, merge_size)
             # The tower's own bookkeeping waits for its device several times, and kernels learn nothing from it.
-            if is_vouched and not is_padded and (outputs := self._replayed(call, on_host, patches)) is not None:
+            if is_trusted and not is_padded and (outputs := self._replayed(call, on_host, patches)) is not None:
                 return outputs
-            worked_out = self._bookkeeping(call.tower, on_host, patches, missing) if is_vouched or is_padded else {}
-            worked_out = _on_device(worked_out, call, is_vouched)
+            worked_out = self._bookkeeping(call.tower, on_host, patches, missing) if is_trusted or is_padded else {}
+            worked_out = _on_device(worked_out, call, is_trusted)
             if not worked_out or self.resampler:
                 grid_thw = grid_thw.to(pixels.device)
         else:
@@ -91,7 +91,7 @@ class Grid(Layout):
             worked_out = self._bookkeeping(call.tower, grid_thw, patches, missing)
         keywords = keywords | worked_out | {"grid_thw": grid_thw}
         run = call.run_traced if self.resampler and not call.is_readable and _OFFSETS in missing else call.run
-        outputs = run(pixels, self._with_hints(call, keywords, is_vouched))
+        outputs = run(pixels, self._with_hints(call, keywords, is_trusted))
         return without_dummy_image(outputs, patches, merge_size) if is_padded else outputs
 
     def images(self, tower: Any, pixels: Tensor, keywords: Arguments, patch_shape: tuple[int, ...]) -> Images | None:
@@ -149,11 +149,11 @@ class Grid(Layout):
             return call.pixels.flatten(0, 1).unsqueeze(0)
         return call.pixels if call.pixels.dim() == 2 else call.pixels.reshape(patches, math.prod(call.patch_shape))
 
-    def _with_hints(self, call: Pass, keywords: Arguments, is_vouched: bool) -> Arguments:
+    def _with_hints(self, call: Pass, keywords: Arguments, is_trusted: bool) -> Arguments:
         names = {"max_seqlen": "cu_seqlens"} | ({"max_window_seqlen": "cu_window_seqlens"} if self.windows else {})
-        if is_vouched:
+        if is_trusted:
             found = {name: known(keywords[offsets]) if call.is_readable else None for name, offsets in names.items()}
-            return keywords | {name: Vouched(known=found[name]) for name in names}
+            return keywords | {name: Trusted(known=found[name]) for name in names}
         if call.is_readable:
             return keywords
         # A tower that is set to flash attention would read them from the offsets.
@@ -173,7 +173,7 @@ class Grid(Layout):
             return graphs.run(run, inputs, keywords)
 
         def run(tensors: Arguments) -> Any:
-            given = self._with_hints(call, keywords | tensors, is_vouched=True)
+            given = self._with_hints(call, keywords | tensors, is_trusted=True)
             return call.run(given.pop("pixels"), given)
 
         pixels, has_buckets = self._by_patch(call, patches), graphs.can_vary_offsets(call.pixels)
@@ -226,13 +226,13 @@ class _Exported(Exported):
         return self.outputs(pixels, grid_thw=grid_thw)
 
 
-def _on_device(on_host: Arguments, call: Pass, is_vouched: bool) -> Arguments:
+def _on_device(on_host: Arguments, call: Pass, is_trusted: bool) -> Arguments:
     """Move the bookkeeping to the device, and drop the empty segments that pad the offsets."""
     moved, device = {}, call.pixels.device
     for name, x in on_host.items():
         if not name.startswith("cu_"):
             moved[name] = devices.send(x, device)
-        elif is_vouched:
+        elif is_trusted:
             moved[name] = _tight(x, call.watch.device_for_offsets(device))
         else:
             moved[name] = x.unique_consecutive().to(device)

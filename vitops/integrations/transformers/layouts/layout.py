@@ -13,7 +13,7 @@ from vitops.integrations.arguments import Arguments
 from vitops.integrations.transformers.marks import Unchecked
 from vitops.integrations.transformers.watch import Watch
 
-Size = tuple[int, int, int]  # These are the frames, and the rows and columns of the tower's output tokens.
+Size = tuple[int, int, int]  # the frames, and the rows and columns of the tower's output tokens
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,10 @@ class Pass:
 
     tower: Any
     pixels: Tensor
-    keywords: Arguments  # These are its other arguments.
+    keywords: Arguments  # its other arguments
     watch: Watch
     patch_shape: tuple[int, ...]
-    is_readable: bool  # This is false while the pass is traced or captured.
+    is_readable: bool  # False while the pass is traced or captured.
 
     def run(self, pixels: Tensor, keywords: Arguments) -> Any:
         return type(self.tower).forward(self.tower, pixels, **keywords)
@@ -67,7 +67,7 @@ class Images(NamedTuple):
 class Layout(ABC):
     names: ClassVar[tuple[str, ...]]  # These name the tower's inputs after the first.
     dynamic_dims: ClassVar[tuple[tuple[int, ...], ...]]  # There is one tuple for each input.
-    why_not_whole: str | None = None  # This says why only its blocks compile, and why it does not export.
+    why_not_whole: str | None = None  # why only its blocks compile, and why it does not export
 
     def forward(self, call: Pass) -> Any:
         return call.run(call.pixels, call.keywords) if call.watch.gives_way() else self.rewritten(call)

@@ -46,7 +46,7 @@ def _embed_antialiased(module: Any, watch: Watch, /, pixel_values: Tensor, grid_
 class _Neighbours(NamedTuple):
     """This stands in for the grid, which the tower reads as a list for its convolutions alone."""
 
-    places: Tensor  # This is `[T, taps]`, and holds each patch's neighbours, or T where the image ends.
+    places: Tensor  # `[T, taps]`, and holds each patch's neighbours, or T where the image ends
 
     def tolist(self) -> "_Neighbours":
         return self

@@ -17,10 +17,10 @@ from vitops.integrations.notices import Notices
 from vitops.integrations.records import note_attention
 from vitops.integrations.rewrites import Rewrite
 from vitops.integrations.transformers import implementations
-from vitops.integrations.transformers.marks import UNCOVERED, Vouched, checked, mark_among
+from vitops.integrations.transformers.marks import UNCOVERED, Trusted, checked, mark_among
 from vitops.integrations.watching import is_readable
 
-PLAIN = Vouched(is_plain=True)
+PLAIN = Trusted(is_plain=True)
 RUNS_ITS_OWN_CODE = "an attention module runs its own code"
 
 
@@ -30,7 +30,7 @@ class Rotating:
 
     projections: tuple[str, ...] = ("qkv",)  # This is one packed layer, or one each for q, k and v.
     output: str = "proj"
-    norms: tuple[str, ...] = ()  # These are for q and k.
+    norms: tuple[str, ...] = ()  # for q and k
     interleaved: bool = False
 
 
@@ -38,7 +38,7 @@ class Rotating:
 class Attention:
     """How a family's attention is called. By default it takes one sequence with `cu_seqlens`."""
 
-    name: str = "attn"  # This is its name in the block.
+    name: str = "attn"  # its name in the block
     rotating: Rotating | None = None
     returns_weights: bool = False
     is_batched: bool = False  # It takes `[B, N, C]` and a mask of the padding.
@@ -63,7 +63,7 @@ class Attention:
             return cause
         mark, offsets = mark_among(arguments.get("max_seqlen")), arguments.get("cu_seqlens")
         tables = {"position_embeddings": arguments.get("position_embeddings")} if self.rotating else {}
-        if isinstance(mark, Vouched):
+        if isinstance(mark, Trusted):
             offsets = checked(cast(Tensor, offsets), states.shape[-2], mark)
         else:
             if states.dim() != 2 and (states.dim() != 3 or states.shape[0] != 1):
@@ -100,7 +100,7 @@ def forward(module: Any, patched: Patched, /, *args: Any, **kwargs: Any) -> Any:
     # Where our op would only call SDPA, the module's own rotary does less work, and a compiler can fuse it.
     may_fuse = attention.rotating and has_fused_kernel(states, but="sdpa")
     may_fuse = may_fuse and not cause and not patched.notices.must_store_stock()
-    if may_fuse and isinstance(mark, Vouched) and mark.is_plain:
+    if may_fuse and isinstance(mark, Trusted) and mark.is_plain:
         for table in arguments["position_embeddings"]:
             guard_scalar(table.shape[1])  # As a symbol, the width would cost a dozen guards in every call.
         return _fused(module, attention, states, arguments)

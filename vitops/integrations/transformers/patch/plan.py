@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitops._internals.torch import CONVERT
 from vitops.integrations import overrides
 from vitops.integrations.arguments import positional_names
 from vitops.integrations.records import Record
@@ -74,9 +73,7 @@ class Plan:
                 if overrides.state_of(module) is not (rewrite := rewrite_of(type(module))):
                     overrides.override(module, convolution.forward, rewrite)
             elif is_new and type(module) is self.plain_rotaries.get(path):
-                rotary.refill_if_lost(module, patched.notices)
                 overrides.override(module, rotary.forward, stock_forward)
-                overrides.override(module, rotary.convert, patched.notices, CONVERT)
             elif is_new and (pattern := _pattern_for(path, replacements)):
                 overrides.override(module, replacements[pattern], watch)
         for path, _, name in (each.partition(":") for each in replacements if ":" in each):

@@ -30,7 +30,7 @@ class Form(NamedTuple):
 class Stretch(NamedTuple):
     """The outputs of some neighbouring parts."""
 
-    first: int  # This is the index of the first.
+    first: int  # the index of the first
     tensors: Sequence[Tensor]
 
 

@@ -14,7 +14,7 @@ from vitops.integrations.transformers.implementations import SDPA_FUNCTION
 _LIST_OF_WEIGHTS = re.compile(r"all_\w*(attentions|attns)")
 
 
-class Habits(NamedTuple):
+class Traits(NamedTuple):
     is_packed: bool
     compares_the_name: bool  # Its `forward` does something for "sdpa" alone, as several do in transformers 5.17.
     builds_top_k_masks: bool
@@ -25,8 +25,8 @@ class Habits(NamedTuple):
     eager_name: str
 
 
-def habits_of(module: Any) -> Habits:
-    return Habits(*_as_constants(module if isinstance(module, type) else type(module)))
+def traits_of(module: Any) -> Traits:
+    return Traits(*_as_constants(module if isinstance(module, type) else type(module)))
 
 
 @torch.compiler.assume_constant_result

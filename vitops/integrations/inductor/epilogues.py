@@ -21,10 +21,10 @@ _SMOOTH = {
 }
 
 # These are the activation and the residual that the op gains, and the nodes that it then stands in for.
-_Ending = tuple[tuple[str | None, Node | None], list[Node]]
+_Epilogue = tuple[tuple[str | None, Node | None], list[Node]]
 
 _LINEAR, _INT8_LINEAR = torch.ops.vitops.linear.default, torch.ops.vitops.int8_linear.default
-_ARGUMENTS_BEFORE_THE_ENDING = {_LINEAR: 3, _INT8_LINEAR: 7}
+_ARGUMENTS_BEFORE_THE_EPILOGUE = {_LINEAR: 3, _INT8_LINEAR: 7}
 
 
 def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
@@ -32,7 +32,7 @@ def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
     if without_dispatch_modes.or_else(None) is None:
         return
     for layer in on_cpu(graph, _LINEAR, _INT8_LINEAR):
-        missing = _ARGUMENTS_BEFORE_THE_ENDING[layer.target] - len(layer.args)
+        missing = _ARGUMENTS_BEFORE_THE_EPILOGUE[layer.target] - len(layer.args)
         if missing < 0 or layer.kwargs or not (value(layer).dtype in dtypes if layer.target is _LINEAR else with_int8):
             continue
         views = [layer]
@@ -41,9 +41,9 @@ def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
         # A residual must have the layer's own shape, which a graph can spell only if one size at most is a symbol.
         shape = [size if isinstance(size, int) else -1 for size in value(layer).shape]
         may_add = len(views) == 1 or (shape.count(-1) <= 1 and 0 not in shape)
-        if ending := (may_add and _residual_of(views[-1])) or _activation_of(views[-1]):
-            (activation, residual), steps = ending
-            # The residual may be worked out after the layer, so the layer moves to where its ending was.
+        if epilogue := (may_add and _residual_of(views[-1])) or _activation_of(views[-1]):
+            (activation, residual), steps = epilogue
+            # The residual may be worked out after the layer, so the layer moves to where its epilogue was.
             with graph.inserting_before(steps[-1]):
                 if residual is not None and len(views) > 1:
                     residual = call(graph, aten.reshape.default, residual, shape)
@@ -55,7 +55,7 @@ def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
                 graph.erase_node(node)
 
 
-def _residual_of(start: Node) -> _Ending | None:
+def _residual_of(start: Node) -> _Epilogue | None:
     total = only_user(start)
     if total is None or total.target is not aten.add.Tensor or total.kwargs or len(total.all_input_nodes) != 2:
         return None
@@ -67,7 +67,7 @@ def _residual_of(start: Node) -> _Ending | None:
     return ((None, residual), [total]) if all(is_known(a == b) for a, b in sizes) else None
 
 
-def _activation_of(start: Node) -> _Ending | None:
+def _activation_of(start: Node) -> _Epilogue | None:
     """Nothing else may use `start`, or the steps on the way."""
     with torch.autocast("cpu", enabled=False), without_dispatch_modes():
         probe = torch.linspace(-20, 20, 801, dtype=torch.float64, device="cpu")
