@@ -199,6 +199,17 @@ def test_gradients_pass_through_and_training_is_told(towers):
             features(towers[1].train())
 
 
+@pytest.mark.parametrize("rows", [3, 300])
+def test_gradients_in_bfloat16(towers, rows):
+    layer = copy.deepcopy(towers[1].blocks[0].mlp.down_proj)
+    weight, generator = layer.weight.double(), torch.Generator().manual_seed(0)
+    x, grad = (torch.randn(rows, width, generator=generator).to(weight.device).bfloat16() for width in (40, 48))
+    with torch.enable_grad():
+        (found,) = torch.autograd.grad(layer.bfloat16()(x.requires_grad_()), x, grad)
+    exact = grad.double() @ weight
+    assert (found - exact).norm() < torch.finfo(torch.bfloat16).eps * exact.norm()
+
+
 @pytest.mark.parametrize("is_lora_first", [True, False])
 @pytest.mark.filterwarnings("ignore:vitops. training leaves")
 def test_lora_trains_and_is_told_why_it_cannot_merge(is_lora_first):

@@ -45,15 +45,20 @@ def product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype
 def _input_gradient(grad: Tensor, codes: Tensor, scales: Tensor, channels: int) -> Tensor:
     """It rotates the weights back or the result, whichever is smaller."""
     is_plain = not is_traced(grad) and not why_watched(ANY_MODE)
-    rotation = (_kept_rotation if is_plain else kernels.rotation)(codes.shape[1], codes.device)
     dtype = grad.dtype if grad.dtype == torch.bfloat16 else torch.float32  # A scaled float16 would underflow.
+    rotation = (_kept_rotation if is_plain else _rotation)(codes.shape[1], codes.device, dtype)
     if not is_plain or grad.numel() >= len(scales) ** 2:
-        return fastest_linear(grad.to(dtype), rotation.undo(codes * scales[:, None], channels).to(dtype).T, None)
-    return rotation.undo(fastest_linear((grad * scales).to(dtype), codes.to(dtype).T, None).float(), channels)
+        weight = rotation.undo(codes.to(dtype), channels) * scales[:, None].to(dtype)
+        return fastest_linear(grad.to(dtype), weight.T, None)
+    return rotation.undo(fastest_linear(grad * scales.to(dtype), codes.to(dtype).T, None), channels)
+
+
+def _rotation(width: int, device: torch.device, dtype: torch.dtype) -> kernels.Rotation:
+    return kernels.Rotation(*(each.to(dtype) for each in kernels.rotation(width, device)))
 
 
 # To make one takes longer than a small layer's whole backward pass. It is a few kilobytes for each width.
-_kept_rotation = cache(torch.inference_mode(False)(kernels.rotation))
+_kept_rotation = cache(torch.inference_mode(False)(_rotation))
 
 
 class _ThroughRounding(torch.autograd.Function):
