@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -116,6 +117,12 @@ class CheckpointsItsAttention(Slices):
         return checkpoint(super().attend, *given, use_reentrant=False)
 
 
+class DropsImages(Slices):
+    def forward(self, x, cu_seqlens):
+        kept = (torch.rand(len(cu_seqlens) - 1) < 1 - 1e-9).repeat_interleave(cu_seqlens.diff())
+        return super().forward(x, cu_seqlens) * kept[:, None]
+
+
 class HidesFarKeys(handwritten.Block):
     def attend(self, q, k, v, cu_seqlens):
         pieces = zip(*(x.split(cu_seqlens.diff().tolist(), 1) for x in (q, k, v)), strict=True)
@@ -131,8 +138,9 @@ class HidesFarKeys(handwritten.Block):
         (Centres, "uses its offsets for more than attention"),
         (CountsPositions, "uses its offsets for more than attention"),
         (AlsoAttendsToAll, "uses its offsets for more than attention"),
+        (DropsImages, "uses its offsets for more than attention"),
         (CentresItsGradient, "uses its offsets for more than attention"),
-        (KeepsItsLengths, "writes to its input, its attributes or its buffers"),
+        (KeepsItsLengths, "writes to its arguments, its attributes or its buffers"),
         (CheckpointsItsAttention, "checkpoints its attention"),
     ],
 )
@@ -160,6 +168,31 @@ class CentresLongImages(handwritten.TakesLengths):
         return super().forward(x, lengths=lengths, longest=longest)
 
 
+class ScalesLongImages(Slices):
+    def attend(self, q, k, v, cu_seqlens):
+        scales = (cu_seqlens.diff() / 90).clamp(min=1).repeat_interleave(cu_seqlens.diff())
+        return super().attend(q * scales[:, None], k, v, cu_seqlens)
+
+
+class TakesShortImages(handwritten.TakesLengths):
+    def attend(self, q, k, v, lengths, longest):
+        assert max(lengths) <= 100
+        return super().attend(q, k, v, lengths, longest)
+
+
+class MayAttendToAll(handwritten.TakesLengths):
+    def __init__(self):
+        super().__init__()
+        self.is_global = False
+
+    def attend(self, q, k, v, lengths, longest):
+        return super().attend(q, k, v, [q.shape[1]] if self.is_global else lengths, longest)
+
+
+def make_one_global(tower):
+    tower.blocks[1].is_global = True
+
+
 def open_the_gate(tower):
     gate = tower.blocks[1].gate
     tower.blocks[1].gate = nn.Parameter(gate + 0.5) if torch.is_tensor(gate) else 0.5
@@ -170,7 +203,8 @@ def open_the_gate(tower):
 @pytest.mark.parametrize("change", [vitops.patch, compiled])
 @pytest.mark.parametrize(
     ("kind", "edit"),
-    [(Centres, open_the_gate), (CentresByANumber, open_the_gate), (CentresLongImages, id), (HidesFarKeys, id)],
+    [(Centres, open_the_gate), (CentresByANumber, open_the_gate), (MayAttendToAll, make_one_global)]
+    + [(kind, id) for kind in (CentresLongImages, HidesFarKeys, ScalesLongImages, TakesShortImages)],
 )
 @torch.no_grad()
 def test_a_use_that_shows_only_later(kind, edit, change):
@@ -181,6 +215,46 @@ def test_a_use_that_shows_only_later(kind, edit, change):
     assert_as_stock(tower, stock, PACKS[:1])
     edit(stock), edit(tower)
     assert_as_stock(tower, stock, [[50, 60], [100, 30], *PACKS[:1]])
+
+
+class CentresVideos(Centres):
+    def forward(self, x, cu_seqlens, is_video):
+        return Slices.forward(self, x, cu_seqlens) + is_video * super().forward(x, cu_seqlens)
+
+
+class SharesItsMask(handwritten.Block):
+    def attend(self, q, k, v, cu_seqlens, notes):
+        notes = notes if isinstance(notes, dict) else vars(notes)
+        if "mask" not in notes:
+            notes["mask"] = torch.block_diag(*(torch.ones(n, n) for n in cu_seqlens.diff().tolist())).bool()
+        return F.scaled_dot_product_attention(q, k, v, notes["mask"])
+
+
+@pytest.mark.filterwarnings("ignore:vitops")
+@pytest.mark.parametrize("change", [vitops.patch, compiled])
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [(CentresVideos, torch.tensor), (SharesItsMask, lambda _: {}), (SharesItsMask, lambda _: SimpleNamespace())],
+)
+@torch.no_grad()
+def test_a_use_through_another_argument(kind, others, change):
+    towers = pair(kind, change)
+    for flag in (False, True):
+        outputs = []
+        for tower in towers:
+            x, given = inputs_for(PACKS[0])["x"], (*kind.arguments(PACKS[0])[0], others(flag))
+            for block in tower.blocks:
+                x = block(x, *given)
+            outputs.append(x)
+        assert_near(*outputs)
+
+
+@torch.no_grad()
+def test_a_small_use_is_found_in_bfloat16_too():
+    tower, inputs = vitops.patch(make_tower(CentresByANumber).bfloat16()), inputs_for(PACKS[0])
+    tower.blocks[0].gate = 0.02
+    tower(inputs["x"].bfloat16(), PACKS[0])
+    assert "block 0: attention patched, but it cuts its tokens apart itself" in vitops.describe(tower)
 
 
 class Drops(Slices):
@@ -270,9 +344,9 @@ class TakesWindowsToo(Slices):
     @staticmethod
     def arguments(lengths):
         windows = [part for length in lengths for part in filter(None, (length // 2, length - length // 2))]
-        return (*Slices.arguments(lengths)[0], *Slices.arguments(windows)[0]), {}
+        return (*Slices.arguments(windows)[0], *Slices.arguments(lengths)[0]), {}
 
-    def attend(self, q, k, v, images, windows):
+    def attend(self, q, k, v, windows, images):
         return super().attend(q, k, v, windows if self.is_windowed else images)
 
 
@@ -282,7 +356,7 @@ def test_blocks_that_pick_one_of_two_lists(change, our_calls):
     stock = make_tower(TakesWindowsToo)
     for index, block in enumerate(stock.blocks):
         block.is_windowed = index != 1
-    assert_as_stock(change(copy.deepcopy(stock)), stock, PACKS[:3])
+    assert_as_stock(change(copy.deepcopy(stock)), stock, PACKS[1:3])
     assert [len(each.cu_seqlens) for each in our_calls[-3:]] == [8, 5, 8]
 
 

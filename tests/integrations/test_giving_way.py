@@ -96,6 +96,18 @@ def test_a_replaced_convolution_and_eager_function(monkeypatch):
     monkeypatch.setattr(F, "conv3d", lambda *args: convolve(*args).abs())
     monkeypatch.setattr(source, "repeat_kv", lambda x, count: 2 * x)
     assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))
+    monkeypatch.undo()
+    monkeypatch.setattr(F, "linear", lambda *args, linear=F.linear: linear(*args).tanh())
+    assert_near(run(tower, make_inputs(stock)), run(stock, make_inputs(stock)))
+
+
+def test_an_attention_class_that_is_wrapped_before_patch(monkeypatch):
+    stock, tower = stock_and_copy()
+    kind = type(stock.blocks[0].attn)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: 2 * forward(*args, **kwargs))
+    with one_warning("VisionAttention.forward has been replaced"):
+        assert_near(run(vitops.patch(tower), make_inputs(stock)), run(stock, make_inputs(stock)))
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "reference"])

@@ -39,6 +39,7 @@ TAKEOVERS = [
     lambda new, old: vars(new).update(vars(old)),
     lambda new, old: setattr(new, "__dict__", vars(old).copy()),
     lambda new, old: setattr(new, "__dict__", {**vars(old)}),
+    lambda new, old: vars(new).update(zip(vars(old), vars(old).values(), strict=True)),
     lambda new, old: [setattr(new, *each) for each in vars(old).items()],
 ]
 

@@ -70,6 +70,12 @@ class _Attributes(dict[str, Any]):
     def keys(self) -> Any:
         return self.copy().keys()
 
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def values(self) -> Any:
+        return self.copy().values()
+
     def items(self) -> Any:
         return self.copy().items()
 

@@ -3,6 +3,7 @@
 import dis
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -59,10 +60,17 @@ def _reach(kind: type, attributes: Mapping[str, Any]) -> tuple[set[str], set[Fun
             scopes = [attributes, *map(vars, kind.__mro__), function.__globals__]
             scopes += [vars(each) for name in own if _is_searched(each := function.__globals__.get(name))]
             reached += [_function(scope[name]) for scope in scopes for name in own if name in scope]
+            reached += [_function(each) for each in _closed_over(function)]  # A wrapper holds what it wraps so.
             names |= own
         names |= {each.__name__ for each in reached if inspect.isroutine(each) and hasattr(each, "__name__")}
         functions = [each for each in reached if isinstance(each, FunctionType) and _is_followed(each.__module__)]
     return names, seen
+
+
+def _closed_over(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            yield cell.cell_contents
 
 
 def names_in(code: CodeType) -> Iterator[str]:

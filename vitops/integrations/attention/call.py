@@ -24,7 +24,7 @@ from vitops.ops.batches import batch_attention
 Stock = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 NO_DROPOUT = "vitops has no attention dropout: set it to 0"
-IS_AS_FAST = "SDPA is as fast for this size, dtype and device, so nothing is lost"
+IS_AS_FAST = "SDPA is as fast for this size, dtype and device"
 SDPA_IS_WANTED = "sdpa_kernel, torch.func or forward-mode AD is active: call the model outside it"
 IS_NO_PATTERN = "its attention_mask is more than padding, segments and a window"
 IS_A_BIAS = "its mask is a bias that differs by head or learns, which only SDPA takes"

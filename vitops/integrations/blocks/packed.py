@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,20 +16,21 @@ from vitops.integrations.arguments import Arguments
 from vitops.integrations.attention import call
 from vitops.integrations.blocks import one_segment
 from vitops.integrations.blocks.compiler import Compiler
-from vitops.integrations.blocks.one_segment import Form, Name
-from vitops.integrations.blocks.proof import CheckedCut, Failure, Trace, prove, random_state, step_of
+from vitops.integrations.blocks.one_segment import Form, Name, in_a_graph
+from vitops.integrations.blocks.proof import CheckedCut, Failure, RandomState, Trace, prove, shrunk, step_of
 from vitops.integrations.records import Account
 from vitops.integrations.rewrites import replaced
 
-_MAX_PROOFS = 8  # for one block in one mode
+_MAX_CHANGES = 16  # of one block's settings or calls, in one mode
 # Each of these would see one segment where stock has several.
 _WATCHERS = watching.ANY_MODE | watching.HOOKS | watching.RECORDING | watching.OFFLOADING
+_PLAIN = (bool, int, str, Enum)
 
 Ran = tuple[Any, str | None]  # an output, and why no graph gave it
 
 
-class Traces(dict[Hashable, tuple[Trace, ...]]):
-    """The proven traces that the blocks of one class share. A copy proves them anew."""
+class Traces(dict[Trace, int]):
+    """The most tokens at which each trace was proven, for the blocks of one class. A copy proves them anew."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Traces, ()
@@ -37,9 +40,10 @@ class Traces(dict[Hashable, tuple[Trace, ...]]):
 class _Verdict:
     """On one block in one mode."""
 
+    traces: dict[Hashable, Trace] = field(default_factory=dict)  # by its settings
     failures: dict[tuple[Name, ...], Failure] = field(default_factory=dict)  # by the arguments that spell the cuts
     final: Failure | None = None  # Nothing that the block is handed will do.
-    proofs: int = 0
+    changes: int = 0
 
 
 class _UnprovenError(BaseException):
@@ -47,27 +51,20 @@ class _UnprovenError(BaseException):
 
 
 class _Following(CheckedCut):
-    """It stops the block before any call that leaves the proven traces."""
+    """It stops the block before any call that leaves the trace."""
 
-    def __init__(self, offsets: Tensor, tokens: int, traces: tuple[Trace, ...]) -> None:
+    def __init__(self, offsets: Tensor, tokens: int, trace: Trace) -> None:
         super().__init__(offsets, tokens)
-        self._traces, self._count = traces, 0
+        self.steps = iter(trace)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if step := step_of(func, args, kwargs):
-            self.follow(step)
+        if (step := step_of(func, args, kwargs)) and step != next(self.steps, None):
+            raise _UnprovenError
         if func is not call.SDPA:
             return func(*args, **(kwargs or {}))
         if self.why_not(args, kwargs or {}):
             raise _UnprovenError
         return self.attend(call.Sdpa(*args, **(kwargs or {})))
-
-    def follow(self, step: Hashable) -> None:
-        """None is the step after the last."""
-        at, self._count = self._count, self._count + 1
-        self._traces = tuple(each for each in self._traces if (each[at] if at < len(each) else None) == step)
-        if not self._traces:
-            raise _UnprovenError
 
 
 class Packed:
@@ -76,6 +73,9 @@ class Packed:
     def __init__(self, traces: Traces) -> None:
         self._traces = traces
         self._verdicts: dict[Hashable, _Verdict] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, (self._traces,)
 
     def run(
         self,
@@ -88,11 +88,10 @@ class Packed:
         as_it_is: Callable[[], Any],
     ) -> Ran | None:
         """`names` are the arguments that may be offsets. None leaves the block to run as any other does."""
-        modes = block.training, torch.is_grad_enabled()
-        verdict = self._verdicts.setdefault((names, modes), _Verdict())
+        verdict = self._verdicts.setdefault((names, block.training, torch.is_grad_enabled()), _Verdict())
         # A checkpoint's recomputation must save what its forward pass saved, and so repeats each attempt of that.
-        known = verdict.final, dict(verdict.failures), dict(self._traces), _why_watched(block)
-        failure, failures, traces, watcher = watching.as_in_the_forward_pass(verdict, known)
+        known = verdict.final, set(verdict.failures), _why_watched(block)
+        failure, failed, watcher = watching.as_in_the_forward_pass(verdict, known)
         if not failure:
             given = one_segment.by_name(args, kwargs)
             first = next(name for name, x in given.items() if isinstance(x, Tensor))
@@ -103,12 +102,10 @@ class Packed:
                 account.why_uncut = watcher
                 return as_it_is(), watcher or ""
             for offsets, forms in found.items():
-                if tuple(forms) not in failures:
-                    attempt = _Attempt(block, args, kwargs, forms, first, list(offsets), verdict)
-                    key = *forms, modes
-                    if ran := attempt.run(compiler, traces.get(key, ()), partial(self._share, key)):
-                        account.why_uncut = account.why_stock = None
-                        return ran
+                attempt = _Attempt(block, args, kwargs, forms, first, list(offsets), verdict, self._traces)
+                if tuple(forms) not in failed and (ran := attempt.run(compiler)):
+                    account.why_uncut = account.why_stock = None
+                    return ran
             tried = [verdict.failures.get(tuple(forms)) for forms in found.values()]
             if not all(tried):  # The block took a path that it may never take again.
                 return as_it_is(), ""
@@ -119,10 +116,6 @@ class Packed:
         if compiler and compiler.is_strict:
             raise RuntimeError(f"{type(block).__name__} cannot be one graph, because {failure.cause}")
         return as_it_is(), failure.cause
-
-    def _share(self, key: Hashable, trace: Trace) -> None:
-        if trace not in self._traces.get(key, ()):
-            self._traces[key] = *self._traces.get(key, ())[-255:], trace
 
 
 def _why_watched(block: nn.Module) -> str | None:
@@ -144,50 +137,85 @@ class _Attempt:
     first: Name  # the argument that holds the tokens
     offsets: list[int]
     verdict: _Verdict
+    shared: Traces
+    proof: Trace | None = None  # of this very call, once it has one
 
-    def run(self, compiler: Compiler | None, traces: tuple[Trace, ...], share: Callable[[Trace], None]) -> Ran | None:
-        x = self.args[self.first] if isinstance(self.first, int) else self.kwargs[self.first]
-        offsets = one_segment.for_our_op(self.offsets, x.device)
-        restore = random_state(x) if self.block.training else lambda: None
-
-        def proved() -> Trace:
-            self.verdict.proofs += 1
-            found = prove(self.block, self.args, self.kwargs, self.forms)
-            if self.verdict.proofs > _MAX_PROOFS and not isinstance(found, Failure):
-                found = Failure("its calls keep changing: give it numbers that change as tensors", True)
-            if isinstance(found, Failure):
-                self.verdict.failures[tuple(self.forms)] = found
-                raise _UnprovenError
-            share(found)
-            return found
-
-        def along(proven: tuple[Trace, ...]) -> Any:
-            whole = {name: form.whole(self.offsets[-1]) for name, form in self.forms.items()}
-            args, kwargs = one_segment.with_arguments(self.args, self.kwargs, whole)
-            with _Following(offsets, self.offsets[-1], proven) as mode:
-                out = type(self.block).forward(self.block, *args, **kwargs)
-            mode.follow(None)
-            return out
+    def run(self, compiler: Compiler | None) -> Ran | None:
+        x = one_segment.by_name(self.args, self.kwargs)[self.first]
+        offsets, settings = one_segment.for_our_op(self.offsets, x.device), self._settings()
+        restore = RandomState(x).restore if self.block.training else lambda: None
 
         def uncompiled() -> tuple[Any, None]:
             try:
-                if traces:
-                    return along(traces), None
+                return self._along(trace, offsets), None
             except _UnprovenError:
                 restore()
-            return along((proved(),)), None
+            self.verdict.changes += 1
+            return self._along(self._prove(settings), offsets), None
 
         try:
+            trace = watching.as_in_the_forward_pass(self.verdict.traces, self._trace_for(settings))
             if compiler is None:
                 return uncompiled()
             args, kwargs = one_segment.with_arguments(self.args, self.kwargs, self.forms)
             kwargs |= {"_offsets": offsets, "_first": self.first}
-            # Dynamo's guards tell when a block leaves the calls that a graph holds, so each graph needs one proof.
-            (out, is_right), cause = compiler.run(self.block, args, kwargs, uncompiled, one_segment.in_a_graph, proved)
+            # In a graph, Dynamo's guards tell when a block leaves its trace.
+            prove_again = partial(self._prove, settings)
+            (out, is_right), cause = compiler.run(self.block, args, kwargs, uncompiled, in_a_graph, prove_again)
             if is_right is None or is_right:
                 return out, cause
             restore()
-            proved()
+            prove_again()
         except _UnprovenError:
             restore()
         return None
+
+    def _settings(self) -> Hashable:
+        """The flags by which a block may choose how to use its offsets, which a trace on one segment cannot show."""
+        owners = [each for module in (self.block, *modules_inside(self.block)) for each in (module, _config_of(module))]
+        values = [x for each in owners for x in dict.values(getattr(each, "__dict__", {})) if isinstance(x, _PLAIN)]
+        sizes = len(self.offsets) - 1, self.offsets[-1], max(end - start for start, end in pairwise(self.offsets))
+        others = [x for name, x in one_segment.by_name(self.args, self.kwargs).items() if name not in self.forms]
+        for x in others:
+            if isinstance(x, Tensor) and not x.is_floating_point() and not x.is_complex():
+                values.append((bool(x.any()), bool(x.all())))  # type: ignore[arg-type]
+            else:
+                values.append(x if isinstance(x, _PLAIN) and not (type(x) is int and x in sizes) else type(x))  # type: ignore[arg-type]
+        return *self.forms.items(), *values
+
+    def _trace_for(self, settings: Hashable) -> Trace:
+        """Each block is proven on a few tokens. At the full count, one proof serves all that make the same calls."""
+        if settings not in self.verdict.traces:
+            self.verdict.changes += 1
+            may_share = self.shared and self.verdict.changes <= _MAX_CHANGES
+            found = may_share and prove(self.block, *shrunk(self.args, self.kwargs, self.offsets[-1]), self.forms)
+            if not found or isinstance(found, Failure):
+                return self._prove(settings)
+            self.verdict.traces[settings] = found  # type: ignore[assignment]
+        trace = self.verdict.traces[settings]
+        # The block takes the count of tokens for a segment's length, and may treat long segments differently.
+        return trace if self.shared.get(trace, 0) >= self.offsets[-1] else self._prove(settings)
+
+    def _prove(self, settings: Hashable) -> Trace:
+        found = self.proof or prove(self.block, self.args, self.kwargs, self.forms)
+        if self.verdict.changes > _MAX_CHANGES and not isinstance(found, Failure):
+            found = Failure("its settings or its calls keep changing: give it such numbers as tensors of floats", True)
+        if isinstance(found, Failure):
+            self.verdict.failures[tuple(self.forms)] = found
+            raise _UnprovenError
+        self.proof = self.verdict.traces[settings] = found
+        self.shared[found] = max(self.shared.get(found, 0), self.offsets[-1])
+        return found
+
+    def _along(self, trace: Trace, offsets: Tensor) -> Any:
+        whole = {name: form.whole(self.offsets[-1]) for name, form in self.forms.items()}
+        args, kwargs = one_segment.with_arguments(self.args, self.kwargs, whole)
+        with _Following(offsets, self.offsets[-1], trace) as mode:
+            out = type(self.block).forward(self.block, *args, **kwargs)
+        if next(mode.steps, None):
+            raise _UnprovenError
+        return out
+
+
+def _config_of(module: nn.Module) -> Any:
+    return module.__dict__.get("config")

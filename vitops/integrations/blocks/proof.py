@@ -1,11 +1,14 @@
 """The proof that a block's result on one segment is its own: a copy with random weights gives the same both ways.
 
-A proof covers the calls that the block made in it, its *trace*, and no others.
+A proof covers the calls that the block made in it, its *trace*, up to its count of tokens, and no more.
 """
 
+import copy
+import inspect
 import random
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from itertools import accumulate, cycle, takewhile
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +29,9 @@ from vitops.ops.autocast import active_dtype
 Trace = tuple[Hashable, ...]
 
 _LENGTHS = (1, 5, 2, 17, 3, 40)
+_PERIOD = (
+    65537  # Noise repeats after this many values, since to draw a block's weights would take longer than its pass.
+)
 # Our linear layers call these to choose a product, and the copy has stock's.
 _UNTRACED = ("__get__", "numel")
 _MOVE_IT = "do that outside the block"
@@ -111,56 +117,72 @@ class _OnOneSegment(CheckedCut):
         return sdpa.cast().with_its_strides(torch.cat(list(map(_exactly, calls)), -2))
 
 
-def random_state(x: Tensor) -> Callable[[], None]:
-    """A function that puts the generators of Python, the CPU and the device of `x` back as they are now."""
-    python, cpu, device = random.getstate(), torch.get_rng_state(), get_device_states(x)
+class RandomState:
+    """That of Python, of the CPU, and of the device of `x`."""
 
-    def restore() -> None:
-        random.setstate(python)
-        torch.set_rng_state(cpu)
-        set_device_states(*device, device_type=x.device.type)
+    def __init__(self, x: Tensor) -> None:
+        self._python, self._cpu, self._device = random.getstate(), torch.get_rng_state(), get_device_states(x)
+        self._device_type = x.device.type
 
-    return restore
+    def restore(self) -> None:
+        random.setstate(self._python)
+        torch.set_rng_state(self._cpu)
+        set_device_states(*self._device, device_type=self._device_type)
+
+    def as_leaves(self) -> list[Any]:
+        return [self._python, self._cpu, *self._device[1]]
+
+
+def shrunk(args: tuple[Any, ...], kwargs: Arguments, tokens: int) -> tuple[tuple[Any, ...], Arguments]:
+    """The call on a few of its tokens, if every size that equals their count does count them."""
+    count = min(tokens, sum(_LENGTHS) + 1)
+
+    def few(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return x[tuple(slice(count if size == tokens else None) for size in x.shape)]
+        return count if type(x) is int and x == tokens else x
+
+    with torch.no_grad():
+        return pytree.get().tree_map(few, (args, kwargs))  # type: ignore[no-any-return]
 
 
 def prove(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, forms: dict[Name, Form]) -> Trace | Failure:
-    """The trace of a call like this one, with uneven segments in place of those in `forms`. `block` is not touched."""
+    """The trace of a call like this one, with uneven segments in place of those in `forms`. It runs on copies."""
     x: Any = first_tensor(args, kwargs)
-    tokens, restore = x.shape[:-1].numel(), random_state(x)
+    tokens, at_first = x.shape[:-1].numel(), RandomState(x)
     offsets = [0, *takewhile(lambda end: end < tokens, accumulate(cycle(_LENGTHS))), tokens]
 
     def run(mode: TorchFunctionMode, cuts: list[int]) -> tuple[Tensor, list[Any], bool]:
-        """The input, the outputs, and whether the arguments are as they were."""
-        restore()
-        noisy = _noise_in((args, kwargs))
+        """The input, the outputs and the random state, and whether the block wrote to nothing."""
+        at_first.restore()
+        noisy = copy.deepcopy(_noise_in((args, kwargs)))
         given = with_arguments(noisy[0], noisy[1], {name: form.of(cuts) for name, form in forms.items()})
         first: Any = first_tensor(*given)
         first.requires_grad_(torch.is_grad_enabled() and first.is_floating_point())
-        before = [(each, each.clone()) for each in _tensors(given)]
+        held = _held_by(twin, given)
+        values = [(each, each.clone()) for each in held if type(each) is Tensor]
         with mode:
             outputs = pytree.get().tree_leaves(type(twin).forward(twin, *given[0], **given[1]))
-        return first, outputs, all(torch.equal(*pair) for pair in before)
+        is_same = list(map(id, _held_by(twin, given))) == list(map(id, held))
+        return first, outputs + RandomState(x).as_leaves(), is_same and all(torch.equal(*pair) for pair in values)
 
     # A checkpoint around the block must not count what the copy saves.
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
         as_it_is, on_one_segment = _AsItIs(), _OnOneSegment(torch.tensor(offsets, device="cpu"), tokens)
         try:
             twin = _twin_of(block)
-            expected = run(as_it_is, offsets)[:2]
-            state, values = _state_of(twin), [each.clone() for each in twin.buffers()]
-            first, outputs, is_input_whole = run(on_one_segment, [0, tokens])
+            expected = run(as_it_is, offsets)[:2]  # This may fill a cache of the block's, which is no harm.
+            first, outputs, wrote_nothing = run(on_one_segment, [0, tokens])
             cause = on_one_segment.cause if on_one_segment.has_attended else _NO_SDPA
             if not cause and not _agree(_with_gradient(first, outputs), _with_gradient(*expected)):
                 cause = f"it uses its offsets for more than attention, such as a mean over each image: {_MOVE_IT}"
+            if not cause and not wrote_nothing:
+                cause = f"it writes to its arguments, its attributes or its buffers: {_MOVE_IT}"
         except Exception as error:
             fails = f"a copy of it fails on segments of other lengths ({first_line(error)}): let it take any"
             return Failure(on_one_segment.cause or fails, True)
         finally:
-            restore()
-    after = _state_of(twin)
-    is_same = len(after) == len(state) and all(a is b for a, b in zip(after, state, strict=True))
-    if not cause and not (is_input_whole and is_same and all(map(torch.equal, twin.buffers(), values))):
-        cause = f"it writes to its input, its attributes or its buffers: {_MOVE_IT}"
+            at_first.restore()
     return Failure(cause, as_it_is.steps > len(on_one_segment.trace)) if cause else tuple(on_one_segment.trace)
 
 
@@ -174,15 +196,14 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(like.shape, generator=generator, device="cpu").to(like.device, like.dtype)
+    values = torch.randn(min(like.numel(), _PERIOD), generator=generator, device="cpu").to(like.device, like.dtype)
+    return values.repeat(-(-like.numel() // _PERIOD))[: like.numel()].view(like.shape)
 
 
 def _noise_in(value: Any) -> Any:
     """The same noise each time in place of all floats, since zeros could hide a difference. The rest is copied."""
     generator = torch.Generator().manual_seed(0)
-    return pytree.get().tree_map_only(
-        Tensor, lambda x: _noise(x, generator) if x.is_floating_point() else x.clone(), value
-    )
+    return pytree.get().tree_map_only(Tensor, lambda x: _noise(x, generator) if x.is_floating_point() else x, value)
 
 
 def _twin_of(block: nn.Module) -> nn.Module:
@@ -198,12 +219,15 @@ def _twin_of(block: nn.Module) -> nn.Module:
     return overrides.stock_copy(block, stand_ins)  # type: ignore[no-any-return]
 
 
-def _state_of(twin: nn.Module) -> list[Any]:
-    def held(value: Any) -> Iterator[Any]:
-        yield value
-        yield from value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-
-    return [each for module in twin.modules() for value in vars(module).values() for each in held(value)]
+def _held_by(*roots: Any) -> list[Any]:
+    """Every object that these hold, through containers and attributes."""
+    found, seen = list(roots), set()
+    for each in found:  # The list grows as we go.
+        if id(each) not in seen and not isinstance(each, Tensor | type | ModuleType) and not inspect.isroutine(each):
+            seen.add(id(each))
+            found += each.values() if isinstance(each, dict) else each if isinstance(each, list | tuple | set) else ()
+            found += getattr(each, "__dict__", {}).values()
+    return found
 
 
 def _agree(found: Any, expected: Any) -> bool:
@@ -213,5 +237,5 @@ def _agree(found: Any, expected: Any) -> bool:
         return type(found) is type(expected) and bool(found == expected)
     if found.shape != expected.shape or not expected.is_floating_point():
         return torch.equal(found, expected)
-    tolerance = max(torch.finfo(active_dtype(expected)).eps, 1e-5)
+    tolerance = max(torch.finfo(active_dtype(expected)).eps / 8, 1e-5)
     return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())

@@ -48,5 +48,8 @@ class Snapshot:
     def _values(self, owners: list[Any]) -> list[Any]:
         attributes = list(map(vars, owners))
         containers = [*attributes, *[attributes[index].get(name) or () for index, name in self._filled]]
-        contents = [each.values() if hasattr(each, "values") else each for each in containers]
+        contents = [
+            dict.values(each) if isinstance(each, dict) else each.values() if hasattr(each, "values") else each
+            for each in containers
+        ]
         return [*map(type, owners), *attention_functions().values(), *chain.from_iterable(contents)]

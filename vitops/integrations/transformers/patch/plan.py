@@ -51,6 +51,8 @@ class Plan:
         ]
         classes = ({path: type(modules[path]) for path in paths} for paths in (exact, route, stood_in_for))
         attention_class = type(getattr(stock.attention_blocks()[0], family.attention.name))
+        if not is_library_code(attention_class.forward):
+            raise ValueError(f"{attention_class.__name__}.forward has been replaced")
         return Plan(attention_class, *classes, patch_shape(stock.module))  # type: ignore[call-arg, arg-type]
 
     def apply(self, tower: Tower) -> forward.PatchedTower:
@@ -70,7 +72,9 @@ class Plan:
                 if is_new:
                     overrides.override(module, attention.forward, patched.attention)
             elif type(module) in (nn.Conv2d, nn.Conv3d):
-                if overrides.state_of(module) is not (rewrite := rewrite_of(type(module))):
+                if overrides.state_of(module) is not (
+                    rewrite := rewrite_of(type(module), ("torch.nn.functional", "linear"))
+                ):
                     overrides.override(module, convolution.forward, rewrite)
             elif is_new and type(module) is self.plain_rotaries.get(path):
                 overrides.override(module, rotary.forward, stock_forward)
