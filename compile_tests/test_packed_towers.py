@@ -222,6 +222,12 @@ class CentresVideos(Centres):
         return Slices.forward(self, x, cu_seqlens) + is_video * super().forward(x, cu_seqlens)
 
 
+class HidesByIds(handwritten.Block):
+    def attend(self, q, k, v, cu_seqlens, ids):
+        segments = torch.searchsorted(cu_seqlens, torch.arange(len(ids)), right=True)
+        return F.scaled_dot_product_attention(q, k, v, (segments[:, None] == segments) & (ids[:, None] == ids))
+
+
 class SharesItsMask(handwritten.Block):
     def attend(self, q, k, v, cu_seqlens, notes):
         notes = notes if isinstance(notes, dict) else vars(notes)
@@ -234,7 +240,12 @@ class SharesItsMask(handwritten.Block):
 @pytest.mark.parametrize("change", [vitops.patch, compiled])
 @pytest.mark.parametrize(
     ("kind", "others"),
-    [(CentresVideos, torch.tensor), (SharesItsMask, lambda _: {}), (SharesItsMask, lambda _: SimpleNamespace())],
+    [
+        (CentresVideos, torch.tensor),
+        (HidesByIds, lambda differ: 1 + differ * (torch.arange(69) % 2)),
+        (SharesItsMask, lambda _: {}),
+        (SharesItsMask, lambda _: SimpleNamespace()),
+    ],
 )
 @torch.no_grad()
 def test_a_use_through_another_argument(kind, others, change):

@@ -115,7 +115,9 @@ def hides_nothing(mask: Tensor) -> Tensor:
     return mask.all() if mask.dtype == torch.bool else (mask == 0).all()
 
 
-def in_a_graph(block: Any, /, *args: Any, _offsets: Tensor, _first: Name, **kwargs: Any) -> tuple[Any, Tensor | None]:
+def in_a_graph(
+    block: Any, /, *args: Any, _offsets: Tensor, _first: Name, _checks_masks: bool, **kwargs: Any
+) -> tuple[Any, Tensor | None]:
     """The block's output, and whether it is right if that depends on a mask. A `Form` stands for each list of cuts."""
     x = args[_first] if isinstance(_first, int) else kwargs[_first]
     tokens = x.numel() // x.shape[-1]
@@ -124,4 +126,4 @@ def in_a_graph(block: Any, /, *args: Any, _offsets: Tensor, _first: Name, **kwar
     cut = Cut(_offsets, tokens)
     with cut:
         out = type(block).forward(block, *given, **keywords)
-    return out, torch.stack([hides_nothing(each) for each in cut.masks]).all() if cut.masks else None
+    return out, torch.stack([hides_nothing(each) for each in cut.masks]).all() if cut.masks and _checks_masks else None

@@ -24,7 +24,7 @@ from vitops.integrations.rewrites import replaced
 _MAX_CHANGES = 16  # of one block's settings or calls, in one mode
 # Each of these would see one segment where stock has several.
 _WATCHERS = watching.ANY_MODE | watching.HOOKS | watching.RECORDING | watching.OFFLOADING
-_PLAIN = (bool, int, str, Enum)
+_PLAIN, _FLAGS = (bool, int, str, Enum), (bool, str, type(None))
 
 Ran = tuple[Any, str | None]  # an output, and why no graph gave it
 
@@ -158,7 +158,7 @@ class _Attempt:
             if compiler is None:
                 return uncompiled()
             args, kwargs = one_segment.with_arguments(self.args, self.kwargs, self.forms)
-            kwargs |= {"_offsets": offsets, "_first": self.first}
+            kwargs |= {"_offsets": offsets, "_first": self.first, "_checks_masks": self._may_mask_by_values()}
             # In a graph, Dynamo's guards tell when a block leaves its trace.
             prove_again = partial(self._prove, settings)
             (out, is_right), cause = compiler.run(self.block, args, kwargs, uncompiled, in_a_graph, prove_again)
@@ -182,6 +182,14 @@ class _Attempt:
             else:
                 values.append(x if isinstance(x, _PLAIN) and not (type(x) is int and x in sizes) else type(x))  # type: ignore[arg-type]
         return *self.forms.items(), *values
+
+    def _may_mask_by_values(self) -> bool:
+        """Whether a mask could come from anything that the proof did not vary. In a graph, to check one takes long."""
+        others = [x for name, x in one_segment.by_name(self.args, self.kwargs).items() if name not in self.forms]
+        leaves = [each for x in others for each in (x if type(x) in (tuple, list) else [x])]
+        is_varied = (x.is_floating_point() if isinstance(x, Tensor) else type(x) in _FLAGS for x in leaves)
+        held = (x for each in self.block.modules() for x in (*each.buffers(False), *dict.values(vars(each))))
+        return not all(is_varied) or any(isinstance(x, Tensor) for x in held)
 
     def _trace_for(self, settings: Hashable) -> Trace:
         """Each block is proven on a few tokens. At the full count, one proof serves all that make the same calls."""
