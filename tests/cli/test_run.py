@@ -185,7 +185,8 @@ def test_a_script_that_loads_models_and_fails(tmp_path):
     words = "-W", "error::UserWarning", "-m", "vitops", "run", "--compile", "script.py", name
     status, printed, errors = outcome(tmp_path, *words, PYTHONPATH=str(ROOT))
     assert (status, printed) == (3, "/elsewhere\n"), errors
-    line = r"vitops: [red]my\nvit\x1b (ViTModel): blocks 0-2 of layers: attention patched, compiled (loaded 2 times)"
+    line = r"vitops: [red]my\nvit\x1b (ViTModel): blocks 0-2 of layers: attention patched, compiles at its first call"
+    line += " (loaded 2 times)"
     assert errors.splitlines()[-1] == line
 
 

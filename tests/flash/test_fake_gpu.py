@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from vitops.kernels import sdpa
@@ -39,7 +38,7 @@ def test_sdpa_gives_other_devices_contiguous_inputs(monkeypatch):
         seen.extend([q, k, v])
         return torch.empty_like(q)
 
-    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr(sdpa, "SDPA", spy)
     q, k, v = torch.empty(24, 3, 2, 16, device="meta").unbind(1)
     offsets = torch.tensor([0, 8, 16, 23])
     sdpa.attention(AttentionCall(q, k, v, offsets, offsets, None, 0.25, (-1, -1)))

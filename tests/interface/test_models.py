@@ -142,7 +142,7 @@ def test_one_graph(name, way, our_calls):
     ("name", "options", "reference", "cause"),
     [
         ("gpt_oss", DECODER | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1}, "eager", "s_aux"),
-        ("bert", {"attention_probs_dropout_prob": 0.5}, "sdpa", "attention_dropout"),
+        ("bert", {"attention_probs_dropout_prob": 0.5}, "sdpa", "attention dropout"),
     ],
 )
 @pytest.mark.parametrize("padding", ["none", "right"])
@@ -206,7 +206,7 @@ def test_packed_offsets_and_a_mask_in_one_graph():
 @pytest.mark.parametrize("use_cache", [False, True])  # with a cache, the model builds no mask of the segments
 def test_packed_rows_with_dropout(use_cache):
     stock, inputs = build("llama", attention_dropout=1e-12).train(), packed(12, 8, 20, rows=2)
-    with one_warning("attention_dropout"):
+    with one_warning("attention dropout"):
         found = WAYS["by name"](copy.deepcopy(stock))(IDS[:2], **inputs | {"use_cache": use_cache})
     assert_near(found[0], stock(IDS[:2], **inputs)[0])
 

@@ -44,7 +44,7 @@ def make_tower(name="qwen2_5_vl", **changes):
     if name == "minimax_m3_vl" and not hasattr(module, "get_vision_attention_seqlens"):
         pytest.skip("this transformers has no packed MiniMax tower")
     if name in REBUILT_SINCE_5_17 and TorchVersion(version("transformers")) < "5.27":
-        pytest.skip("this transformers may build the tower differently, and it then gets our attention alone")
+        pytest.skip("this transformers may build the tower differently, and it then has no row")
     configs = importlib.import_module(module.__name__.replace("modeling_", "configuration_"))
     if name in ("radio", "llava_onevision1_5"):
         config_class = getattr(module, family.tower).config_class
