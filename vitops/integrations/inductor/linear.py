@@ -17,10 +17,15 @@ def to_our_op(graph: Graph) -> None:
     """A product that is known to be too small to gain stays as Inductor has it."""
     for node in on_cpu(graph, aten.mm.default, aten.addmm.default):
         *bias, left, right = node.args
-        is_plain = not node.kwargs and all(value(each).shape == value(right).shape[1:] for each in bias)
+        is_plain = not node.kwargs and all(_is_a_row(value(each), value(right)) for each in bias)
         if is_plain and _gains(value(left), value(right)):
             weight = call(graph, aten.permute.default, right, [1, 0])
             replace(node, call(graph, torch.ops.vitops.linear.default, left, weight, *bias))
+
+
+def _is_a_row(bias: Tensor, right: Tensor) -> bool:
+    """To compare the shapes would add a guard on the count of tokens."""
+    return bias.dim() == 1 and is_known(bias.shape[0] == right.shape[1])
 
 
 def _gains(left: Tensor, right: Tensor) -> bool:
