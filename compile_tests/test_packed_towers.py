@@ -140,7 +140,7 @@ class HidesFarKeys(handwritten.Block):
         (AlsoAttendsToAll, "uses its offsets for more than attention"),
         (DropsImages, "uses its offsets for more than attention"),
         (CentresItsGradient, "uses its offsets for more than attention"),
-        (KeepsItsLengths, "writes to its arguments, its attributes or its buffers"),
+        (KeepsItsLengths, "writes to its arguments, its attributes or a global"),
         (CheckpointsItsAttention, "checkpoints its attention"),
     ],
 )
@@ -258,6 +258,34 @@ def test_a_use_through_another_argument(kind, others, change):
                 x = block(x, *given)
             outputs.append(x)
         assert_near(*outputs)
+
+
+NOTES = {}
+
+
+class SharesByAGlobal(SharesItsMask):
+    def attend(self, q, k, v, cu_seqlens):
+        return super().attend(q, k, v, cu_seqlens, NOTES)
+
+
+class SharesByItsClass(handwritten.FillsBools):
+    mask = None
+
+    def attend(self, q, k, v, cu_seqlens):
+        if SharesByItsClass.mask is None:
+            SharesByItsClass.mask = torch.block_diag(*(torch.ones(n, n) for n in cu_seqlens.diff().tolist())).bool()
+        return F.scaled_dot_product_attention(q, k, v, SharesByItsClass.mask)
+
+
+@pytest.mark.parametrize("kind", [SharesByAGlobal, SharesByItsClass])
+@torch.no_grad()
+def test_a_mask_that_the_first_block_leaves_for_the_others(kind):
+    outputs = []
+    for tower in pair(kind, vitops.patch):
+        NOTES.clear()
+        SharesByItsClass.mask = None
+        outputs.append(tower(**inputs_for(PACKS[0])))
+    assert_near(*outputs)
 
 
 @torch.no_grad()

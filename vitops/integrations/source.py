@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -46,6 +47,18 @@ def children_whose_weight_is_read(kind: type) -> frozenset[str]:
             if child and name == "weight" and use not in _NO_VALUES and not is_type_test:
                 found.add(child)
     return frozenset(found)
+
+
+def shared_variables(kind: type) -> set[tuple[Any, str]]:
+    """The globals and class attributes that a user's own code in `forward` names, each as its owner and its name."""
+    found: set[tuple[Any, str]] = set()
+    for function in (each for each in _reach(kind, {})[1] if not is_library_code(each)):
+        home, names = sys.modules.get(function.__globals__.get("__name__", "")), set(names_in(function.__code__))
+        used = {each.argval for each in dis.get_instructions(function) if each.opname.endswith("_GLOBAL")}
+        classes = [each for name in used if isinstance(each := function.__globals__.get(name), type)]
+        found |= {(home, name) for name in used if hasattr(home, name)}
+        found |= {(owner, name) for owner in (*kind.__mro__, *classes) for name in names & vars(owner).keys()}
+    return found
 
 
 def _reach(kind: type, attributes: Mapping[str, Any]) -> tuple[set[str], set[FunctionType]]:

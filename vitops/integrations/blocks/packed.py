@@ -17,7 +17,8 @@ from vitops.integrations.attention import call
 from vitops.integrations.blocks import one_segment
 from vitops.integrations.blocks.compiler import Compiler
 from vitops.integrations.blocks.one_segment import Form, Name, in_a_graph
-from vitops.integrations.blocks.proof import CheckedCut, Failure, RandomState, Trace, prove, shrunk, step_of
+from vitops.integrations.blocks.proof import CheckedCut, Failure, Trace, prove, shrunk, step_of
+from vitops.integrations.blocks.side_effects import RandomState
 from vitops.integrations.records import Account
 from vitops.integrations.rewrites import replaced
 

@@ -4,24 +4,21 @@ A proof covers the calls that the block made in it, its *trace*, up to its count
 """
 
 import copy
-import inspect
-import random
 from collections.abc import Callable, Hashable
 from itertools import accumulate, cycle, takewhile
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import get_device_states, set_device_states
 
 from vitops._internals.torch import hooks_of, pytree
 from vitops.integrations import overrides
 from vitops.integrations.arguments import Arguments, first_tensor
 from vitops.integrations.attention import call, choice
 from vitops.integrations.blocks.one_segment import Cut, Form, Name, hides_nothing, with_arguments
+from vitops.integrations.blocks.side_effects import RandomState, SharedState, held_by
 from vitops.integrations.notices import first_line
 from vitops.integrations.watching import current_checkpoint
 from vitops.ops.autocast import active_dtype
@@ -117,22 +114,6 @@ class _OnOneSegment(CheckedCut):
         return sdpa.cast().with_its_strides(torch.cat(list(map(_exactly, calls)), -2))
 
 
-class RandomState:
-    """That of Python, of the CPU, and of the device of `x`."""
-
-    def __init__(self, x: Tensor) -> None:
-        self._python, self._cpu, self._device = random.getstate(), torch.get_rng_state(), get_device_states(x)
-        self._device_type = x.device.type
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        torch.set_rng_state(self._cpu)
-        set_device_states(*self._device, device_type=self._device_type)
-
-    def as_leaves(self) -> list[Any]:
-        return [self._python, self._cpu, *self._device[1]]
-
-
 def shrunk(args: tuple[Any, ...], kwargs: Arguments, tokens: int) -> tuple[tuple[Any, ...], Arguments]:
     """The call on a few of its tokens, if every size that equals their count does count them."""
     count = min(tokens, sum(_LENGTHS) + 1)
@@ -149,7 +130,7 @@ def shrunk(args: tuple[Any, ...], kwargs: Arguments, tokens: int) -> tuple[tuple
 def prove(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, forms: dict[Name, Form]) -> Trace | Failure:
     """The trace of a call like this one, with uneven segments in place of those in `forms`. It runs on copies."""
     x: Any = first_tensor(args, kwargs)
-    tokens, at_first = x.shape[:-1].numel(), RandomState(x)
+    tokens, at_first, shared = x.shape[:-1].numel(), RandomState(x), SharedState(block)
     offsets = [0, *takewhile(lambda end: end < tokens, accumulate(cycle(_LENGTHS))), tokens]
 
     def run(mode: TorchFunctionMode, cuts: list[int]) -> tuple[Tensor, list[Any], bool]:
@@ -159,11 +140,11 @@ def prove(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, forms: dic
         given = with_arguments(noisy[0], noisy[1], {name: form.of(cuts) for name, form in forms.items()})
         first: Any = first_tensor(*given)
         first.requires_grad_(torch.is_grad_enabled() and first.is_floating_point())
-        held = _held_by(twin, given)
+        held = held_by(twin, given, *shared.values())
         values = [(each, each.clone()) for each in held if type(each) is Tensor]
         with mode:
             outputs = pytree.get().tree_leaves(type(twin).forward(twin, *given[0], **given[1]))
-        is_same = list(map(id, _held_by(twin, given))) == list(map(id, held))
+        is_same = list(map(id, held_by(twin, given, *shared.values()))) == list(map(id, held))
         return first, outputs + RandomState(x).as_leaves(), is_same and all(torch.equal(*pair) for pair in values)
 
     # A checkpoint around the block must not count what the copy saves.
@@ -177,12 +158,13 @@ def prove(block: nn.Module, args: tuple[Any, ...], kwargs: Arguments, forms: dic
             if not cause and not _agree(_with_gradient(first, outputs), _with_gradient(*expected)):
                 cause = f"it uses its offsets for more than attention, such as a mean over each image: {_MOVE_IT}"
             if not cause and not wrote_nothing:
-                cause = f"it writes to its arguments, its attributes or its buffers: {_MOVE_IT}"
+                cause = f"it writes to its arguments, its attributes or a global: {_MOVE_IT}"
         except Exception as error:
             fails = f"a copy of it fails on segments of other lengths ({first_line(error)}): let it take any"
             return Failure(on_one_segment.cause or fails, True)
         finally:
             at_first.restore()
+            shared.restore()
     return Failure(cause, as_it_is.steps > len(on_one_segment.trace)) if cause else tuple(on_one_segment.trace)
 
 
@@ -217,17 +199,6 @@ def _twin_of(block: nn.Module) -> nn.Module:
         noise = noise * max(x.shape[1:].numel(), 1) ** -0.5 if x.squeeze().dim() > 1 else 0.25 + noise.abs() / 2
         stand_ins[id(x)] = nn.Parameter(noise, False) if isinstance(x, nn.Parameter) else noise
     return overrides.stock_copy(block, stand_ins)  # type: ignore[no-any-return]
-
-
-def _held_by(*roots: Any) -> list[Any]:
-    """Every object that these hold, through containers and attributes."""
-    found, seen = list(roots), set()
-    for each in found:  # The list grows as we go.
-        if id(each) not in seen and not isinstance(each, Tensor | type | ModuleType) and not inspect.isroutine(each):
-            seen.add(id(each))
-            found += each.values() if isinstance(each, dict) else each if isinstance(each, list | tuple | set) else ()
-            found += getattr(each, "__dict__", {}).values()
-    return found
 
 
 def _agree(found: Any, expected: Any) -> bool:
