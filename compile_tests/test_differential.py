@@ -108,7 +108,8 @@ def test_any_history_gives_stocks_outcome(are_towers, our_calls):
                     causes = history | compare(data, name, model, stock)
             # Under eager attention, any code of the user's might look at the weights.
             may_see_weights = implementation == "eager" and causes - {*VERBS, "output_hidden_states", "use_cache"}
-            if not causes & IN_THE_WAY and not may_see_weights and DEVICE == "cpu":
+            keeps_its_loop = name in STYLES and "flip_a_layers_output" in causes
+            if not causes & IN_THE_WAY and not may_see_weights and not keeps_its_loop and DEVICE == "cpu":
                 assert not [str(each.message) for each in caught if str(each.message).startswith("vitops")]
                 if not causes & UNSERVED:
                     assert len(our_calls) >= 2
