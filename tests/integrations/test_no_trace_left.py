@@ -98,7 +98,7 @@ def test_torchs_own_onnx_export(tmp_path):
 
 
 FORKS = """
-import multiprocessing, torch, vitops
+import multiprocessing, os, torch, vitops
 from tests.support.towers import make_inputs, make_tower
 from tests.support.sam import make_sam
 
@@ -106,8 +106,10 @@ torch.set_num_threads(1)
 tower, sam = make_tower("idefics3", intermediate_size=4096).cpu(), make_sam("sam").cpu()
 pixels, mask = make_inputs(tower, [(1, 16, 16)])
 torch.set_num_threads(2)
+threads = os.listdir("/proc/self/task")
 vitops.patch(sam), vitops.split(vitops.patch(tower), max_patches=999)
 vitops.quantize(tower, samples=[{"pixel_values": pixels}])
+assert set(os.listdir("/proc/self/task")) <= set(threads)  # One that is still ending may hold a lock.
 worker = multiprocessing.get_context("fork").Process(target=lambda: tower(pixels, mask))
 worker.start()
 worker.join(20)

@@ -1,11 +1,15 @@
 """Work that must leave the caller's thread as it was."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from glob import glob
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+
+_PATIENCE = 1.0  # seconds, since a thread that started meanwhile may be someone else's, and live on
 
 _work = threading.local()
 
@@ -15,12 +19,21 @@ def on_its_own_thread(function: Callable[..., Result], *args: Any) -> Result:
 
     The caller's grad mode, autocast, default device and function modes do not reach the work either.
     """
-    is_over = threading.Event()
-    with ThreadPoolExecutor(1, "vitops", setattr, (_work, "is_over", is_over)) as pool:
-        try:
-            return pool.submit(function, *args).result()
-        finally:
-            is_over.set()
+    is_over, before = threading.Event(), _native_threads()
+    pool = ThreadPoolExecutor(1, "vitops", setattr, (_work, "is_over", is_over))
+    try:
+        return pool.submit(function, *args).result()
+    finally:
+        is_over.set()
+        pool.shutdown()
+        # A thread that Python has joined may still hold a lock of MKL's as it ends, and a fork would copy it locked.
+        ending, deadline = _native_threads() - before, time.monotonic() + _PATIENCE
+        while ending & _native_threads() and time.monotonic() < deadline:
+            time.sleep(1e-4)
+
+
+def _native_threads() -> set[str]:
+    return set(glob("/proc/self/task/*"))
 
 
 def stop_if_abandoned() -> None:
