@@ -64,9 +64,8 @@ class Compiler:
         self._compile_and_run: Callable[..., Any] = torch.compile(function, **keywords)
         self._run_if_compiled = _without_compiling(function)
         self._failures: dict[Hashable, str] = {}
-        self._sizes: dict[Hashable, list[Hashable]] = defaultdict(
-            list
-        )  # the input sizes of each graph, by kind and block
+        # The input sizes of each graph, by kind of call and by block.
+        self._sizes: dict[Hashable, list[Hashable]] = defaultdict(list)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiler, (self._options, self._limits_graphs, self._has_few_kinds)

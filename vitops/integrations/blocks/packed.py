@@ -171,13 +171,15 @@ class _Attempt:
             restore()
         return None
 
+    def _other_arguments(self) -> list[Any]:
+        return [x for name, x in one_segment.by_name(self.args, self.kwargs).items() if name not in self.forms]
+
     def _settings(self) -> Hashable:
         """The flags by which a block may choose how to use its offsets, which a trace on one segment cannot show."""
         owners = [each for module in (self.block, *modules_inside(self.block)) for each in (module, _config_of(module))]
         values = [x for each in owners for x in dict.values(getattr(each, "__dict__", {})) if isinstance(x, _PLAIN)]
         sizes = len(self.offsets) - 1, self.offsets[-1], max(end - start for start, end in pairwise(self.offsets))
-        others = [x for name, x in one_segment.by_name(self.args, self.kwargs).items() if name not in self.forms]
-        for x in others:
+        for x in self._other_arguments():
             if isinstance(x, Tensor) and not x.is_floating_point() and not x.is_complex():
                 values.append((bool(x.any()), bool(x.all())))  # type: ignore[arg-type]
             else:
@@ -186,8 +188,7 @@ class _Attempt:
 
     def _may_mask_by_values(self) -> bool:
         """Whether a mask could come from anything that the proof did not vary. In a graph, to check one takes long."""
-        others = [x for name, x in one_segment.by_name(self.args, self.kwargs).items() if name not in self.forms]
-        leaves = [each for x in others for each in (x if type(x) in (tuple, list) else [x])]
+        leaves = [each for x in self._other_arguments() for each in (x if type(x) in (tuple, list) else [x])]
         is_varied = (x.is_floating_point() if isinstance(x, Tensor) else type(x) in _FLAGS for x in leaves)
         held = (x for each in self.block.modules() for x in (*each.buffers(False), *dict.values(vars(each))))
         return not all(is_varied) or any(isinstance(x, Tensor) for x in held)

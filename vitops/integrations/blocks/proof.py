@@ -26,9 +26,8 @@ from vitops.ops.autocast import active_dtype
 Trace = tuple[Hashable, ...]
 
 _LENGTHS = (1, 5, 2, 17, 3, 40)
-_PERIOD = (
-    65537  # Noise repeats after this many values, since to draw a block's weights would take longer than its pass.
-)
+# Noise repeats after this many values, since to draw a block's weights would take longer than its pass.
+_PERIOD = 65537
 # Our linear layers call these to choose a product, and the copy has stock's.
 _UNTRACED = ("__get__", "numel")
 _MOVE_IT = "do that outside the block"
@@ -183,7 +182,7 @@ def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _noise_in(value: Any) -> Any:
-    """The same noise each time in place of all floats, since zeros could hide a difference. The rest is copied."""
+    """The same noise each time in place of all floats, since zeros could hide a difference."""
     generator = torch.Generator().manual_seed(0)
     return pytree.get().tree_map_only(Tensor, lambda x: _noise(x, generator) if x.is_floating_point() else x, value)
 
