@@ -46,10 +46,25 @@ def doubled_positions(tower):
     return mock.patch.object(source_of(tower), "get_vision_position_ids", positions)
 
 
+def damped_cat(tower):
+    cat = torch.cat
+
+    def damped(tensors, dim=0):
+        return cat(tensors, dim) * 0.9 if tensors[0].dim() == 4 else cat(tensors, dim)
+
+    return mock.patch.object(torch, "cat", damped)
+
+
+def damped_float(tower):
+    cast = torch.Tensor.float
+    return mock.patch.object(torch.Tensor, "float", lambda x: cast(x) * (0.5 if x.dim() == 3 else 1))
+
+
 OF_ANY_MODEL = [sharper_sdpa, function_mode]
 
 
 def for_tower(tower):
     needs = {no_rotary: "apply_rotary_pos_emb_vision", no_half_turn: "rotate_half"}
+    needs |= dict.fromkeys((damped_cat, damped_float), "apply_rotary_pos_emb_vision")
     needs[doubled_positions] = "get_vision_position_ids"
     return OF_ANY_MODEL + [each for each, name in needs.items() if hasattr(source_of(tower), name)]

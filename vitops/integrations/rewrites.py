@@ -3,7 +3,8 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from itertools import repeat
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from vitops.integrations import overrides
 from vitops.integrations.source import LIBRARIES, is_library_code, names_in
 from vitops.integrations.watching import FUNCTION_MODES, as_in_the_forward_pass, why_watched
 
-Path = tuple[str, str]  # a module's name, and a function's in it
+Path = tuple[str, str]  # the name of a module, or "Tensor", and a function's in it
 
 # Loaders and other vendors' devices wrap these to choose a device, which changes no value.
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+_MOVES = ("cpu", "cuda", "to", "type")
 _HELPERS = {*sys.stdlib_module_names, "einops", "numpy"}
 
 _latest: dict[tuple[Any, ...], "Rewrite"] = {}
@@ -42,14 +44,14 @@ class Rewrite:
     def __init__(self, kind: type | None, paths: tuple[Path, ...]) -> None:
         self._kind, self._roots = kind, paths
         reached: dict[tuple[Any, str], Any] = {}
-        waiting = [(sys.modules[home], name) for home, name in paths] + ([(kind, "forward")] if kind else [])
+        waiting = [(_scope(home), name) for home, name in paths] + ([(kind, "forward")] if kind else [])
         for scope, name in waiting:  # The list grows as we go.
             if (scope, name) not in reached:
                 reached[scope, name] = getattr(scope, name)
                 waiting += _named_by(reached[scope, name], scope, kind)
         self.methods = tuple((name, each) for (scope, name), each in reached.items() if scope is kind)
         self.paths = tuple((scope.__name__, name) for scope, name in reached if scope is not kind)
-        self._scopes, self._names = [vars(sys.modules[home]) for home, _ in self.paths], [n for _, n in self.paths]
+        self._scopes, self._names = [_scope(home) for home, _ in self.paths], [name for _, name in self.paths]
         self._functions = self._now()
         self._foreign = next(
             (f"{s.__name__}.{name}" for (s, name), each in reached.items() if not _is_stock(each)), None
@@ -81,7 +83,7 @@ class Rewrite:
         if torch.compiler.is_dynamo_compiling():
             # Dynamo does not guard an `is` between functions that torch.jit has wrapped, and 2.9 cannot trace it.
             for home, name in self.paths:
-                guard_identity(getattr(sys.modules[home], name, None))
+                guard_identity(getattr(_scope(home), name, None))
         return self._why_replaced()
 
     @torch.compiler.assume_constant_result
@@ -92,7 +94,11 @@ class Rewrite:
         return replaced(".".join(next(changed)))
 
     def _now(self) -> list[Any]:
-        return list(map(dict.get, self._scopes, self._names))
+        return list(map(getattr, self._scopes, self._names, repeat(None)))
+
+
+def _scope(home: str) -> Any:
+    return torch.Tensor if home == "Tensor" else sys.modules[home]
 
 
 def _named_by(value: Any, scope: Any, kind: type | None) -> Iterator[tuple[Any, str]]:
@@ -107,6 +113,7 @@ def _named_by(value: Any, scope: Any, kind: type | None) -> Iterator[tuple[Any, 
     names = sorted(name for name in set(names_in(function.__code__)) if not name.startswith("__"))
     if scope is kind:
         yield from ((kind, n) for n in names if _is_function(getattr(kind, n, None)) and not hasattr(nn.Module, n))
+    yield from ((torch.Tensor, n) for n in names if _is_function(getattr(torch.Tensor, n, None)) and n not in _MOVES)
     modules = [sys.modules[function.__globals__["__name__"]]]
     for module in modules:  # The list grows as we go, from `torch` to `torch.nn.functional`.
         for name in names:
@@ -126,7 +133,9 @@ def _is_stock(value: Any) -> bool:
     if not isinstance(function, FunctionType):
         if hasattr(value, "cache_info"):
             return _is_stock(value.__wrapped__)
-        return isinstance(value, BuiltinFunctionType) or type(value).__module__.startswith(LIBRARIES)
+        return isinstance(value, BuiltinFunctionType | MethodDescriptorType) or type(value).__module__.startswith(
+            LIBRARIES
+        )
     if function.__globals__.get("__name__", "").partition(".")[0] in _HELPERS:  # It may be a decorator.
         return not hasattr(function, "__wrapped__") or _is_stock(function.__wrapped__)
     return is_library_code(function)
