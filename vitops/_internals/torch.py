@@ -1,7 +1,6 @@
 """torch's private names."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -17,7 +16,6 @@ from vitops._internals.private import MissingNameError, Private, closure_of
 _AUTOGRAD = {
     "keys_below": "torch._C:_after_autograd_keyset",
     "below": "torch._C:_AutoDispatchBelowAutograd",
-    "any_requires_grad": "torch._C:_any_requires_grad",
     # One that may run inside the dispatcher, below `torch.func`'s transforms.
     "function": "torch.autograd.function:_SingleLevelFunction",
     "allow_function": "torch._functorch.utils:enable_single_level_autograd_function",
@@ -110,7 +108,6 @@ saved_tensor_hooks = Private(
 )
 dynamo_config = Private("torch._dynamo:config.recompile_limit", "blocks run uncompiled past torch's limit of graphs")
 _DEFAULT_RECOMPILE_LIMIT = 8
-compile_error = Private("torch._dynamo.exc:TorchDynamoException", "a block that cannot be compiled may raise")
 dispatch_mode_count = Private("torch._C:_len_torch_dispatch_stack", "a compiled block may raise under a dispatch mode")
 in_func_transform = Private(
     "torch._C:_are_functorch_transforms_active", "a block that once ran under torch.func stays uncompiled"
@@ -122,9 +119,6 @@ inductor = Private("torch._inductor.compile_fx:compile_fx", _NO_BACKEND)
 inductor_config = Private("torch._inductor.config", _NO_BACKEND)
 mode_options = Private("torch._inductor:list_mode_options", _NO_BACKEND)
 graph_pass = Private("torch._inductor.custom_graph_pass:CustomGraphPass", "graphs go without our Inductor pass")
-without_dispatch_modes = Private(
-    "torch.utils._python_dispatch:_disable_current_modes", "nothing is fused with linear layers"
-)
 list_options = Private("torch._inductor:list_options", "the first compiled call takes longer")
 CACHE_KEYS = "unsafe_marked_cacheable_functions"
 inductor_cache_keys = Private(
@@ -185,7 +179,7 @@ def _install_identity_guard(frame: Any) -> None:
 
 def is_called_by_inductor() -> bool:
     """For an op's kernel: whether the op's caller is Inductor, or code that it has made for a graph or a package."""
-    frame: Any = sys._getframe(2)
+    frame: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
     while frame:
         home = frame.f_globals.get("__name__") or ""
         # The op's own `__call__`, a function mode or the interpreter of a graph may stand between.
@@ -213,12 +207,12 @@ def mark_for_recomputing(node: torch.fx.Node) -> None:
     node.meta.update(recompute=torch.utils.checkpoint.CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=0)
 
 
-def is_from_compiling(error: BaseException, dynamo_error: Any) -> bool:
+def is_from_compiling(error: BaseException) -> bool:
     """Dynamo wraps most of what goes wrong while it compiles, and lets the rest through as it is."""
     trace = error.__traceback__
     while trace is not None and trace.tb_frame.f_globals.get("__name__") != "torch._dynamo.convert_frame":
         trace = trace.tb_next
-    return trace is not None or isinstance(error, dynamo_error) or type(error).__module__ == "torch._dynamo.exc"
+    return trace is not None or any(each.__module__ == "torch._dynamo.exc" for each in type(error).__mro__)
 
 
 def without_assuming_sizes_above_one() -> AbstractContextManager[Any]:
@@ -306,22 +300,10 @@ def checkpoint_of(pack_hook: Any) -> tuple[Any, bool]:
 
 # The checks and the commands.
 _NO_OPCHECK = "vitops.testing.opcheck cannot run"
-overload_type = Private("torch._ops:OpOverload", _NO_OPCHECK)
-packet_type = Private("torch._ops:OpOverloadPacket", _NO_OPCHECK)
 fake_mode = Private("torch._subclasses:FakeTensorMode", _NO_OPCHECK)
 dispatch_mode = Private("torch.utils._python_dispatch:TorchDispatchMode", _NO_OPCHECK)
 pytree = Private("torch.utils._pytree", "opcheck, export_onnx and an error budget cannot run")
-# The public setter imports Inductor, which takes seconds.
-set_deterministic = Private("torch._C:_set_deterministic_algorithms", "the conformance cases start more slowly")
 keep_gpu_busy = Private("torch.cuda:_sleep", "the GPU cannot be timed or its streams checked")
 functorch_config = Private("torch._functorch.config", "the backward pass cannot be timed")
+compile_error = Private("torch._dynamo.exc:TorchDynamoException", "the demo cannot explain a failed compile")
 dynamo_counters = Private("torch._dynamo.utils:counters", "the demo cannot count graphs")
-set_logs = Private("torch._logging:set_logs", "the compiler's log is shown")
-
-
-def overload_of_custom_op(op: Any) -> Any:
-    return getattr(op, "_opoverload", op)
-
-
-def schema_of(op: Any) -> Any:
-    return op._schema

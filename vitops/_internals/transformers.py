@@ -67,11 +67,6 @@ def has_outputs_to_record(hook: Any) -> bool:
     return (key := closure_of(hook).get("key")) is None or key in wanted
 
 
-def recordable_outputs(model: nn.Module) -> list[str]:
-    """The names of what it can record, each of which is asked for as `output_` and that name."""
-    return list(getattr(model, "_can_record_outputs", None) or ())
-
-
 def attention_implementation(config: Any) -> str | None:
     """None also where it cannot be read: all of transformers' own give the same answers."""
     return getattr(config, IMPLEMENTATION, None)

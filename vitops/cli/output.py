@@ -7,8 +7,6 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import track
 
-from vitops._internals.torch import set_logs
-
 Item = TypeVar("Item")
 
 
@@ -25,6 +23,5 @@ def quieten_libraries() -> None:
     """The commands count graph breaks themselves and report errors in one line, so these logs are noise."""
     from transformers.utils import logging as transformers_logging
 
-    transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
-    set_logs.or_else(dict)(all=logging.ERROR)
+    logging.disable(logging.WARNING)

@@ -28,9 +28,9 @@ def patch(model: Model, *, attention_only: bool = False) -> Model:
 def unpatch(model: Model) -> Model:
     """Undo `patch`, `compile` and `split` on `model` and all that it holds, but not `quantize`. Returns `model`."""
     _check_module(model)
-    from vitops.integrations import serving
+    from vitops.integrations.transformers.interface import selecting
 
-    serving.restore(model)
+    selecting.restore_all(model)
     return model
 
 

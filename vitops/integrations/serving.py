@@ -118,9 +118,3 @@ def select_attention(model: nn.Module) -> None:
         raise ValueError(f"no module of {type(model).__name__} uses transformers' attention interface")
     for module in modules:
         selecting.select(module, notices)
-
-
-def restore(model: nn.Module) -> None:
-    for module in model.modules():
-        overrides.restore(module)
-        selecting.restore(module)

@@ -50,7 +50,7 @@ def why_watched(kinds: int, modules: Sequence[nn.Module] = ()) -> str | None:
     if kinds & OFFLOADING and transformers_internals.are_any_offloaded(modules):
         return "its weights are offloaded: load them onto one device"
     for module in modules if kinds & USER_CODE else ():
-        if not is_library_code(type(module).forward) or ("forward" in module.__dict__ and _is_wrapped(module)):
+        if not is_library_code(type(module).forward) or ("forward" in module.__dict__ and is_wrapped(module)):
             return f"{type(module).__name__}.forward is not its library's own"
     return None
 
@@ -60,8 +60,8 @@ def _has_global_hooks() -> bool:
     return internals.has_global_hooks()
 
 
-def _is_wrapped(module: nn.Module) -> bool:
-    """The hook that `device_map` adds does not count."""
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether a user's code stands in the place of `forward`. The hook that `device_map` adds does not count."""
     is_hooked = transformers_internals.BENEATH_DEVICE_HOOK in module.__dict__ and not overrides.is_ours(module.forward)
     return overrides.has_foreign_forward(module) or (
         is_hooked and not transformers_internals.only_moves_tensors(module)

@@ -107,7 +107,7 @@ def _kernel(
     def kernel(keyset: Any, *args: Any) -> Any:
         if parts.in_forward_mode() and _has_tangents(args):
             return _with_tangents(op, composed, args)
-        if torch.is_grad_enabled() and parts.any_requires_grad(*args):
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args):
             with parts.allow_function():
                 return function.apply(keyset & parts.keys_below, *args)
         if keyset.raw_repr() in plain_keysets:  # a second trip through the dispatcher would end at `run`

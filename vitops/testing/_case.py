@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops._internals import torch as internals
 from vitops.kernels.choice.registry import BackendDeclinedError, find, forcing
+from vitops.ops.sharding import schemas
 from vitops.testing._accuracy import assert_accurate
 from vitops.testing._layouts import SHARING, Layout, lay_out
 
@@ -77,8 +77,7 @@ class Case(ABC):
 
     def _account(self, inputs: Tensors) -> str:
         """The call, for whoever must reproduce it."""
-        op = getattr(torch.ops.vitops, self.op).default
-        names = [argument.name for argument in internals.schema_of(op).arguments]
+        names = [argument.name for argument in schemas[self.op].arguments]
         given = zip(names, self._arguments(inputs), strict=False)
         return "\n".join([f"in {self.op}, with", *(f"  {name}: {_spelled(x)}" for name, x in given if x is not None)])
 
@@ -223,9 +222,8 @@ def _uninitialised_memory_as_nan() -> Iterator[None]:
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    set_deterministic = internals.set_deterministic.or_else(torch.use_deterministic_algorithms)
-    set_deterministic(True, warn_only=True)
+    torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield
     finally:
-        set_deterministic(enabled, warn_only=warn_only)
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)

@@ -38,12 +38,13 @@ def _comparing_float8_as_float32() -> Any:
 
 
 def _overload(op: Any) -> Any:
-    op = internals.overload_of_custom_op(op)
-    if isinstance(op, internals.packet_type.get()):
+    if isinstance(op, torch.library.CustomOpDef):
+        return op
+    if hasattr(op, "overloads"):
         if len(op.overloads()) != 1:
             raise ValueError(f"{op} has the overloads {op.overloads()}: pass one of them")
         op = getattr(op, op.overloads()[0])
-    if not isinstance(op, internals.overload_type.get()):
+    if not hasattr(op, "overloadpacket"):
         raise TypeError(f"op must be an operator, such as torch.ops.vitops.rotary, got {op!r}")
     return op
 

@@ -36,7 +36,6 @@ _READS_VALUES = re.compile(r"data.?dependent|dynamic shape operator|unbacked|\bu
 
 _NO_GRAPH = object()
 _serial, _lock = count(), threading.RLock()
-_CompileError = internals.compile_error.or_else(())
 _without_compiling = internals.without_compiling.or_else(lambda function: lambda *args: _NO_GRAPH)
 _dynamo_settings = internals.dynamo_settings()
 
@@ -107,7 +106,7 @@ class Compiler:
                     with _settings(args, kwargs), while_a_block_compiles():
                         out = self._compile_and_run(*call)
                 except Exception as error:
-                    if self.is_strict or not internals.is_from_compiling(error, _CompileError):
+                    if self.is_strict or not internals.is_from_compiling(error):
                         raise
                     cause = _in_plain_words(error)
         if out is not _NO_GRAPH:

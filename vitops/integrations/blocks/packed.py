@@ -91,7 +91,8 @@ class Packed:
         """`names` are the arguments that may be offsets. None leaves the block to run as any other does."""
         verdict = self._verdicts.setdefault((names, block.training, torch.is_grad_enabled()), _Verdict())
         # A checkpoint's recomputation must save what its forward pass saved, and so repeats each attempt of that.
-        known = verdict.final, set(verdict.failures), _why_watched(block)
+        modules = [block, *modules_inside(block)]
+        known = verdict.final, set(verdict.failures), _why_watched(modules[1:])
         failure, failed, watcher = watching.as_in_the_forward_pass(verdict, known)
         if not failure:
             given = one_segment.by_name(args, kwargs)
@@ -103,7 +104,7 @@ class Packed:
                 account.why_uncut = watcher
                 return as_it_is(), watcher or ""
             for offsets, forms in found.items():
-                attempt = _Attempt(block, args, kwargs, forms, first, list(offsets), verdict, self._traces)
+                attempt = _Attempt(block, modules, args, kwargs, forms, first, list(offsets), verdict, self._traces)
                 if tuple(forms) not in failed and (ran := attempt.run(compiler)):
                     account.why_uncut = account.why_stock = None
                     return ran
@@ -119,8 +120,7 @@ class Packed:
         return as_it_is(), failure.cause
 
 
-def _why_watched(block: nn.Module) -> str | None:
-    inside = modules_inside(block)
+def _why_watched(inside: list[nn.Module]) -> str | None:
     for module in inside:  # A copy would still call the original.
         if "forward" in module.__dict__ and overrides.has_foreign_forward(module):
             return replaced(f"{type(module).__name__}.forward")
@@ -132,6 +132,7 @@ class _Attempt:
     """One call of a block, with these of its arguments taken for its segments."""
 
     block: nn.Module
+    modules: list[nn.Module]  # the block and all that it holds
     args: tuple[Any, ...]
     kwargs: Arguments
     forms: dict[Name, Form]
@@ -176,7 +177,7 @@ class _Attempt:
 
     def _settings(self) -> Hashable:
         """The flags by which a block may choose how to use its offsets, which a trace on one segment cannot show."""
-        owners = [each for module in (self.block, *modules_inside(self.block)) for each in (module, _config_of(module))]
+        owners = [each for module in self.modules for each in (module, module.__dict__.get("config"))]
         values = [x for each in owners for x in dict.values(getattr(each, "__dict__", {})) if isinstance(x, _PLAIN)]
         sizes = len(self.offsets) - 1, self.offsets[-1], max(end - start for start, end in pairwise(self.offsets))
         for x in self._other_arguments():
@@ -190,7 +191,7 @@ class _Attempt:
         """Whether a mask could come from anything that the proof did not vary. In a graph, to check one takes long."""
         leaves = [each for x in self._other_arguments() for each in (x if type(x) in (tuple, list) else [x])]
         is_varied = (x.is_floating_point() if isinstance(x, Tensor) else type(x) in _FLAGS for x in leaves)
-        held = (x for each in self.block.modules() for x in (*each.buffers(False), *dict.values(vars(each))))
+        held = (x for each in self.modules for x in (*each.buffers(False), *dict.values(vars(each))))
         return not all(is_varied) or any(isinstance(x, Tensor) for x in held)
 
     def _trace_for(self, settings: Hashable) -> Trace:
@@ -225,7 +226,3 @@ class _Attempt:
         if next(mode.steps, None):
             raise _UnprovenError
         return out
-
-
-def _config_of(module: nn.Module) -> Any:
-    return module.__dict__.get("config")

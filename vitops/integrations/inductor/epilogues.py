@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
-from vitops._internals.torch import without_dispatch_modes
 from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, only_user, value
+from vitops.integrations.threads import on_its_own_thread
 from vitops.kernels.linear import ACTIVATIONS
 
 # These are all smooth, so two formulas that agree on a wide range agree everywhere.
@@ -29,8 +29,6 @@ _ARGUMENTS_BEFORE_THE_EPILOGUE = {_LINEAR: 3, _INT8_LINEAR: 7}
 
 def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
     """Float layers are fused only in `dtypes`."""
-    if without_dispatch_modes.or_else(None) is None:
-        return
     for layer in on_cpu(graph, _LINEAR, _INT8_LINEAR):
         missing = _ARGUMENTS_BEFORE_THE_EPILOGUE[layer.target] - len(layer.args)
         if missing < 0 or layer.kwargs or not (value(layer).dtype in dtypes if layer.target is _LINEAR else with_int8):
@@ -41,7 +39,8 @@ def fuse(graph: Graph, dtypes: list[torch.dtype], with_int8: bool) -> None:
         # A residual must have the layer's own shape, which a graph can spell only if one size at most is a symbol.
         shape = [size if isinstance(size, int) else -1 for size in value(layer).shape]
         may_add = len(views) == 1 or (shape.count(-1) <= 1 and 0 not in shape)
-        if epilogue := (may_add and _residual_of(views[-1])) or _activation_of(views[-1]):
+        # The compiler's fake mode belongs to this thread, and an activation is told by real values.
+        if epilogue := (may_add and _residual_of(views[-1])) or on_its_own_thread(_activation_of, views[-1]):
             (activation, residual), steps = epilogue
             # The residual may be worked out after the layer, so the layer moves to where its epilogue was.
             with graph.inserting_before(steps[-1]):
@@ -69,20 +68,19 @@ def _residual_of(start: Node) -> _Epilogue | None:
 
 def _activation_of(start: Node) -> _Epilogue | None:
     """Nothing else may use `start`, or the steps on the way."""
-    with torch.autocast("cpu", enabled=False), without_dispatch_modes():
-        probe = torch.linspace(-20, 20, 801, dtype=torch.float64, device="cpu")
-        values: dict[Node, Tensor] = {start: probe}
-        for node in start.graph.nodes:
-            is_cast = node.target is convert and value(node).dtype in (torch.float32, value(start).dtype)
-            is_step = (is_cast or node.target in _SMOOTH) and set(node.all_input_nodes) <= values.keys()
-            if not is_step or not node.all_input_nodes:
-                continue
-            is_closed_by_it = all(user in values or user is node for each in values for user in each.users)
-            args: Any = torch.fx.map_arg(node.args, values.__getitem__)
-            values[node] = args[0] if is_cast else node.target(*args, **node.kwargs)
-            if not is_closed_by_it or value(node).dtype != value(start).dtype:
-                continue
-            for name, activation in ACTIVATIONS.items():
-                if torch.allclose(values[node], activation(probe), rtol=1e-8, atol=1e-8):
-                    return (name, None), list(values)[1:]
+    probe = torch.linspace(-20, 20, 801, dtype=torch.float64, device="cpu")
+    values: dict[Node, Tensor] = {start: probe}
+    for node in start.graph.nodes:
+        is_cast = node.target is convert and value(node).dtype in (torch.float32, value(start).dtype)
+        is_step = (is_cast or node.target in _SMOOTH) and set(node.all_input_nodes) <= values.keys()
+        if not is_step or not node.all_input_nodes:
+            continue
+        is_closed_by_it = all(user in values or user is node for each in values for user in each.users)
+        args: Any = torch.fx.map_arg(node.args, values.__getitem__)
+        values[node] = args[0] if is_cast else node.target(*args, **node.kwargs)
+        if not is_closed_by_it or value(node).dtype != value(start).dtype:
+            continue
+        for name, activation in ACTIVATIONS.items():
+            if torch.allclose(values[node], activation(probe), rtol=1e-8, atol=1e-8):
+                return (name, None), list(values)[1:]
     return None

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from vitops._internals.torch import pytree
-from vitops.integrations import serving
 from vitops.integrations.blocks.stacks import find_stacks
 from vitops.integrations.int8.candidates import Encoder
 from vitops.integrations.int8.layer import Rounded, product, without_autocast
 from vitops.integrations.linear_layers import fastest_linear
 from vitops.integrations.notices import first_line
+from vitops.integrations.transformers.interface.selecting import restore_all
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -83,7 +83,7 @@ class Trial:
             raise ValueError(
                 f"the error is measured on a copy of {name}, which failed ({first_line(error)})"
             ) from error
-        serving.restore(self._whole)
+        restore_all(self._whole)
         self._whole.eval().float()
         self._calls = calls
         self._in_int8: set[nn.Linear] = set()

@@ -33,6 +33,7 @@ def serve(model: nn.Module, name: str, *, compile: bool) -> None:
     from vitops.integrations import serving
     from vitops.integrations.notices import first_line
     from vitops.integrations.records import Record, set_quiet
+    from vitops.integrations.transformers.interface.selecting import restore_all
 
     why_not = None
     with _lock, warnings.catch_warnings():
@@ -42,7 +43,7 @@ def serve(model: nn.Module, name: str, *, compile: bool) -> None:
         except serving.NothingToServeError as error:
             why_not = error.cause  # The remedy is for someone who can edit the code.
         except Exception as error:
-            serving.restore(model)
+            restore_all(model)
             why_not = f"patching it failed ({first_line(error)})"
         set_quiet(model, True)
         records = {path: found for path, each in model.named_modules() if (found := overrides.kept(each, Record))}

@@ -40,7 +40,3 @@ def is_recording() -> bool:
     """Whether transformers may be recording hidden states or other outputs in this pass."""
     collector = internals.collector_if_loaded()
     return collector is None or bool(collector.get())
-
-
-def has_device_hook(module: nn.Module) -> bool:
-    return internals.BENEATH_DEVICE_HOOK in module.__dict__

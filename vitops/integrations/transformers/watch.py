@@ -98,7 +98,8 @@ class Watch:
     def device_for_offsets(self, device: torch.device) -> torch.device:
         """A device hook would move offsets that are on the host in each block, and wait."""
         home = home_of_offsets(device)
-        return device if home != device and any(map(inspection.has_device_hook, self._layers())) else home
+        has_hooks = home != device and any(internals.BENEATH_DEVICE_HOOK in each.__dict__ for each in self._layers())
+        return device if has_hooks else home
 
     def graphs_for(self, x: torch.Tensor) -> Graphs | None:
         """The tower's CUDA graphs, unless a replay on `x` would skip something that is wanted."""

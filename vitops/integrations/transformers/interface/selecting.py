@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from vitops.integrations import overrides
 from vitops.integrations.notices import Notices
 from vitops.integrations.records import note_attention
 from vitops.integrations.rewrites import Rewrite, rewrite_of
@@ -58,7 +59,8 @@ def interface_of(kind: type) -> Rewrite:
     """For the attention functions that a module of this class would call."""
     _register()
     traits = traits_of(kind)
-    return rewrite_of(None, implementations.SDPA_FUNCTION, (traits.eager_home, traits.eager_name))
+    loop = [("torch", "split"), ("torch", "cat")] * traits.is_packed  # over its segments, which offsets replace
+    return rewrite_of(None, implementations.SDPA_FUNCTION, (traits.eager_home, traits.eager_name), *loop)
 
 
 def select(
@@ -93,6 +95,13 @@ def selection_of(module: nn.Module) -> Selection | None:
 def restore(module: Any) -> None:
     if selection_of(module):
         module.config = module.config.stock_config
+
+
+def restore_all(model: nn.Module) -> None:
+    """Undo every selection and every override."""
+    for module in model.modules():
+        overrides.restore(module)
+        restore(module)
 
 
 def _register() -> None:

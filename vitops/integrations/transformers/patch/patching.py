@@ -34,9 +34,7 @@ def plan_for(tower: Tower) -> Plan | str:
 
 def patch_tower(tower: Tower, plan: Plan) -> PatchedTower:
     if not overrides.kept(tower.module, Record):
-        for module in tower.module.modules():  # Its blocks may have been patched as a stack of their own.
-            overrides.restore(module)
-            selecting.restore(module)
+        selecting.restore_all(tower.module)  # Its blocks may have been patched as a stack of their own.
     patched = plan.apply(tower)
     record, attending = overrides.kept(tower.module, Record), tower.attention_blocks()
     record.accounts, record.linear_layers = {}, linear_layers.speed_up(tower.module)

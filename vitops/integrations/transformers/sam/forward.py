@@ -6,17 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitops._internals.transformers import only_moves_tensors
-from vitops.integrations import overrides
 from vitops.integrations.arguments import Arguments, bind, is_set
 from vitops.integrations.attention.call import IS_AS_FAST, NO_DROPOUT
 from vitops.integrations.notices import Notices
 from vitops.integrations.records import note_attention
-from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.implementations import NO_WEIGHTS, RUNS_AS_STOCK, are_weights_wanted
 from vitops.integrations.transformers.sam import choice, formula
 from vitops.integrations.transformers.sam.proof import Proof
-from vitops.integrations.watching import as_in_the_forward_pass
+from vitops.integrations.watching import as_in_the_forward_pass, is_wrapped
 
 
 @dataclass(frozen=True)
@@ -61,12 +58,5 @@ def _why_stock(module: Any, proof: Proof, options: Arguments) -> str | None:
     for name, value in options.items():
         if is_set(value):
             return NO_WEIGHTS if name == "output_attentions" else f"it was given {name}"
-    may_be_seen = proof.returns_weights and (_is_wrapped(module) or are_weights_wanted(module, "eager"))
+    may_be_seen = proof.returns_weights and (is_wrapped(module) or are_weights_wanted(module, "eager"))
     return NO_WEIGHTS if may_be_seen else None
-
-
-def _is_wrapped(module: Any) -> bool:
-    """Whether something stands between the module's caller and our `forward`, other than accelerate's device hook."""
-    if inspection.has_device_hook(module):
-        return overrides.has_foreign_forward(module) or not only_moves_tensors(module)
-    return getattr(module.forward, "func", None) is not forward

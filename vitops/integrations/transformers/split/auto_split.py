@@ -1,5 +1,6 @@
 """On a CPU a large input is faster in pieces, so a patched tower cuts it where nothing could tell."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +24,8 @@ class AutoSplit:
     is_asked: ClassVar[bool] = False
 
     def __call__(self, call: Pass) -> Any:
-        if not splitter.is_large(call) or not obstacles.is_unnoticed(call):
+        is_large = call.pixels.numel() > 2 * splitter.auto_limit() * math.prod(call.patch_shape)
+        if not is_large or not obstacles.is_unnoticed(call):
             return self.layout.forward(call)
         if self.cutter is None:
             try:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitops._internals.transformers import recordable_outputs
 from vitops.integrations.arguments import tensors_of
 from vitops.integrations.threads import on_its_own_thread
 from vitops.integrations.transformers.families import Tower
@@ -67,7 +66,9 @@ class _Trial:
     def __init__(self, module: nn.Module, layout: Layout, sizes: list[Size]) -> None:
         self._module, self._layout = module, layout
         self._pixels, *others = layout.inputs(module, sizes)
-        recorded = [name for name in ("hidden_states", *recordable_outputs(module)) if "attentions" not in name]
+        recorded = [
+            name for name in ("hidden_states", *getattr(module, "can_record_outputs", ())) if "attentions" not in name
+        ]
         self._keywords = dict(zip(layout.names, others, strict=True)) | {f"output_{name}": True for name in recorded}
         self.expected = module(self._pixels, **self._keywords)
 

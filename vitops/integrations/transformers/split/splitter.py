@@ -1,6 +1,5 @@
 """Run one pass of a tower in pieces."""
 
-import math
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -81,9 +80,9 @@ class Splitter:
         if self.group is not None:
             costs = list(map(self.rules.cost_of, self.layout.real_patches(call.keywords) or patches))
             own = balancing.shares(costs, dist.get_world_size(self.group))[dist.get_rank(self.group)]
-        may_gain = limit is None and parts.patches_in(own) > 2 * _unasked_limit()
+        may_gain = limit is None and parts.patches_in(own) > 2 * auto_limit()
         if may_gain and (is_unnoticed or obstacles.is_unnoticed(call)):
-            limit = _unasked_limit()
+            limit = auto_limit()
         pieces = balancing.pieces_of(own, patches, limit, may_skip=self.rules.is_proportional)
         if self.group is None and len(pieces) == 1:
             return None, []
@@ -138,11 +137,7 @@ class Splitter:
         return joined(ranks.gathered(own, idle, self.group), form)
 
 
-def is_large(call: Pass) -> bool:
-    return call.pixels.numel() > 2 * _unasked_limit() * math.prod(call.patch_shape)
-
-
-def _unasked_limit() -> int:
+def auto_limit() -> int:
     return PATCHES_ON_A_CPU * torch.get_num_threads()
 
 
