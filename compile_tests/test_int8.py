@@ -44,13 +44,13 @@ def test_gradients_pass_through_a_compiled_block():
 
 
 @torch.no_grad()
-def test_an_exported_program_holds_plain_int8_weights():
+def test_an_exported_program_holds_int8_weights():
     _, tower = stock_and_copy()
     file = io.BytesIO()
     torch.export.save(vitops.export(vitops.quantize(tower)), file)
     program = torch.export.load(io.BytesIO(file.getvalue()))
     held = program.state_dict | program.constants
-    assert {x.dtype for name, x in held.items() if "blocks." in name and x.dim() == 2} == {torch.int8}
+    assert {x.codes.dtype for name, x in held.items() if "blocks." in name and x.dim() == 2} == {torch.int8}
     for grid in (GRIDS[3], GRIDS[8]):
         inputs = make_inputs(tower, grid)
         assert relative_error(program.module()(*inputs)["pooler_output"], run(tower, inputs).pooler_output) < 0.005

@@ -12,11 +12,15 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(KERNEL_SOU
 	$(VLLM_PYTHON) -m pip install --quiet --editable .
 	touch $@
 
-.PHONY: test-vllm bench-vllm
-# Test the plugin in the real vLLM, on the CPU.
+.PHONY: test-vllm test-vllm-engine bench-vllm
+# Test the plugin in vLLM's towers, on the CPU.
 test-vllm: $(VLLM_VENV)/.installed
-	$(VLLM_PYTHON) -m pytest -q tests/vllm_plugin
+	$(VLLM_PYTHON) -m pytest -q tests/vllm_plugin --ignore tests/vllm_plugin/test_engine.py
 
-# Time vLLM's Qwen2.5-VL tower with the plugin off and on.
-bench-vllm: $(VLLM_VENV)/.installed
-	$(VLLM_PYTHON) -m tools.vllm_bench $(VLLM_OPTIONS)
+# PyPI's vLLM cannot serve on a CPU. These two take the Python of any environment with one that can, vitops and pytest.
+ENGINE_PYTHON ?= $(error set ENGINE_PYTHON to the Python of an environment whose vLLM serves on a CPU)
+test-vllm-engine:
+	$(ENGINE_PYTHON) -m pytest -q tests/vllm_plugin/test_engine.py
+
+bench-vllm:
+	$(ENGINE_PYTHON) -m tools.vllm_bench $(VLLM_OPTIONS)

@@ -10,7 +10,7 @@ from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 import vitops
-from tools.pictures import DOCLING
+from tools.pictures import DOCLING, PROMPT
 from vitops.cli.demo.photos import Photo
 from vitops.cli.demo.reading import prepare, read
 from vitops.cli.demo.subject import load_subject
@@ -72,7 +72,7 @@ def main():
     for model in models.values():
         vitops.compile(model)
     for page in PAGES:
-        inputs = prepare(subject, drawn(*page), "Convert this page to docling.")
+        inputs = prepare(subject, drawn(*page), PROMPT)
         for name, model in models.items():
             tokens = read(model, inputs, MAX_TOKENS).tokens
             text = plain(subject.processor.decode(tokens))

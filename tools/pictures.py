@@ -7,6 +7,7 @@ from PIL import Image
 
 DOCLING = "ibm-granite/granite-docling-258M"
 # What an error budget or a peer is calibrated on, and what errors are then measured on.
+PROMPT = "Convert this page to docling."
 SAMPLES = ("chelsea", "text", "camera", "rocket")
 OTHERS = ("page", "astronaut", "coffee", "coins", "brick", "immunohistochemistry")
 

@@ -4,8 +4,19 @@ The names below are the public interface. Every other module is private.
 """
 
 from vitops import compat, testing
-from vitops.integrations.api import compile, describe, export, patch, quantize, register_attention, split, unpatch
+from vitops.integrations.api import (
+    compile,
+    dequantize,
+    describe,
+    export,
+    patch,
+    quantize,
+    register_attention,
+    split,
+    unpatch,
+)
 from vitops.integrations.attention import ops as _attention_ops  # noqa: F401
+from vitops.integrations.int8 import registering as _int8_checkpoints  # noqa: F401
 from vitops.integrations.loading.api import disable, enable
 from vitops.integrations.onnx.api import export_onnx
 from vitops.kernels.adapt.external import register_backend
@@ -24,6 +35,7 @@ __all__ = [
     "axial_tables",
     "compat",
     "compile",
+    "dequantize",
     "describe",
     "disable",
     "enable",

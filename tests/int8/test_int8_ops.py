@@ -21,6 +21,7 @@ def route(request, monkeypatch):
     if request.param == "onednn" and not kernels.products.has_fast_int_mm():
         pytest.skip("needs AVX-512 VNNI")
     monkeypatch.setattr(kernels, "_is_onednn_faster", lambda: request.param == "onednn")
+    monkeypatch.setattr(kernels, "_ROWS_FOR_AMX", 1)
     with vitops.use_backend("reference" if request.param == "reference" else "cpu"):
         yield
 
@@ -47,6 +48,18 @@ def test_product_with_any_strides(route, dtype, shape):
         out = ops.int8_linear(*each, dtype)
         tolerance = 2**-7 if dtype == torch.bfloat16 else 1e-6
         torch.testing.assert_close(out.cpu().double(), int8.product(*given), rtol=tolerance, atol=1e-6)
+
+
+@pytest.mark.skipif(DEVICE != "cpu" or not kernels.products.has_fast_int_mm(), reason="needs AVX-512 VNNI")
+@pytest.mark.parametrize(("rows", "products"), [(64, 0), (600, 3)])
+def test_with_amx_few_rows_stay_on_our_kernel_and_no_pass_sums_the_weights(monkeypatch, rows, products):
+    monkeypatch.setattr(kernels, "_is_onednn_faster", lambda: True)
+    given = operands(rows)
+    with torch.profiler.profile() as calls:
+        out = ops.int8_linear(*given, None, torch.float32)
+    names = [each.name for each in calls.events()]
+    assert (names.count("aten::_int_mm"), names.count("aten::sum")) == (products, 0)
+    torch.testing.assert_close(out.double(), int8.product(*given, None), rtol=1e-6, atol=1e-6)
 
 
 def test_nan_and_infinity_stay_in_their_token(route):

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -15,10 +16,10 @@ from tests.support.models import make_model
 from tests.support.torchscript import needs_torchscript
 from tests.support.towers import FAMILY_NAMES, blocks_of, every_family, make_inputs, one_warning, run, stock_and_copy
 from vitops.cli.bench.race import relative_error
+from vitops.integrations.int8 import layer as int8_layer
 from vitops.integrations.int8.layer import Int8Linear
 
 transformers = pytest.importorskip("transformers")
-quietly = pytest.mark.filterwarnings("ignore:vitops. state_dict holds rounded")
 
 
 @pytest.fixture(autouse=True)
@@ -67,29 +68,10 @@ def test_only_the_blocks_change_and_they_shrink_to_a_quarter():
     assert all(".visual.blocks." in name for name in int8_names(vitops.quantize(model)))
     assert all(torch.equal(model.get_parameter(name), x) for name, x in before.items())
     stock, tower = stock_and_copy(hidden_size=256, intermediate_size=700)
-    sizes = [
-        sum(x.nbytes for x in (*each.blocks.parameters(), *each.blocks.buffers()))
-        for each in (vitops.quantize(tower), stock)
-    ]
+    sizes = [len(pickle.dumps(each.blocks)) for each in (vitops.quantize(tower), stock)]
     assert 0.25 < sizes[0] / sizes[1] < 0.27
 
 
-def test_stock_loads_what_it_saves(towers, tmp_path):
-    stock, tower = towers
-    with one_warning("state_dict holds rounded weights"):
-        state = tower.state_dict()
-        tower.save_pretrained(tmp_path)
-    assert [(name, x.shape, x.dtype) for name, x in state.items()] == [
-        (name, x.shape, x.dtype) for name, x in stock.state_dict().items()
-    ]
-    loaded, report = type(stock).from_pretrained(tmp_path, output_loading_info=True)
-    assert not report["missing_keys"]
-    name = "blocks.1.mlp.down_proj.weight"
-    assert torch.equal(loaded.state_dict()[name], state[name].cpu())
-    assert 1e-3 < relative_error(state[name], stock.state_dict()[name]) < 0.01
-
-
-@quietly
 def test_load_state_dict(towers):
     stock, tower = towers
     before = features(tower)
@@ -115,7 +97,6 @@ def test_load_state_dict(towers):
     assert tuple(tower.load_state_dict(state, strict=False)) == ([name], [])
 
 
-@quietly
 def test_copies_and_casts(towers):
     stock, tower = towers
     expected, file = features(tower), io.BytesIO()
@@ -137,12 +118,6 @@ def test_copies_and_casts(towers):
     assert torch.equal(empty.blocks[0].attn.qkv.weight, tower.blocks[0].attn.qkv.weight)
 
 
-def test_pickles_name_what_they_did(towers):
-    layer = towers[1].blocks[0].attn.qkv
-    assert b"vitops.integrations.int8.layer\nInt8Linear" in pickle.dumps(layer, 2)
-    assert [name for name, _ in layer.named_buffers()] == ["codes", "scales", "like_weight"]
-
-
 def test_autocast_and_the_default_dtype_change_no_weight(towers):
     stock, tower = towers
     device = next(stock.parameters()).device
@@ -154,37 +129,7 @@ def test_autocast_and_the_default_dtype_change_no_weight(towers):
     finally:
         torch.set_default_dtype(torch.float32)
     assert torch.equal(layer.weight, tower.blocks[0].attn.qkv.weight)
-    assert not layer.codes.is_inference()
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        "layer.weight.mul_(2)",
-        "layer.weight.data += 1",
-        "layer.weight.data = torch.zeros(144, 48)",
-        "layer.weight.detach().T[0] = 1",
-        "layer.weight = nn.Parameter(torch.zeros(144, 48))",
-        "nn.init.normal_(layer.weight)",
-        "torch.add(layer.weight, 1, out=layer.weight)",
-    ],
-)
-def test_a_write_to_a_weight_is_never_lost(towers, write):
-    with pytest.raises(RuntimeError, match="int8 layer cannot be changed"):
-        exec(write, {"layer": towers[1].blocks[0].attn.qkv, "torch": torch, "nn": nn})
-
-
-def test_a_weight_is_rebuilt_only_to_be_read(towers, monkeypatch):
-    stock, layer = (each.blocks[0].attn.qkv for each in towers)
-    assert relative_error(torch.cat([layer.weight, layer.weight]), stock.weight.repeat(2, 1)) < 0.01
-    assert type(layer.weight * 2) is type(copy.deepcopy(layer.weight)) is torch.Tensor
-    monkeypatch.setattr(Int8Linear, "_rebuilt", None)
-    layer.weight.requires_grad = False
-    assert (layer.weight.dtype, layer.weight.shape, layer.weight.device) == (
-        torch.float32,
-        (144, 48),
-        stock.weight.device,
-    )
+    assert not layer.weight.codes.is_inference()
 
 
 def test_gradients_pass_through_and_training_is_told(towers):
@@ -195,6 +140,7 @@ def test_gradients_pass_through_and_training_is_told(towers):
         torch.testing.assert_close(
             torch.autograd.grad(layer(x).cumsum(-1).sum(), (x, layer.bias)), exact, rtol=1e-4, atol=1e-4
         )
+        int8_layer._warn_once.cache_clear()
         with one_warning("training leaves the int8 weights as they are"):
             features(towers[1].train())
 
@@ -271,7 +217,6 @@ def test_a_layer_that_cannot_be_int8_stays_and_is_named(edit, line):
     assert relative_error(features(tower), features(stock)) < 0.1
 
 
-@quietly
 @pytest.mark.parametrize("tool", [pytest.param("trace", marks=needs_torchscript), "vmap"])
 def test_other_tracers_and_transforms(towers, tool):
     mlp = towers[1].blocks[0].mlp
@@ -295,7 +240,7 @@ def test_hooks_stay_and_a_second_call_changes_nothing():
 
 
 def test_nothing_to_quantise():
-    with pytest.raises(ValueError, match="holds no encoder"):
+    with pytest.raises(ValueError, match=r"holds no encoder, .* pass decoders=True"):
         vitops.quantize(make_model().model.language_model)
     with pytest.raises(ValueError, match="not loaded"):
         vitops.quantize(stock_and_copy()[0].to("meta"))
@@ -312,3 +257,55 @@ def test_onnx_is_told_why_not(towers, tmp_path):
         with pytest.raises(ValueError, match="no ONNX form"):
             vitops.export_onnx(each, tmp_path / "tower.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def kinds_and_weights(model):
+    return [
+        (type(each), id(each.weight), "forward" in vars(each))
+        for each in model.modules()
+        if isinstance(each, nn.Linear)
+    ]
+
+
+@pytest.mark.parametrize("change", ["quantize", "dequantize"])
+def test_ctrl_c_at_any_line_leaves_the_model_whole(change):
+    _, tower = stock_and_copy()
+    vitops.patch(vitops.quantize(tower) if change == "dequantize" else tower)
+    before, expected, lines = kinds_and_weights(tower), features(tower), 0
+
+    def interrupt(frame, event, _):
+        nonlocal lines
+        if frame.f_code.co_name != "set_weight":
+            return None
+        if event == "line" and (lines := lines + 1) == moment:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for moment in range(1, 11):  # noqa: B007
+        lines = 0
+        sys.settrace(interrupt)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                getattr(vitops, change)(tower)
+        finally:
+            sys.settrace(None)
+        assert kinds_and_weights(tower) == before
+    assert torch.equal(features(tower), expected)
+
+
+def test_dequantize_gives_a_plain_model_with_the_rounded_weights(towers):
+    stock, tower = towers
+    rounded = {name: x.data.clone() for name, x in tower.state_dict().items()}
+    assert vitops.dequantize(tower) is tower
+    assert b"vitops" not in pickle.dumps(tower)
+    assert all(type(x) is nn.Parameter and x.requires_grad for x in tower.parameters())
+    stock.load_state_dict(rounded)
+    assert torch.equal(features(tower), features(stock))
+
+
+def test_feature_extractors_trace_it():
+    timm, extraction = map(pytest.importorskip, ["timm", "torchvision.models.feature_extraction"])
+    model = timm.create_model("vit_tiny_patch16_224", depth=1, embed_dim=32, num_heads=2, img_size=32).eval()
+    extractor = extraction.create_feature_extractor(vitops.quantize(model), ["blocks.0.mlp.fc1", "head"])
+    x = torch.randn(2, 3, 32, 32)
+    assert torch.equal(extractor(x)["head"], model(x))

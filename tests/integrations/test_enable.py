@@ -20,8 +20,8 @@ from tests.support.torchscript import needs_torchscript
 from tests.support.towers import make_inputs, make_tower, one_warning, run
 from vitops.cli.run import summary
 from vitops.integrations import serving
+from vitops.integrations.imports import ImportWatch
 from vitops.integrations.loading import loaders, quietly
-from vitops.integrations.loading.imports import ImportWatch
 from vitops.integrations.transformers.patch import patching
 
 transformers = pytest.importorskip("transformers")

@@ -13,6 +13,7 @@ from vitops.integrations.vllm import load
 def test_registers_only_when_on(monkeypatch, setting, calls):
     layers = SimpleNamespace(register=Mock())
     monkeypatch.setitem(sys.modules, "vitops.integrations.vllm.layers", layers)
+    monkeypatch.setitem(sys.modules, "vitops.integrations.vllm.quantization", Mock())
     monkeypatch.delenv("VITOPS_VLLM", raising=False)
     if setting is not None:
         monkeypatch.setenv("VITOPS_VLLM", setting)

@@ -57,6 +57,23 @@ def in_forward_mode() -> bool:
     return bool(getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0)
 
 
+def wrapper_tensor(kind: Any, shape: tuple[int, ...], dtype: torch.dtype, inner: Tensor, why_no_memory: str) -> Any:
+    """A tensor with no memory of its own. Code that asks for that gets an error, and would otherwise crash."""
+    wrapper = kind._make_wrapper_subclass(kind, shape, dtype=dtype, device=inner.device)
+    if type(inner) is Tensor and not inner.is_meta:
+        torch._C._set_storage_data_ptr_access_error_msg(wrapper.untyped_storage()._cdata, why_no_memory)
+    return wrapper
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments to which an op writes."""
+    return [
+        args[index] if index < len(args) else kwargs.get(each.name)
+        for index, each in enumerate(op._schema.arguments)
+        if each.alias_info and each.alias_info.is_write
+    ]
+
+
 # Kernels. A user may have put a function of their own in the place of this one's public name.
 SDPA: Any = getattr(torch._C._nn, "scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
 _NO_FUSED_SDPA = "the sdpa backend is slower on a CPU"
@@ -78,7 +95,7 @@ _NO_INT8 = "torchao's int8 layers run as it has them"
 int8_product = Private("torch:ops.aten._int_mm", _NO_INT8)
 materialise = Private("torch._inductor.inductor_prims:force_stride_order", _NO_INT8)
 assertion_op = Private("torch:ops.aten._assert_async.msg", "a program cannot be saved as ONNX")
-cast_op = Private("torch:ops.aten._to_copy.default", "a program cannot be saved as ONNX")
+cast_op = Private("torch:ops.aten._to_copy.default", "ONNX files and int8 weights cannot be made")
 _assert_async = Private("torch:_assert_async", "a check on a GPU waits for it, and cannot be traced")
 
 
@@ -302,7 +319,7 @@ def checkpoint_of(pack_hook: Any) -> tuple[Any, bool]:
 _NO_OPCHECK = "vitops.testing.opcheck cannot run"
 fake_mode = Private("torch._subclasses:FakeTensorMode", _NO_OPCHECK)
 dispatch_mode = Private("torch.utils._python_dispatch:TorchDispatchMode", _NO_OPCHECK)
-pytree = Private("torch.utils._pytree", "opcheck, export_onnx and an error budget cannot run")
+pytree = Private("torch.utils._pytree", "opcheck, export_onnx and int8 weights cannot be used")
 keep_gpu_busy = Private("torch.cuda:_sleep", "the GPU cannot be timed or its streams checked")
 functorch_config = Private("torch._functorch.config", "the backward pass cannot be timed")
 compile_error = Private("torch._dynamo.exc:TorchDynamoException", "the demo cannot explain a failed compile")

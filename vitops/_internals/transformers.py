@@ -19,6 +19,11 @@ install_output_hooks = Private(
     "output_hidden_states needs one uncompiled call before a whole tower is compiled",
 )
 model_from_config = Private("transformers:PreTrainedModel._from_config", "a tower with random weights cannot be built")
+_NO_CHECKPOINTS = "an int8 checkpoint cannot be loaded"
+weight_conversions = Private("transformers.conversion_mapping:get_model_conversion_mapping", _NO_CHECKPOINTS)
+renaming = Private("transformers.core_model_loading:WeightRenaming", _NO_CHECKPOINTS)
+rename_key = Private("transformers.core_model_loading:rename_source_key", _NO_CHECKPOINTS)
+dtype_plan = Private("transformers:PreTrainedModel._get_dtype_plan", _NO_CHECKPOINTS)
 
 # A config names its attention function in this attribute.
 IMPLEMENTATION = "_attn_implementation"
@@ -70,6 +75,10 @@ def has_outputs_to_record(hook: Any) -> bool:
 def attention_implementation(config: Any) -> str | None:
     """None also where it cannot be read: all of transformers' own give the same answers."""
     return getattr(config, IMPLEMENTATION, None)
+
+
+def saves_only_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 def supports_sdpa(kind: type) -> bool | None:

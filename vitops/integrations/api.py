@@ -53,21 +53,38 @@ def compile(tower: Model, **options: Any) -> Model:
 
 
 def quantize(
-    model: Model, *, samples: Iterable[Mapping[str, Any]] | None = None, max_error: float | None = None
+    model: Model,
+    *,
+    samples: Iterable[Mapping[str, Any]] | None = None,
+    max_error: float | None = None,
+    decoders: bool = False,
 ) -> Model:
-    """Make the linear layers in each encoder's blocks int8, in place and for good. Returns `model`.
+    """Make the linear layers in each encoder's blocks int8, in place. Returns `model`.
 
-    It needs no data, and leaves decoders alone. `samples` are dicts of keywords for `model`: on them each encoder's
-    relative error is measured in float32, for `describe`. With `max_error`, a fraction, the layers that cost most
-    stay in float until that error is within it. If this raises, the model is as it was.
+    It needs no data. With `decoders`, it also takes each stack that may be a decoder, and the output head. `samples`
+    are dicts of keywords for `model`: on them each encoder's relative error is measured in float32, for `describe`.
+    With `max_error`, a fraction, the layers that cost most stay in float until that error is within it. If this raises,
+    the model is as it was.
 
     The samples run on a copy of the encoder, whose hooks run too. Under a budget, an encoder that no sample reaches
-    stays in float. A second call leaves quantised encoders as they are, and `load_state_dict` rounds what it is given.
+    stays in float. A second call leaves quantised encoders as they are, and `load_state_dict` rounds a float model's
+    weights.
     """
+    _check_module(model)
+    if not isinstance(decoders, bool):
+        raise TypeError(f"decoders must be True or False, got {type(decoders).__name__}")
+    from vitops.integrations.int8 import quantizing
+
+    quantizing.quantize(model, samples, max_error, decoders)
+    return model
+
+
+def dequantize(model: Model) -> Model:
+    """Make each int8 layer a plain `nn.Linear` again, in place, with the rounded weights. Returns `model`."""
     _check_module(model)
     from vitops.integrations.int8 import quantizing
 
-    quantizing.quantize(model, samples, max_error)
+    quantizing.dequantize(model)
     return model
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from vitops.integrations import linear_layers, overrides, serving
-from vitops.integrations.encoders import find_encoders
+from vitops.integrations.encoders import towers_and_stacks
 from vitops.integrations.int8 import candidates, quantizing
 from vitops.integrations.records import Account, Record, grouped
 from vitops.integrations.transformers.implementations import OUR_NAME, implementation_of
@@ -14,15 +14,16 @@ from vitops.integrations.transformers.interface.selecting import attention_modul
 
 def account_of(model: nn.Module) -> str:
     paths = {module: path or "the model" for path, module in model.named_modules()}
-    (towers, stacks), sections = find_encoders(model), {}
+    (towers, stacks), sections = towers_and_stacks(model), {}
     for tower in towers:
         heading = f"{type(tower.module).__name__}, of the family {tower.family.name}"
         sections[tower.module] = [heading, *_lines(tower.module, dict(enumerate(tower.blocks())))]
-    for stack in stacks:
+    for stack in (each for each in stacks if not each.is_decoder):
         kinds = ", ".join(dict.fromkeys(type(each).__name__ for each in stack.blocks.values()))
         sections[stack.container] = [f"a stack of {kinds}", *_lines(stack.container, stack.blocks)]
-    for encoder in candidates.find_encoders(model):
-        sections[encoder.module] += quantizing.account_of(encoder)
+    for part in candidates.find_parts(model):
+        if account := list(quantizing.account_of(part)):
+            sections.setdefault(part.module, ["an output head" if part.is_head else "a decoder"]).extend(account)
     lines = [f"{paths[module]}: " + "\n  ".join(section) for module, section in sections.items()]
 
     served = {each for module in sections if overrides.kept(module, Record) for each in module.modules()}

@@ -1,4 +1,4 @@
-"""The encoders of a model, as `patch`, `quantize` and `describe` all see them."""
+"""The encoders and decoders of a model, as `patch`, `quantize` and `describe` all see them."""
 
 from collections.abc import Collection
 
@@ -10,10 +10,10 @@ from vitops.integrations.records import Record
 from vitops.integrations.transformers.families import Tower, find_towers
 
 
-def find_encoders(model: nn.Module) -> tuple[list[Tower], list[Stack]]:
-    """The families' towers, and the other stacks that are not decoders."""
+def towers_and_stacks(model: nn.Module) -> tuple[list[Tower], list[Stack]]:
+    """The families' towers, and the other stacks, decoders among them."""
     towers = [each for each in find_towers(model) if not _is_served_as_stacks(each)]
-    return towers, [each for each in stacks_beside(towers, model) if not each.is_decoder]
+    return towers, stacks_beside(towers, model)
 
 
 def stacks_beside(towers: Collection[Tower], model: nn.Module) -> list[Stack]:

@@ -35,11 +35,15 @@ def names_reached(kind: type, attributes: Mapping[str, Any]) -> set[str]:
     return _reach(kind, attributes)[0]
 
 
+def functions_reached(kind: type) -> set[FunctionType]:
+    return _reach(kind, {})[1]
+
+
 @lru_cache(maxsize=1024)
 def children_whose_weight_is_read(kind: type) -> frozenset[str]:
     """Each `name` for which that code holds `.name.weight`, other than to ask for its type or its shape."""
     found = set()
-    for function in _reach(kind, {})[1]:
+    for function in functions_reached(kind):
         steps = [each for each in dis.get_instructions(function) if each.opname != "EXTENDED_ARG"]
         reads = [each.argval if each.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for each in steps]
         for index, (child, name, use) in enumerate(zip(reads, reads[1:], reads[2:], strict=False)):
@@ -52,7 +56,7 @@ def children_whose_weight_is_read(kind: type) -> frozenset[str]:
 def shared_variables(kind: type) -> set[tuple[Any, str]]:
     """The globals and class attributes that a user's own code in `forward` names, each as its owner and its name."""
     found: set[tuple[Any, str]] = set()
-    for function in (each for each in _reach(kind, {})[1] if not is_library_code(each)):
+    for function in (each for each in functions_reached(kind) if not is_library_code(each)):
         home, names = sys.modules.get(function.__globals__.get("__name__", "")), set(names_in(function.__code__))
         used = {each.argval for each in dis.get_instructions(function) if each.opname.endswith("_GLOBAL")}
         classes = [each for name in used if isinstance(each := function.__globals__.get(name), type)]

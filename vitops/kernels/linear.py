@@ -17,6 +17,18 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def activation_probe() -> Tensor:
+    return torch.linspace(-20, 20, 801, dtype=torch.float64, device="cpu")
+
+
+def name_of_activation(values: Tensor) -> str | None:
+    """Of the one that gives these values for `activation_probe()`."""
+    for name, activation in ACTIVATIONS.items():
+        if torch.allclose(values, activation(activation_probe()), rtol=1e-8, atol=1e-8):
+            return name
+    return None
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, residual: Tensor | None = None
 ) -> Tensor:

@@ -10,6 +10,7 @@ from vitops.meta.linear import check_epilogue
 
 # A sum of more products could pass the range of int32.
 MAX_CHANNELS = 1 << 16
+LEAST_WIDTH = 16  # A narrower layer would grow, since its rows are padded to this.
 
 
 def rotated_width(channels: int) -> int:

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as is_kn
 
 from vitops.integrations.inductor.nodes import aten, call, convert, on_cpu, only_user, value
 from vitops.integrations.threads import on_its_own_thread
-from vitops.kernels.linear import ACTIVATIONS
+from vitops.kernels.linear import activation_probe, name_of_activation
 
 # These are all smooth, so two formulas that agree on a wide range agree everywhere.
 _SMOOTH = {
@@ -68,8 +68,7 @@ def _residual_of(start: Node) -> _Epilogue | None:
 
 def _activation_of(start: Node) -> _Epilogue | None:
     """Nothing else may use `start`, or the steps on the way."""
-    probe = torch.linspace(-20, 20, 801, dtype=torch.float64, device="cpu")
-    values: dict[Node, Tensor] = {start: probe}
+    values: dict[Node, Tensor] = {start: activation_probe()}
     for node in start.graph.nodes:
         is_cast = node.target is convert and value(node).dtype in (torch.float32, value(start).dtype)
         is_step = (is_cast or node.target in _SMOOTH) and set(node.all_input_nodes) <= values.keys()
@@ -80,7 +79,6 @@ def _activation_of(start: Node) -> _Epilogue | None:
         values[node] = args[0] if is_cast else node.target(*args, **node.kwargs)
         if not is_closed_by_it or value(node).dtype != value(start).dtype:
             continue
-        for name, activation in ACTIVATIONS.items():
-            if torch.allclose(values[node], activation(probe), rtol=1e-8, atol=1e-8):
-                return (name, None), list(values)[1:]
+        if name := name_of_activation(values[node]):
+            return (name, None), list(values)[1:]
     return None

@@ -16,6 +16,8 @@ _ROUND = torch.ops.vitops.int8_round.default
 def round_with_norms(module: GraphModule) -> None:
     """A layer norm that only int8 layers use is done while its row is rounded. This takes Dynamo's graph."""
     for norm in module.graph.find_nodes(op="call_function", target=F.layer_norm):
+        for idle in [each for each in norm.users if each.target is getattr and not each.users]:
+            module.graph.erase_node(idle)  # Dynamo records that `is_cpu` was read.
         if len(norm.args) != 5 or not all(_only_rounds(user) for user in norm.users):
             continue
         (x, _, weight, bias, epsilon), out = norm.args, norm.meta.get("example_value")

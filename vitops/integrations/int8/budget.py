@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from vitops.integrations.int8.candidates import Encoder, Layer
-from vitops.integrations.int8.layer import Rounded
+from vitops.integrations.int8.candidates import Layer, Part
 from vitops.integrations.int8.trials import Call, Trial, calls_of_encoders
+from vitops.integrations.int8_weight import Int8Weight
 from vitops.integrations.threads import stop_if_abandoned
 
 # Some inputs do worse than every sample, so the samples are held to this share of the budget.
@@ -25,8 +25,8 @@ class Verdict:
 
 def measure(
     model: nn.Module,
-    encoders: list[Encoder],
-    rounded: Mapping[nn.Linear, Rounded],
+    encoders: list[Part],
+    rounded: Mapping[nn.Linear, Int8Weight],
     samples: Sequence[Mapping[str, Any]],
     max_error: float | None,
 ) -> dict[nn.Module, Verdict]:
@@ -56,7 +56,7 @@ def measure(
 def _verdict(
     whole: nn.Module,
     calls: list[Call],
-    rounded: dict[Layer, Rounded],
+    rounded: dict[Layer, Int8Weight],
     max_error: float | None,
     track: Callable[[Sequence[Any], str], Iterable[Any]],
 ) -> Verdict:

@@ -1,16 +1,18 @@
 """Which linear layers of a model can be int8, and why the others cannot."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
 
-from vitops.integrations import encoders, overrides
+from vitops.integrations import overrides
+from vitops.integrations.encoders import towers_and_stacks
+from vitops.integrations.int8.decoders import may_be_a_decoder, output_heads
 from vitops.integrations.int8.layer import Int8Linear
+from vitops.integrations.int8_weight import is_int8
 from vitops.integrations.source import children_whose_weight_is_read
-from vitops.meta.int8 import MAX_CHANNELS
-
-_LEAST_WIDTH = 16
+from vitops.meta.int8 import LEAST_WIDTH, MAX_CHANNELS
 
 
 @dataclass(frozen=True)
@@ -22,32 +24,39 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """A family's tower, or the container of any other stack."""
+class Part:
+    """A family's tower, the container of any other stack, or a decoder's output head."""
 
     module: nn.Module
     layers: list[Layer]
-    is_tower: bool
+    is_tower: bool = False
+    is_decoder: bool = False
+
+    @property
+    def is_head(self) -> bool:
+        return isinstance(self.module, nn.Linear)
 
     @property
     def is_quantised(self) -> bool:
-        return any(isinstance(each.module, Int8Linear) for each in self.layers)
+        return any(is_int8(each.module) for each in self.layers)
 
 
-def find_encoders(model: nn.Module) -> list[Encoder]:
-    families, others = encoders.find_encoders(model)
-    towers = {each.module: each.blocks() for each in families}
-    stacks = {each.container: list(each.blocks.values()) for each in others}
+def find_parts(model: nn.Module) -> list[Part]:
+    towers, stacks = towers_and_stacks(model)
+    paths = {module: path for path, module in model.named_modules()}
     owners = Counter(id(weight) for each in model.modules() for weight in each.parameters(recurse=False))
     tied = {weight for weight, count in owners.items() if count > 1}
-    return [
-        Encoder(
-            module,
-            list({each.module: each for block in blocks for each in _layers(block, tied)}.values()),
-            module in towers,
-        )
-        for module, blocks in (towers | stacks).items()
-    ]
+
+    def layers_of(blocks: Iterable[nn.Module]) -> list[Layer]:
+        return list({each.module: each for block in blocks for each in _layers(block, tied)}.values())
+
+    parts = [Part(each.module, layers_of(each.blocks()), is_tower=True) for each in towers]
+    for each in stacks:
+        is_decoder = may_be_a_decoder(each, model, paths[each.container])
+        parts.append(Part(each.container, layers_of(each.blocks.values()), is_decoder=is_decoder))
+    # A head that is tied gets int8 weights of its own, and the embedding keeps the floats.
+    heads = output_heads(model) if any(each.is_decoder for each in parts) else []
+    return parts + [Part(each, _layers(each, set()), is_decoder=True) for each in heads]
 
 
 def _layers(block: nn.Module, tied: set[int]) -> list[Layer]:
@@ -63,7 +72,7 @@ def _layers(block: nn.Module, tied: set[int]) -> list[Layer]:
             if not read.isdisjoint(path.split(".")):
                 causes.setdefault(each, f"{kind.__name__} reads its weight itself")
     return [
-        Layer(each, block, name, None if isinstance(each, Int8Linear) else _why_float(each, tied) or causes.get(each))
+        Layer(each, block, name, None if is_int8(each) else _why_float(each, tied) or causes.get(each))
         for name, each in block.named_modules()
         if isinstance(each, nn.Linear)
     ]
@@ -71,7 +80,7 @@ def _layers(block: nn.Module, tied: set[int]) -> list[Layer]:
 
 def _why_float(layer: nn.Linear, tied: set[int]) -> str | None:
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
-    if type(layer) is not nn.Linear:
+    if type(layer) not in (nn.Linear, Int8Linear):
         return f"it is a {type(layer).__name__}"
     if weight is None:
         return "its weight is computed in each call"
@@ -83,8 +92,8 @@ def _why_float(layer: nn.Linear, tied: set[int]) -> str | None:
         return "its forward is replaced on the instance"
     if id(weight) in tied:
         return "its weight is tied to another module's"
-    if min(weight.shape) < _LEAST_WIDTH or weight.shape[1] > MAX_CHANNELS:
-        return f"it is under {_LEAST_WIDTH} or over {MAX_CHANNELS:,} channels wide"
+    if min(weight.shape) < LEAST_WIDTH or weight.shape[1] > MAX_CHANNELS:
+        return f"it is under {LEAST_WIDTH} or over {MAX_CHANNELS:,} channels wide"
     bias: nn.Parameter | None = layer.bias
     if weight.shape != (layer.out_features, layer.in_features) or (bias is not None and bias.shape != weight.shape[:1]):
         return "its parameters do not have the shapes that in_features and out_features give"

@@ -1,37 +1,22 @@
-"""The int8 linear layer. Pickled models name its class and its attributes, so those stay as they are."""
+"""The int8 linear layer. Pickled models name its class."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vitops._internals.torch import own_parameters
 from vitops.integrations import overrides
-from vitops.integrations.int8.weight import IS_READ_ONLY, ReadOnlyWeight
+from vitops.integrations.int8_weight import Int8Weight, is_int8
 from vitops.integrations.linear_layers import fastest_linear
-from vitops.integrations.notices import Notices
 from vitops.integrations.watching import ANY_MODE, is_traced, why_watched
 from vitops.kernels import int8 as kernels
-
-
-@contextmanager
-def without_autocast() -> Iterator[None]:
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield
-
-
-class Rounded(NamedTuple):
-    codes: Tensor
-    scales: Tensor
-
-    @staticmethod
-    def of(weight: Tensor) -> "Rounded":
-        with without_autocast(), torch.inference_mode(False):
-            return Rounded(*kernels.round_weight(weight.detach()))
+from vitops.ops.autocast import active_dtype
 
 
 def product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -85,88 +70,69 @@ class _ThroughRounding(torch.autograd.Function):
         return grad_x, None, None, grad.sum_to_size(scales.shape) if needs[3] else None, None
 
 
+@torch.compiler.assume_constant_result  # Dynamo then runs this function, and does not trace it.
+def _warn_of_training() -> None:
+    _warn_once()
+
+
+@cache
+def _warn_once() -> None:
+    warnings.warn("vitops: training leaves the int8 weights as they are, because they get no gradient", stacklevel=1)
+
+
+def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, is_training: bool = False) -> Tensor:
+    if not isinstance(weight, Int8Weight) or x.is_nested:  # A program may have put floats in the weight's place.
+        return F.linear(x, weight, bias)
+    if x.shape[-1] != weight.shape[1]:
+        raise ValueError(f"this layer takes {weight.shape[1]} channels, got an input of {list(x.shape)}")
+    arguments = x, weight.codes, weight.scales, bias, active_dtype(x)
+    if not torch.is_grad_enabled() or not (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return product(*arguments)
+    if is_training:
+        _warn_of_training()
+    out: Tensor = _ThroughRounding.apply(*arguments)
+    return out
+
+
+torch.fx.wrap(multiply)
+
+
 class Int8Linear(nn.Linear):
-    codes: Tensor
-    scales: Tensor
-    like_weight: Tensor  # empty, and has the dtype that the weight would have
-    notices: Notices
-
-    @classmethod
-    def take_over(cls, layer: nn.Linear, rounded: Rounded, notices: Notices) -> None:
-        """Change the layer's class, so that its hooks and every reference to it stay."""
-        overrides.restore(layer)
-        like_weight = layer.weight.detach().new_empty(0)
-        del layer.weight
-        buffers = {"codes": rounded.codes, "scales": rounded.scales, "like_weight": like_weight}
-        for name, buffer in buffers.items():
-            layer.register_buffer(name, buffer, persistent=False)
-        layer.__class__, vars(layer)["notices"] = cls, notices
-
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_nested:
-            return F.linear(input, self._rebuilt(), self.bias)
-        if input.shape[-1] != self.in_features:
-            raise ValueError(f"this layer takes {self.in_features} channels, got an input of {list(input.shape)}")
-        device, dtype, bias = input.device.type, input.dtype, self.bias
-        if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
-        arguments = input, self.codes, self.scales, bias, dtype
-        if not torch.is_grad_enabled() or not (input.requires_grad or (bias is not None and bias.requires_grad)):
-            return product(*arguments)
-        if self.training:
-            self.notices.give("training leaves the int8 weights as they are", "they get no gradient")
-        out: Tensor = _ThroughRounding.apply(*arguments)
-        return out
-
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        if is_traced(self.codes):
-            return self._rebuilt()
-        return ReadOnlyWeight.of(self.like_weight, (self.out_features, self.in_features), self._rebuilt)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise RuntimeError(IS_READ_ONLY)
-        super().__setattr__(name, value)
-
-    def _rebuilt(self) -> Tensor:
-        with without_autocast():
-            weight = kernels.rebuild_weight(self.codes, self.scales, self.in_features)
-        return weight.to(self.like_weight.dtype).contiguous()
+        return multiply(input, self.weight, self.bias, self.training)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """`to` and its kin come here. They may move the codes and the scales, but a cast would spoil them."""
-        before = {"codes": self.codes, "scales": self.scales}
-        super()._apply(fn, recurse)
-        for name, exact in before.items():
-            if (after := getattr(self, name)).dtype != exact.dtype:
-                setattr(self, name, exact.to(after.device))
-        return self
+        """`to` and its kin come here. They would swap a subclass in place, which fails once it has been compiled."""
+        if not is_int8(self):
+            return super()._apply(fn, recurse)
+        weight = Int8Weight(fn(self.weight))
+        own_parameters(self)["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            own_parameters(self)["weight"] = weight
 
-    # torch documents these two as the methods for a subclass to override.
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self.notices.give(
-            "state_dict holds rounded weights",
-            "they are copies, rebuilt from the int8 ones: to change those, use load_state_dict",
-        )
-        destination[f"{prefix}weight"] = self._rebuilt()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if hasattr(self, "like_weight"):  # The first format of pickles held the weight as three buffers.
+            parts: Any = self.codes, self.scales, self.in_features, self.like_weight.dtype
+            bias = self.bias
+            del self.codes, self.scales, self.like_weight, self.notices, self.bias
+            self.weight, self.bias = Int8Weight.of(*parts), bias
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        super()._load_from_state_dict(state_dict, prefix, *rest)  # This also runs the hooks, which may rename keys.
-        (metadata, _, missing, unexpected, errors), key = rest, f"{prefix}weight"
-        unexpected[:] = [each for each in unexpected if each != key]
-        weight, shape = state_dict.get(key), (self.out_features, self.in_features)
-        if weight is None:
-            missing.append(key)
-        elif not isinstance(weight, Tensor) or weight.shape != shape:
-            errors.append(f"size mismatch for {key}: it must be {list(shape)}, got {getattr(weight, 'shape', weight)}")
-        else:
-            if metadata.get("assign_to_params_buffers"):
-                self.like_weight = weight.detach().new_empty(0)
-            self._round(weight.to(self.like_weight.device))
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
+        was_int8 = is_int8(self)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        if was_int8 and not is_int8(self):  # With `assign=True`, floats are rounded as they are without it.
+            set_weight(self, Int8Weight(self.weight))
 
-    def _round(self, weight: Tensor) -> None:
-        """Weights that are loaded back are not rounded a second time."""
-        if weight.is_meta or weight.device != self.codes.device or not torch.equal(weight, self._rebuilt()):
-            self.codes, self.scales = Rounded.of(weight)
+
+def set_weight(layer: nn.Linear, weight: Tensor) -> None:
+    """Make the layer int8 or float, as `weight` is. It stays the same object, so its hooks stay too."""
+    if isinstance(weight, Int8Weight):
+        overrides.restore(layer)
+        layer.__class__ = Int8Linear
+        own_parameters(layer)["weight"] = weight
+    else:
+        own_parameters(layer)["weight"] = weight
+        layer.__class__ = nn.Linear

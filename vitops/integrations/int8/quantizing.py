@@ -1,62 +1,130 @@
-"""`quantize`: choose the layers, round their weights, and only then change the model."""
+"""`quantize` and `dequantize`: work out the new weights, and only then change the model, wholly or not at all."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from vitops._internals.torch import own_parameters
 from vitops.integrations.int8 import budget
-from vitops.integrations.int8.candidates import Encoder, find_encoders
-from vitops.integrations.int8.layer import Int8Linear, Rounded
-from vitops.integrations.notices import Notices
+from vitops.integrations.int8.candidates import Part, find_parts
+from vitops.integrations.int8.layer import Int8Linear, set_weight
+from vitops.integrations.int8_weight import Int8Weight, is_int8
 from vitops.integrations.threads import on_its_own_thread
 from vitops.kernels.cpu.int8 import warn_if_slow
 
 # An encoder keeps what was measured under this name, as plain data that any release can unpickle.
-_MEASURED = "vitops_int8_error"
+MEASURED = "vitops_int8_error"
+_HOOK = "vitops_int8_hook"
 
 
-def quantize(model: nn.Module, samples: Iterable[Mapping[str, Any]] | None, max_error: float | None) -> None:
-    given = _checked(samples, max_error)
-    encoders = find_encoders(model)
-    if not encoders:
-        raise ValueError(f"{type(model).__name__} holds no encoder, and a decoder is left alone")
-    fresh = [each for each in encoders if not each.is_quantised]
+def quantize(
+    model: nn.Module, samples: Iterable[Mapping[str, Any]] | None, max_error: float | None, decoders: bool
+) -> None:
+    given, name = _checked(samples, max_error), type(model).__name__
+    found = find_parts(model)
+    parts = [each for each in found if decoders or not each.is_decoder]
+    if not parts:
+        remedy = ", and a stack that may be a decoder is left alone: pass decoders=True" * bool(found)
+        raise ValueError(f"{name} holds no encoder{remedy}")
+    fresh = [each for each in parts if not each.is_quantised]
     layers = [layer.module for each in fresh for layer in each.layers if not layer.why_float]
-    if not layers and len(fresh) == len(encoders):
+    if not layers and len(fresh) == len(parts):
         causes = "; ".join(dict.fromkeys(layer.why_float or "" for each in fresh for layer in each.layers))
-        raise ValueError(f"no layer of {type(model).__name__} can be int8: {causes or 'its blocks hold no nn.Linear'}")
-    if given and len(fresh) < len(encoders):
-        raise ValueError(
-            f"{type(model).__name__} is already quantised, so there are no floats to measure against: load it again"
+        raise ValueError(f"no layer of {name} can be int8: {causes or 'its blocks hold no nn.Linear'}")
+    if given and len(fresh) < len(parts):
+        raise ValueError(f"{name} is already quantised, so there are no floats to measure against: load it again")
+    rounded = {layer: _off_this_thread(Int8Weight, layer.weight) for layer in layers}
+    verdicts = {}
+    if given:
+        measure = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))(
+            budget.measure
         )
-    # Another device's work is ordered by the caller's stream.
-    run: Any = on_its_own_thread if all(each.is_cpu for each in model.parameters()) else lambda work, *args: work(*args)
-    rounded = {layer: run(Rounded.of, layer.weight) for layer in layers}
-    as_the_caller = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
-    verdicts = run(as_the_caller(budget.measure), model, fresh, rounded, given, max_error) if given else {}
+        verdicts = _off_this_thread(measure, model, fresh, rounded, given, max_error)
     for verdict in verdicts.values():
         rounded = {layer: each for layer, each in rounded.items() if layer not in verdict.kept_in_float}
     # Warnings come before any change, since they may be set to raise.
     if layers and not rounded:
         warnings.warn(f"vitops: no layer is int8, because none fits max_error={max_error}", stacklevel=3)
-    for device in {each.codes.device for each in rounded.values()}:
+    for device in {each.device for each in rounded.values()}:
         warn_if_slow(device)
-    notices = Notices()
-    for layer, each in rounded.items():
-        Int8Linear.take_over(layer, each, notices)
-    for encoder in fresh:
-        vars(encoder.module).pop(_MEASURED, None)
-        if encoder.module in verdicts:
-            verdict = verdicts[encoder.module]
-            vars(encoder.module)[_MEASURED] = {
-                "error": verdict.error,
-                "samples": verdict.samples,
-                "max_error": max_error,
-            }
+    # `load_state_dict(assign=True)` puts int8 weights in plain layers.
+    rounded |= {each: each.weight for each in model.modules() if type(each) is nn.Linear and is_int8(each)}
+    with _all_or_nothing([*rounded, *(each.module for each in fresh)]):
+        for layer, weight in rounded.items():
+            set_weight(layer, weight)
+        for part in fresh:
+            vars(part.module).pop(MEASURED, None)
+            if measured := verdicts.get(part.module):
+                vars(part.module)[MEASURED] = {
+                    "error": measured.error,
+                    "samples": measured.samples,
+                    "max_error": max_error,
+                }
+        follow_state_dicts(model)
+
+
+def dequantize(model: nn.Module) -> None:
+    layers: list[Any] = [each for each in model.modules() if is_int8(each)]
+    floats = {each: _off_this_thread(_float_parameter, each.weight) for each in layers}
+    with _all_or_nothing(list(model.modules())):
+        for module in model.modules():
+            vars(module).pop(MEASURED, None)
+            if isinstance(module, nn.Linear) and (module in floats or type(module) is Int8Linear):
+                set_weight(module, floats.get(module, module.weight))
+    for module in model.modules():
+        if hook := vars(module).pop(_HOOK, None):
+            hook.remove()
+
+
+def _float_parameter(weight: Int8Weight) -> nn.Parameter:
+    return nn.Parameter(weight.floats())
+
+
+def _off_this_thread(work: Any, subject: Tensor | nn.Module, *rest: Any) -> Any:
+    """Only for the CPU: another device's work is ordered by the caller's stream."""
+    is_on_cpu = all(each.is_cpu for each in ([subject] if isinstance(subject, Tensor) else subject.parameters()))
+    return on_its_own_thread(work, subject, *rest) if is_on_cpu else work(subject, *rest)
+
+
+@contextmanager
+def _all_or_nothing(modules: list[nn.Module]) -> Iterator[None]:
+    """If the body raises, as under Ctrl-C, each module gets back its class, weights and measured error."""
+
+    def put_back(module: nn.Module, kind: type, attributes: Any, weights: Any, measured: Any) -> None:
+        module.__class__ = kind
+        object.__setattr__(module, "__dict__", attributes)
+        own_parameters(module).update(weights)
+        attributes.pop(MEASURED, None)
+        attributes.update({MEASURED: measured} if measured else {})
+
+    with ExitStack() as undo:
+        for each in modules:
+            undo.callback(put_back, each, type(each), vars(each), dict(own_parameters(each)), vars(each).get(MEASURED))
+        yield
+        undo.pop_all()
+
+
+def follow_state_dicts(model: nn.Module) -> None:
+    if _HOOK not in vars(model):
+        vars(model)[_HOOK] = model.register_load_state_dict_pre_hook(take_layer_kinds)
+
+
+def take_layer_kinds(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """An int8 model's state also says which layers are int8, as a budget chose them. Pickles name this function."""
+    if not any(isinstance(each, Int8Weight) for each in state.values()):
+        return
+    layer: Any
+    for path, layer in model.named_modules(prefix=prefix.removesuffix(".")):
+        saved: Any = state.get(f"{path}.weight")
+        fits = type(layer) in (nn.Linear, Int8Linear) and getattr(saved, "shape", None) == layer.weight.shape
+        if fits and isinstance(saved, Int8Weight) != is_int8(layer):
+            copy = saved.detach().to(layer.weight.device, layer.weight.dtype, copy=True)
+            set_weight(layer, copy if isinstance(copy, Int8Weight) else nn.Parameter(copy))
 
 
 def _checked(samples: Iterable[Mapping[str, Any]] | None, max_error: float | None) -> list[Mapping[str, Any]]:
@@ -74,12 +142,12 @@ def _checked(samples: Iterable[Mapping[str, Any]] | None, max_error: float | Non
     return given  # type: ignore[return-value]
 
 
-def account_of(encoder: Encoder) -> Iterator[str]:
+def account_of(encoder: Part) -> Iterator[str]:
     """The lines of `describe`."""
-    measured = vars(encoder.module).get(_MEASURED)
+    measured = vars(encoder.module).get(MEASURED)
     if not encoder.is_quantised and not measured:
         return
-    in_float = [each for each in encoder.layers if not isinstance(each.module, Int8Linear)]
+    in_float = [each for each in encoder.layers if not is_int8(each.module)]
     yield f"int8: {len(encoder.layers) - len(in_float)} of the blocks' {len(encoder.layers)} linear layers"
     by_budget = "it came after vitops.quantize"
     if measured and measured["max_error"]:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from vitops._internals.torch import pytree
 from vitops.integrations.blocks.stacks import find_stacks
-from vitops.integrations.int8.candidates import Encoder
-from vitops.integrations.int8.layer import Rounded, product, without_autocast
+from vitops.integrations.int8.candidates import Part
+from vitops.integrations.int8.layer import multiply
+from vitops.integrations.int8_weight import Int8Weight, without_autocast
 from vitops.integrations.linear_layers import fastest_linear
 from vitops.integrations.notices import first_line
 from vitops.integrations.transformers.interface.selecting import restore_all
@@ -31,12 +32,12 @@ def _repeatably() -> Iterator[None]:
 
 
 def calls_of_encoders(
-    model: nn.Module, encoders: list[Encoder], samples: Iterable[Mapping[str, Any]]
-) -> list[tuple[nn.Module, list[Call], list[Encoder]]]:
+    model: nn.Module, encoders: list[Part], samples: Iterable[Mapping[str, Any]]
+) -> list[tuple[nn.Module, list[Call], list[Part]]]:
     """The modules whose outputs are judged, each with what the samples give it and the encoders that it holds.
 
     That is a family's tower. For another stack it is the outermost module that is called and holds no decoder, since
-    the blocks' own output says little before its last norm.
+    the blocks' own output says little before its last norm. For a decoder it is the outermost of all.
     """
     decoders = {each.container for each in find_stacks(model) if each.is_decoder}
     others = decoders | {each.module for each in encoders if each.is_tower}
@@ -44,10 +45,10 @@ def calls_of_encoders(
         module: path.split(".") if path else [] for path, module in model.named_modules()
     }
 
-    def around(encoder: Encoder) -> list[nn.Module]:
+    def around(encoder: Part) -> list[nn.Module]:
         path = paths[encoder.module]
         outer = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
-        return [*(each for each in outer if others.isdisjoint(each.modules())), encoder.module]
+        return [*(each for each in outer if encoder.is_decoder or others.isdisjoint(each.modules())), encoder.module]
 
     choices = {encoder.module: around(encoder) for encoder in encoders}
     calls: dict[nn.Module, list[Call]] = defaultdict(list)
@@ -73,7 +74,7 @@ def calls_of_encoders(
 class Trial:
     """It runs in float32. In half precision any change moves the output by a few percent, which would hide ours."""
 
-    def __init__(self, whole: nn.Module, calls: list[Call], rounded: Mapping[nn.Linear, Rounded]) -> None:
+    def __init__(self, whole: nn.Module, calls: list[Call], rounded: Mapping[nn.Linear, Int8Weight]) -> None:
         # The copy shares the weights of these layers, unless they are cast.
         shared = {id(each.weight): nn.Parameter(each.weight.data, requires_grad=False) for each in rounded}
         try:
@@ -116,9 +117,14 @@ def _fresh(x: Tensor) -> Tensor:
 
 
 def _multiply(
-    in_int8: set[nn.Linear], original: nn.Linear, weight: Tensor, rounded: Rounded, bias: Tensor | None, input: Tensor
+    in_int8: set[nn.Linear],
+    original: nn.Linear,
+    weight: Tensor,
+    rounded: Int8Weight,
+    bias: Tensor | None,
+    input: Tensor,
 ) -> Tensor:
-    return product(input, *rounded, bias, input.dtype) if original in in_int8 else fastest_linear(input, weight, bias)
+    return multiply(input, rounded, bias) if original in in_int8 else fastest_linear(input, weight, bias)
 
 
 def _error(found: Tensor, exact: Tensor) -> float:

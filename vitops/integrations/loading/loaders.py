@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from vitops._internals import timm
-from vitops.integrations.loading.imports import ImportWatch
+from vitops.integrations.imports import ImportWatch
 
 Handler = Callable[[nn.Module, str], None]  # It takes a model and the name that it was loaded by.
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from vitops._internals import torch as internals
-from vitops.integrations.int8.layer import Int8Linear
+from vitops.integrations.int8_weight import is_int8
 from vitops.integrations.onnx import files, hosting, lowering, programs, scatters, translations
 from vitops.integrations.onnx.checking import check
 
@@ -65,7 +65,7 @@ def _of_tower(model: nn.Module, wants_connector: bool) -> _Subject:
     module, layout = tower.module, tower.family.layout
     connector = connectors.connector_of(model, tower) if wants_connector else None
     parts = nn.ModuleList([module] if connector is None else [module, connector])
-    _refuse_int8(any(isinstance(each, Int8Linear) for each in parts.modules()))
+    _refuse_int8(any(map(is_int8, parts.modules())))
     _refuse_meta(parts.parameters())
     if (dtype := next(module.parameters()).dtype) not in (torch.float32, torch.float16):
         raise ValueError(f"the tower is in {dtype}, which ONNX runtimes do not run: call .float() or .half() on it")

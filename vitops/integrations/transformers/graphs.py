@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from vitops.integrations.arguments import Arguments, map_tensors
+from vitops.integrations.int8_weight import Int8Weight
 from vitops.integrations.notices import Notices, first_line
 from vitops.integrations.transformers.recorder import Recorder
 from vitops.integrations.transformers.snapshot import Snapshot
@@ -61,7 +62,7 @@ class Graphs:
             if self._snapshot is None or x.device != self._device or not self._snapshot.is_current():
                 weights = *tower.parameters(), *tower.buffers()
                 self._is_plain = is_unobserved() and all(
-                    w.device == x.device and type(w.data) is Tensor for w in weights
+                    w.device == x.device and (type(w) is Int8Weight or type(w.data) is Tensor) for w in weights
                 )
                 self._snapshot, self._device, self._recorder = Snapshot(tower), x.device, Recorder(x.device)
                 self._seen: set[Hashable] = set()

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from vitops.integrations.int8_weight import Int8Weight
 from vitops.integrations.transformers.implementations import attention_functions
 
 
@@ -34,8 +35,9 @@ class Snapshot:
         # An id tells objects apart only while they live, so each is either watched or kept.
         self._watched = [weakref.ref(each) for each in values if type(each).__weakrefoffset__]
         self._kept = [each for each in values if not type(each).__weakrefoffset__ and not isinstance(each, dict | list)]
-        self._addresses = [each.data_ptr() for each in values if type(each) in (Tensor, nn.Parameter)]
         self._tensors = [place for place, each in enumerate(values) if type(each) in (Tensor, nn.Parameter)]
+        self._int8 = [place for place, each in enumerate(values) if type(each) is Int8Weight]
+        self._addresses = self._addresses_in(values)
 
     def is_current(self) -> bool:
         owners = [each() for each in self._owners]
@@ -43,7 +45,10 @@ class Snapshot:
             return False
         values = self._values(owners)
         # A cast or a move gives a weight new memory, and leaves it the same object.
-        return list(map(id, values)) == self._ids and [values[i].data_ptr() for i in self._tensors] == self._addresses
+        return list(map(id, values)) == self._ids and self._addresses_in(values) == self._addresses
+
+    def _addresses_in(self, values: list[Any]) -> list[int]:
+        return [values[i].data_ptr() for i in self._tensors] + [values[i].codes.data_ptr() for i in self._int8]
 
     def _values(self, owners: list[Any]) -> list[Any]:
         attributes = list(map(vars, owners))

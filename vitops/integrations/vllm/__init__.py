@@ -1,6 +1,7 @@
-"""The vLLM plugin. `layers` imports vLLM; `calls` needs only torch."""
+"""The vLLM plugin. `calls` and `mlps` need only torch, and the other modules import vLLM."""
 
 import os
+from importlib import import_module
 
 
 def load() -> None:
@@ -9,6 +10,5 @@ def load() -> None:
     if setting not in ("0", "1"):
         raise ValueError(f"VITOPS_VLLM must be 0 or 1, got {setting!r}")
     if setting == "1":
-        from vitops.integrations.vllm.layers import register
-
-        register()
+        import_module(f"{__name__}.layers").register()
+    import_module(f"{__name__}.quantization")

@@ -11,8 +11,10 @@ from vllm.logger import init_logger
 from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
+from vllm.platforms import current_platform
 
 from vitops.integrations.vllm import calls
+from vitops.kernels.choice.explain import explain
 
 _logger = init_logger("vllm.vitops")  # vLLM prints only the loggers under its own name
 
@@ -43,8 +45,12 @@ class VitopsEncoderAttention(MMEncoderAttention):
         if reason:
             _logger.info_once("vitops leaves MMEncoderAttention to vLLM: %s", reason)
         else:
-            _logger.info_once("vitops runs MMEncoderAttention")
+            _logger.info_once("vitops runs MMEncoderAttention, on its %s backend", self._backend())
         self.uses_vitops = reason is None
+
+    def _backend(self) -> str | None:
+        q = torch.empty(1, 256, self.num_heads, self.head_size, device=current_platform.device_type)
+        return explain(calls.attend, q, q, q, None, scale=self.scale).backend
 
     def _reason_to_decline(self) -> str | None:
         if self.fp8_enabled:

@@ -16,6 +16,8 @@ from vitops.kernels.linear import epilogue
 from vitops.meta.int8 import Operands, linear_output
 
 _ROWS_IN_THE_CACHE = 256
+# oneDNN's sums take several more passes. At 64 rows those alone outlast our kernel.
+_ROWS_FOR_AMX = 128
 
 
 def round_rows(x: Tensor, norm: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,11 +34,18 @@ def linear(operands: Operands, *, warns: bool = True) -> Tensor:
     is_usual = operands.dtype in library.DTYPES and codes.shape[-1] % 4 == 0 and codes.numel() and weight.numel()
     if cause or not is_usual or _is_reference_forced():
         return reference.linear(operands)
-    return _by_onednn(operands) if _is_onednn_faster() else abi.int8_linear(operands)
+    is_large = codes.numel() >= _ROWS_FOR_AMX * codes.shape[-1]
+    return _by_onednn(operands) if is_large and _is_onednn_faster() else abi.int8_linear(operands)
 
 
 def runs_our_kernel() -> bool:
     return not why_slow(torch.device("cpu")) and not _is_onednn_faster()
+
+
+def name_of_kernel() -> str:
+    loaded = library.load()
+    ours = f"its {library.ISAS[loaded.isa]} kernel {'with' if loaded.isa in loaded.vnni_isas else 'without'} VNNI"
+    return f"oneDNN's AMX kernel, and under {_ROWS_FOR_AMX} rows on {ours}" if _is_onednn_faster() else ours
 
 
 def whole_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -77,9 +86,13 @@ def _is_onednn_faster() -> bool:
 
 def _by_onednn(operands: Operands) -> Tensor:
     codes, scales, zero_points, weight, weight_scales, bias, _, activation, residual = operands
-    out, totals = linear_output(operands), weight.sum(1, dtype=torch.int32)
+    out, totals = linear_output(operands), None
     by_row = out.view(-1, len(weight)), codes.reshape(-1, weight.shape[1]), scales.flatten(), zero_points.flatten()
     for to, rows, row_scales, row_zeros in zip(*(each.split(_ROWS_IN_THE_CACHE) for each in by_row), strict=True):
-        sums = internals.int8_product((rows ^ 128).view(torch.int8).contiguous(), weight.contiguous().T)
+        signed = (rows ^ 128).view(torch.int8)
+        if totals is None:  # A row of ones sums the weights, which then need no pass of their own.
+            signed = torch.cat([signed, signed.new_ones(1, weight.shape[1])])
+        sums = internals.int8_product(signed.contiguous(), weight.contiguous().T)
+        sums, totals = (sums[:-1], sums[-1]) if totals is None else (sums, totals)
         to.copy_(reference.scaled(sums.addr_(128 - row_zeros.int(), totals), row_scales, weight_scales, bias))
     return epilogue(out, activation, residual)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from vitops._internals.torch import hooks_of
 from vitops.integrations.arguments import is_set
+from vitops.integrations.int8_weight import Int8Weight
 from vitops.integrations.transformers import inspection
 from vitops.integrations.transformers.implementations import implementation_of, why_foreign
 from vitops.integrations.transformers.layouts.layout import Pass
@@ -51,5 +52,5 @@ def is_unnoticed(call: Pass) -> bool:
     if not call.pixels.is_cpu or torch.is_grad_enabled() or tower.training or why_watched(ANY_MODE):
         return False
     # Sharded weights are subclasses. So are torchao's, which may scale a whole input at once.
-    is_plain = all(type(x) in (Tensor, nn.Parameter) for x in (call.pixels, *tower.parameters()))
+    is_plain = all(type(x) in (Tensor, nn.Parameter, Int8Weight) for x in (call.pixels, *tower.parameters()))
     return is_plain and call.watch.is_all_unobserved()

@@ -1,0 +1,78 @@
+"""Which stacks `quantize` takes for decoders. In doubt a stack is one, since that loses only speed."""
+
+import inspect
+import re
+from functools import lru_cache
+from types import FunctionType
+
+from torch import nn
+
+from vitops.integrations.blocks.stacks import Stack
+from vitops.integrations.source import functions_reached, is_library_code, names_in
+
+_A_DECODER = re.compile(r"decoder|causal|lmhead|gpt|cross(?!vit|former)", re.IGNORECASE)
+_AN_ENCODER = re.compile(r"encoder", re.IGNORECASE)
+_A_TOWER = re.compile(r"vision|visual|image|audio|speech|tower|backbone", re.IGNORECASE)
+# A triangle of a mask, or a flag that is neither False nor just handed on, by keyword or by position.
+_CAUSAL_CODE = re.compile(
+    r"\btri[lu]_?\b|subsequent_mask|causal(: bool)? *= *(?! |False|None|[\w.]*causal\b)|_attention\(.*, True\)"
+)
+
+
+def may_be_a_decoder(stack: Stack, model: nn.Module, path: str) -> bool:
+    """The blocks are asked first, and then each module around them, outwards. `path` is the container's."""
+    blocks = list(stack.blocks.values())
+    kinds: set[type] = {type(each) for block in blocks for each in block.modules()}
+    if stack.is_decoder or any(map(_is_causal, kinds)):
+        return True
+    if "mems" in inspect.signature(type(blocks[0]).forward).parameters:  # XLNet's name for its cache
+        return True
+    names = path.split(".") if path else []
+    around = [("", blocks[0])]
+    around += [(names[depth - 1], model.get_submodule(".".join(names[:depth]))) for depth in range(len(names), 0, -1)]
+    for name, module in [*around, ("", model)]:
+        kind: type = type(module)
+        words = f"{name} {kind.__name__}"
+        if _A_DECODER.search(words):
+            return True
+        if _AN_ENCODER.search(words):
+            return False
+        if hasattr(kind, "generate") or _is_causal(kind):
+            return True
+        if _A_TOWER.search(words):
+            return False
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _is_causal(kind: type) -> bool:
+    """Whether a user's own code seems to hide later tokens. The libraries' modules say so by a flag."""
+    parameters = inspect.signature(kind.forward).parameters  # type: ignore[attr-defined]
+    if any("causal" in name and each.default is False for name, each in parameters.items()):
+        return False
+    functions = {*functions_reached(kind), kind.__init__}  # type: ignore[misc]
+    return any(_CAUSAL_CODE.search(_text_of(each)) for each in functions if _is_a_users(each))
+
+
+def _is_a_users(function: object) -> bool:
+    return isinstance(function, FunctionType) and not is_library_code(function)
+
+
+def _text_of(function: FunctionType) -> str:
+    try:
+        return inspect.getsource(function)
+    except OSError:  # It was typed at a prompt, so the value of a keyword cannot be read.
+        code = function.__code__
+        return " ".join(names_in(code)) + " causal=True" * ("causal'" in repr(code.co_consts))
+
+
+def output_heads(model: nn.Module) -> list[nn.Linear]:
+    """The layers that turn a decoder's output into logits."""
+    embeddings = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
+    named = {each.get_output_embeddings() for each in model.modules() if hasattr(type(each), "get_output_embeddings")}  # type: ignore[operator]
+    return [
+        each
+        for path, each in model.named_modules()
+        if isinstance(each, nn.Linear)
+        and (each in named or path.endswith("lm_head") or id(getattr(each, "weight", None)) in embeddings)
+    ]
