@@ -5,7 +5,7 @@ CPU_INPUTS := setup.py make/cpu.mk $(wildcard $(CPU_SOURCES)/*)
 CPU_BUILD = $(PYTHON) setup.py --quiet build_ext --build-lib $(@:/$(CPU_LIBRARY)=) --build-temp $(@D)/objects && test -f $@
 # Options for pytest, such as -k.
 CPU_TEST_OPTIONS ?=
-CPU_TESTS = $(PYTHON) -m pytest -q $(CPU_TEST_OPTIONS) $(patsubst %,tests/cpu/test_cpu_%.py,conformance guards linear properties)
+CPU_TESTS = $(PYTHON) -m pytest -q $(CPU_TEST_OPTIONS) $(patsubst %,tests/cpu/test_cpu_%.py,conformance guards linear properties steps)
 SANITIZE := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 ARM_CXX ?= aarch64-linux-gnu-g++
 

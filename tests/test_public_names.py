@@ -36,11 +36,12 @@ def test_functions():
         "\n".join(map(signature, functions)),
         """\
 axial_tables(positions, head_size, *, theta=10000.0)
+cached_attention(q, k_cache, v_cache, lengths, starts=None, *, scale=None, window=None, softcap=None, causal=False)
 compile(tower, **options)
 dequantize(model)
 describe(model)
 disable()
-enable(compile=False)
+enable(compile=False, int8=False)
 explain(function, /, *args, **kwargs)
 export(tower)
 export_onnx(tower, path, *, connector=False)
@@ -97,7 +98,7 @@ opcheck: --device --dtype --help --op -h
 bench: --backend --depth --device --dtype --head-size --help --json --patches --peer --rankings --runs --threads --work --workload -h
 tune: --device --dtype --head-size --help --patches --threads --tries -h
 describe: --help -h
-run: --compile --help -h -m""",
+run: --compile --help --int8 -h -m""",
     )
 
 

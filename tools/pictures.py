@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 DOCLING = "ibm-granite/granite-docling-258M"
-# What an error budget or a peer is calibrated on, and what errors are then measured on.
 PROMPT = "Convert this page to docling."
+# What an error budget is fitted on, and what errors are then measured on.
 SAMPLES = ("chelsea", "text", "camera", "rocket")
 OTHERS = ("page", "astronaut", "coffee", "coins", "brick", "immunohistochemistry")
 

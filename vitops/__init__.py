@@ -23,6 +23,7 @@ from vitops.kernels.adapt.external import register_backend
 from vitops.kernels.choice.explain import explain
 from vitops.kernels.choice.registry import use_backend
 from vitops.ops.attention import varlen_attention
+from vitops.ops.cached_attention import cached_attention
 from vitops.ops.grid_bias_attention import grid_bias_attention
 from vitops.ops.linear import linear
 from vitops.ops.rotary import rotary, rotary_qk
@@ -33,6 +34,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "axial_tables",
+    "cached_attention",
     "compat",
     "compile",
     "dequantize",

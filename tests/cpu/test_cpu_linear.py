@@ -116,11 +116,13 @@ def test_float_product(dtype, shape, set_threads, generator):
     floor = exact.norm() * (2**-22 if dtype == torch.float32 else 2**-9)
     assert (out - exact).norm() <= 2 * max((F.linear(x, weight, bias) - exact).norm(), floor)
     set_threads(3)
-    assert torch.equal(abi.linear(x[-1:], weight, bias), out[-1:])
+    # A few tokens have a kernel of their own, which sums in another order.
+    alone = 1 if rows <= abi.FEW_TOKENS else abi.FEW_TOKENS + 1
+    assert torch.equal(abi.linear(x[-alone:], weight, bias), out[-alone:])
     assert torch.equal(abi.linear(x, weight, bias), out)
 
 
-@pytest.mark.parametrize("shape", [*SHAPES, (5, 2, 3), (33, 802, 110)], ids=str)
+@pytest.mark.parametrize("shape", [(18, 4, 1), (19, 44, 5), *SHAPES[2:], (21, 2, 3), (33, 802, 110)], ids=str)
 def test_transposed_operands_give_the_same_bits(dtype, shape, set_threads, generator):
     if not products.has_linear_kernel(dtype):
         pytest.skip("there is no such kernel here")

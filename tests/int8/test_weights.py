@@ -136,6 +136,8 @@ def test_code_that_wants_its_memory_is_told_why_there_is_none():
     model, other = vitops.quantize(new()), nn.Linear(40, 40, device=DEVICE)
     with pytest.raises(RuntimeError, match=r"call vitops\.dequantize first"):
         safetensors.save(model.state_dict())
+    if torch.__version__ < "2.14":  # It has no way to guard the memory of a subclass.
+        return
     other.weight.data = model[0].fc.weight
     with pytest.raises(RuntimeError, match=r"call vitops\.dequantize first"):
         on(other)

@@ -1,5 +1,6 @@
 """The plugin in a running vLLM server, with trained granite-docling. It needs a vLLM that serves on a CPU."""
 
+import re
 from importlib.util import find_spec
 
 import pytest
@@ -18,7 +19,8 @@ def text_and_log(*options, **environment):
     page = Image.new("RGB", (1024, 256), "white")
     ImageDraw.Draw(page).text((60, 60), "\n".join(LINES), "black", ImageFont.load_default(36), spacing=20)
     with serving(*options, **environment) as engine:
-        return engine.read(page, max_tokens=60)[0], engine.log.read_text()
+        # The tags hold places on the page, which any change in rounding may move by a step.
+        return re.sub(r"<[^<>]*>", "", engine.read(page, max_tokens=60)[0]), engine.log.read_text()
 
 
 @pytest.fixture(scope="module")

@@ -60,8 +60,9 @@ def in_forward_mode() -> bool:
 def wrapper_tensor(kind: Any, shape: tuple[int, ...], dtype: torch.dtype, inner: Tensor, why_no_memory: str) -> Any:
     """A tensor with no memory of its own. Code that asks for that gets an error, and would otherwise crash."""
     wrapper = kind._make_wrapper_subclass(kind, shape, dtype=dtype, device=inner.device)
-    if type(inner) is Tensor and not inner.is_meta:
-        torch._C._set_storage_data_ptr_access_error_msg(wrapper.untyped_storage()._cdata, why_no_memory)
+    forbid_reads = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # from torch 2.14 on
+    if forbid_reads and type(inner) is Tensor and not inner.is_meta:
+        forbid_reads(wrapper.untyped_storage()._cdata, why_no_memory)
     return wrapper
 
 
@@ -129,6 +130,8 @@ dispatch_mode_count = Private("torch._C:_len_torch_dispatch_stack", "a compiled 
 in_func_transform = Private(
     "torch._C:_are_functorch_transforms_active", "a block that once ran under torch.func stays uncompiled"
 )
+is_tracing = Private("torch._C:_is_tracing", "small calls take longer")
+is_profiled = Private("torch._C._autograd:_profiler_enabled", "small calls take longer")
 function_modes = Private("torch.overrides:_get_current_function_mode_stack", "a function mode may miss calls of SDPA")
 without_function_modes = Private("torch._C:DisableTorchFunction", "linear layers in attention take longer to start")
 _NO_BACKEND = "the vitops backend of torch.compile cannot be used"

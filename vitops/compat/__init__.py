@@ -9,6 +9,7 @@ from vitops.compat._attention import (
     flash_attn_varlen_qkvpacked_func,
 )
 from vitops.compat._install import install
+from vitops.compat._kvcache import flash_attn_with_kvcache
 from vitops.compat._rotary import apply_rotary_emb
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "install",
 ]

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import einops
 
-from vitops.compat import _attention, _padding, _rotary, _rotary_embedding
+from vitops.compat import _attention, _kvcache, _padding, _rotary, _rotary_embedding
 from vitops.kernels.flash.versions import STAND_IN
 
 # Model code reads it to learn what the functions take. transformers also asks for an installed distribution, which a
@@ -27,7 +27,7 @@ def install() -> None:
     except Exception:  # a build for another torch can raise anything, and leave some of its modules behind
         for name in [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]:
             del sys.modules[name]
-    attention = _functions_of(_attention)
+    attention = _functions_of(_attention) | _functions_of(_kvcache)
     rotary = dict.fromkeys(("apply_rotary_emb", "apply_rotary_emb_func"), _rotary.apply_rotary_emb)
     _add("flash_attn", attention | {"__version__": _VERSION})
     _add("flash_attn.flash_attn_interface", attention | {STAND_IN: True})

@@ -10,10 +10,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def patch(model: Model, *, attention_only: bool = False) -> Model:
-    """Route the attention of each encoder in `model` through our ops. Returns `model`.
+    """Route the attention and linear layers of each encoder and decoder in `model` through our ops. Returns `model`.
 
-    It changes this instance alone, in place, and leaves `state_dict` and the outputs as they were. Decoders are
-    left alone. A part that vitops does not understand runs as it is. A model with no encoder raises `ValueError`.
+    It changes this instance alone, in place, and leaves `state_dict` and the outputs as they were. A decoder off a CPU,
+    and any part that vitops does not understand, run as they are. If no block attends, it raises `ValueError`.
 
     With `attention_only`, any model on transformers' attention interface, decoders included, gets our attention
     and nothing else.
@@ -43,7 +43,7 @@ def compile(tower: Model, **options: Any) -> Model:
     `"max-autotune"` have a listed family replay one CUDA graph for each bucket of small sizes.
 
     With another `backend` the blocks still get our attention. In a model that holds a listed family's tower,
-    `fullgraph=True` applies to that tower alone.
+    `fullgraph=True` applies to that tower alone. Decoders are only patched.
     """
     _check_module(tower)
     from vitops.integrations import serving

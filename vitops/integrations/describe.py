@@ -18,17 +18,20 @@ def account_of(model: nn.Module) -> str:
     for tower in towers:
         heading = f"{type(tower.module).__name__}, of the family {tower.family.name}"
         sections[tower.module] = [heading, *_lines(tower.module, dict(enumerate(tower.blocks())))]
-    for stack in (each for each in stacks if not each.is_decoder):
+    for stack in stacks:
         kinds = ", ".join(dict.fromkeys(type(each).__name__ for each in stack.blocks.values()))
-        sections[stack.container] = [f"a stack of {kinds}", *_lines(stack.container, stack.blocks)]
+        sections[stack.container] = [f"a {'decoder' if stack.is_decoder else 'stack'} of {kinds}"]
+        is_left = stack.is_decoder and not serving.is_on_a_cpu(stack.container)
+        sections[stack.container] += ["left as it is off a CPU"] if is_left else _lines(stack.container, stack.blocks)
     for part in candidates.find_parts(model):
         if account := list(quantizing.account_of(part)):
-            sections.setdefault(part.module, ["an output head" if part.is_head else "a decoder"]).extend(account)
+            sections.setdefault(part.module, ["an output head"]).extend(account)
     lines = [f"{paths[module]}: " + "\n  ".join(section) for module, section in sections.items()]
 
-    served = {each for module in sections if overrides.kept(module, Record) for each in module.modules()}
+    encoders = sections.keys() - {each.container for each in stacks if each.is_decoder}
+    served = {each for module in encoders if overrides.kept(module, Record) for each in module.modules()}
     others = [each for each in attention_modules(model) if each not in served]
-    selections = [found for each in others if (found := selection_of(each)) and not found.is_by_name]
+    selections = [x for each in others if (x := selection_of(each)) and not x.is_by_name and not x.is_a_decoders]
     named = sum(implementation_of(each.config) == OUR_NAME for each in others)
     if not lines and not named:
         lines = [str(serving.NothingToServeError(model))]
@@ -42,8 +45,9 @@ def _lines(encoder: nn.Module, blocks: dict[int, nn.Module]) -> Iterator[str]:
     if (record := overrides.kept(encoder, Record)) is None:
         yield "not patched"
         return
-    if count := linear_layers.count_sped_up(encoder):  # A cast since `patch` changes it.
-        yield f"linear layers: {count} take a faster product for large inputs on this processor"
+    if count := linear_layers.count_sped_up(encoder, record.has_steps):  # A cast since `patch` changes it.
+        inputs = "a few tokens" if record.has_steps else "large inputs"
+        yield f"linear layers: {count} take a faster product for {inputs} on this processor"
     # A block that was put in later has no account.
     accounts = {index: overrides.kept(block, Account) or Account() for index, block in blocks.items()}
     yield from (f"{name}: {text}" for name, text in grouped(accounts).items())

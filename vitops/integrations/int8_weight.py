@@ -173,6 +173,9 @@ class Int8Weight(_Guarded, nn.Parameter):
     def requires_grad_(self, mode: bool = True) -> "Int8Weight":
         return self
 
+    def data_ptr(self) -> int:
+        raise RuntimeError(_HAS_NO_FLOATS)
+
     def share_memory_(self) -> "Int8Weight":
         self.codes.share_memory_()
         self.scales.share_memory_()

@@ -1,4 +1,4 @@
-"""An encoder's linear layers where they run uncompiled, on a processor on which `F.linear` is slow."""
+"""Linear layers where they run uncompiled, for the calls in which `F.linear` is slow on this processor."""
 
 from contextlib import nullcontext
 from types import BuiltinFunctionType
@@ -12,9 +12,10 @@ from vitops._internals.torch import without_function_modes
 from vitops.integrations import overrides
 from vitops.integrations.source import is_library_code
 from vitops.integrations.watching import ANY_MODE, as_in_the_forward_pass, is_traced, why_watched
-from vitops.kernels.cpu import products
+from vitops.kernels.cpu import library, products
+from vitops.kernels.cpu.abi import FEW_TOKENS
 from vitops.kernels.cpu.linear import MIN_WEIGHTS, faster_product
-from vitops.ops.linear import linear
+from vitops.ops.linear import linear, step_product
 
 # Between two large products the caches are cold, and a call of our op then takes about 0.1 ms in Python. To win that
 # back, each thread must have this many multiplications: the first where our product is twice as fast, or more.
@@ -27,26 +28,31 @@ _STOCK_FORWARD = nn.Linear.forward
 _without_function_modes = without_function_modes.or_else(nullcontext)
 
 
-def speed_up(encoder: nn.Module) -> int:
-    """Returns how many layers gain. One that cannot in its present dtype is left alone, since to ask has a cost."""
+def speed_up(part: nn.Module, has_steps: bool = False) -> int:
+    """Returns how many layers gain. One that cannot in its present dtype is left alone, since to ask has a cost.
+
+    `has_steps` says that the part may be called with a few tokens at a time.
+    """
     if not is_library_code(_STOCK_FORWARD) or nn.Linear.forward is not _STOCK_FORWARD:
         return 0
-    layers = [each for each in encoder.modules() if type(each) is nn.Linear and _may_gain(each)]
+    layers = [each for each in part.modules() if type(each) is nn.Linear and _may_gain(each, has_steps)]
     for layer in layers:
         if overrides.state_of(layer) is None and not overrides.has_foreign_forward(layer):
             overrides.override(layer, _forward, _STOCK_FORWARD)
-    return count_sped_up(encoder)
+    return count_sped_up(part, has_steps)
 
 
-def count_sped_up(encoder: nn.Module) -> int:
-    layers: list[Any] = [each for each in encoder.modules() if overrides.state_of(each) is _STOCK_FORWARD]
-    return sum(type(each.weight) in _PLAIN and _may_gain(each) for each in layers)
+def count_sped_up(part: nn.Module, has_steps: bool = False) -> int:
+    layers: list[Any] = [each for each in part.modules() if overrides.state_of(each) is _STOCK_FORWARD]
+    return sum(type(each.weight) in _PLAIN and _may_gain(each, has_steps) for each in layers)
 
 
-def _may_gain(layer: nn.Linear) -> bool:
+def _may_gain(layer: nn.Linear, has_steps: bool) -> bool:
     weight, size = getattr(layer, "weight", None), layer.in_features * layer.out_features
     if not isinstance(weight, Tensor) or not (weight.is_cpu or weight.is_meta) or size < MIN_WEIGHTS:
         return False
+    if has_steps and weight.dtype in library.DTYPES and products.has_step_kernels():
+        return True
     if weight.dtype in products.dtypes_to_reroute():
         return weight.dtype != torch.bfloat16 or size >= _WIDE[torch.bfloat16]
     return weight.dtype in products.dtypes_slower_than_float32()
@@ -57,12 +63,16 @@ def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     args = args[1:] if args and args[0] is _STOCK_FORWARD else args
     if torch.compiler.is_dynamo_compiling() or type(layer).forward is not _STOCK_FORWARD or len(args) != 1 or kwargs:
         return type(layer).forward(layer, *args, **kwargs)
+    x, weight, bias = args[0], layer.weight, layer.bias
+    if type(F.linear) is BuiltinFunctionType and (out := step_product(x, weight, bias)) is not None:
+        return out
     # This clears most small calls in the fewest steps.
-    x, outputs = args[0], layer.out_features
+    outputs = layer.out_features
     is_narrow = outputs * layer.in_features < _WIDE[torch.float32]
     if is_narrow and type(x) is Tensor and not torch.jit.is_tracing() and x.numel() * outputs < _MIN_MULTIPLIES:
-        return F.linear(x, layer.weight, layer.bias)
-    return fastest_linear(x, layer.weight, layer.bias)
+        is_a_step = not torch.is_grad_enabled() and x.numel() <= FEW_TOKENS * layer.in_features  # under our own mode
+        return (fastest_linear if is_a_step else F.linear)(x, weight, bias)
+    return fastest_linear(x, weight, bias)
 
 
 def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -70,7 +80,7 @@ def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not torch.compiler.is_dynamo_compiling() and type(x) is Tensor and type(weight) in _PLAIN:
         # Inside an attention module, our own mode would otherwise be called for each attribute that is read.
         with _without_function_modes():
-            if _is_large(x, weight) and _gains(x, weight, bias):
+            if _may_pay(x, weight) and _gains(x, weight, bias):
                 try:
                     return linear(x, weight, bias)
                 except (TypeError, ValueError):  # `F.linear` takes more, such as a bias that broadcasts.
@@ -78,10 +88,12 @@ def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def _is_large(x: Tensor, weight: Tensor) -> bool:
+def _may_pay(x: Tensor, weight: Tensor) -> bool:
     if torch.jit.is_tracing() or weight.dim() != 2:
         return False
     dtype, multiplies = weight.dtype, x.numel() * weight.shape[0]
+    if not torch.is_grad_enabled() and x.numel() <= FEW_TOKENS * weight.shape[1]:
+        return True
     if dtype not in products.dtypes_to_reroute():
         return dtype in products.dtypes_slower_than_float32() and multiplies >= _MIN_MULTIPLIES
     threads = torch.get_num_threads()

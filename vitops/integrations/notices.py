@@ -28,6 +28,13 @@ class Notices:
         return is_stored and (self.is_quiet or torch.onnx.is_in_onnx_export())
 
 
+class NoNotices(Notices):
+    """For a decoder, whose calls often go to stock. Its blocks' accounts hold the cause."""
+
+    def give(self, effect: str, cause: str) -> None:
+        pass
+
+
 def first_line(error: BaseException) -> str:
     """The type and the message of an error, or of the one that a compiler has wrapped in it."""
     error = getattr(error, "inner_exception", error)

@@ -34,6 +34,7 @@ class Record:
     notices: Notices = field(default_factory=Notices)
     accounts: dict[int, Account] = field(default_factory=dict)  # by each block's position
     linear_layers: int = 0  # how many take our product
+    has_steps: bool = False  # True for a stack that may generate, a few tokens at a time.
 
     def warnings(self) -> list[str]:
         """Those that no block's account repeats."""

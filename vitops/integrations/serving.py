@@ -1,4 +1,4 @@
-"""`patch`, `compile` and `unpatch`: a family's tower takes step 3, and every other encoder step 2."""
+"""`patch`, `compile` and `unpatch`: a family's tower takes step 3, every other encoder step 2, and a decoder step 1."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,12 +12,14 @@ from vitops.integrations.attention import mode
 from vitops.integrations.blocks import block as blocks
 from vitops.integrations.blocks.compiler import Compiler
 from vitops.integrations.blocks.packed import Packed, Traces
-from vitops.integrations.blocks.stacks import Stack, find_stacks
+from vitops.integrations.blocks.stacks import Stack
+from vitops.integrations.decoders import may_be_a_decoder, output_heads
 from vitops.integrations.encoders import stacks_beside
 from vitops.integrations.inductor.quick_start import are_few_kinds
-from vitops.integrations.notices import Notices
+from vitops.integrations.notices import NoNotices, Notices
 from vitops.integrations.records import PATCHED, Record, open_account, set_quiet
 from vitops.integrations.rewrites import replaced
+from vitops.integrations.source import is_library_code
 from vitops.integrations.transformers.families import find_towers
 from vitops.integrations.transformers.implementations import OUR_NAME, implementation_of
 from vitops.integrations.transformers.interface import selecting
@@ -31,13 +33,7 @@ _LEFT = "attention left as it is, because"
 
 class NothingToServeError(ValueError):
     def __init__(self, model: nn.Module) -> None:
-        has_a_decoder = bool(find_stacks(model))
-        self.cause = f"{type(model).__name__} holds {'only a decoder' if has_a_decoder else 'no block that attends'}"
-        remedy = ', which is left alone: torch.compile(model, backend="vitops") serves it' * has_a_decoder
-        also = ", as does vitops.patch(model, attention_only=True)" * bool(
-            remedy and selecting.attention_modules(model)
-        )
-        super().__init__(self.cause + remedy + also)
+        super().__init__(f"{type(model).__name__} holds no block that attends")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ValueError, self.args
@@ -52,7 +48,7 @@ def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
     towers = [each for each, plan in plans.items() if not isinstance(plan, str) or overrides.kept(each.module, Record)]
     found = stacks_beside(towers, model)
     stacks = [each for each in found if not each.is_decoder]
-    if not stacks and not towers:
+    if not found and not towers:
         raise NothingToServeError(model)
     parts = [*(each.module for each in towers), *(block for stack in stacks for block in stack.blocks.values())]
     new_compiler = partial(Compiler, has_few_kinds=options is not None and are_few_kinds(parts))
@@ -71,6 +67,7 @@ def serve(model: nn.Module, options: dict[str, Any] | None = None) -> None:
         for tower, plan in plans.items():
             if isinstance(plan, str) and stack.container in tower.module.modules():
                 record.notices.give(NO_REWRITE, plan)
+    _serve_steps(model, found)
     torchao_layers.speed_up(model, decoders=[each.container for each in found if each.is_decoder])
     set_quiet(model, False)
 
@@ -85,9 +82,7 @@ def _serve_stack(stack: Stack, compiler_for: Callable[[type], Compiler | None]) 
         record.accounts[index] = account = open_account(block, attending + sam.candidates(block))
         takes_offsets = selecting.select_packed(block, record.notices)
         callers = [] if takes_offsets else attending
-        for module in callers:
-            if overrides.state_of(module) is None and not overrides.has_foreign_forward(module):
-                overrides.override(module, mode.forward, mode.SWAPPED)
+        _swap_sdpa_in(callers)
         account.attention = PATCHED if takes_offsets else statuses.get(block) or _status(stack, block, callers)
         record.linear_layers += linear_layers.speed_up(block)
         compiler = compiler_for(type(block)) or getattr(overrides.state_of(block), "compiler", None)
@@ -95,6 +90,55 @@ def _serve_stack(stack: Stack, compiler_for: Callable[[type], Compiler | None]) 
         if compiler or packed:
             blocks.install(block, blocks.Block(account, record.notices, compiler, packed, block in callers))
     return record
+
+
+def _swap_sdpa_in(callers: list[nn.Module]) -> None:
+    for module in callers:
+        if overrides.state_of(module) is None and not overrides.has_foreign_forward(module):
+            overrides.override(module, mode.forward, mode.SWAPPED)
+
+
+def _serve_steps(model: nn.Module, stacks: list[Stack]) -> None:
+    """Whatever may generate gets our products for a few tokens, and so does its output head."""
+    paths = {module: path for path, module in model.named_modules()}
+    found = [x for x in stacks if is_on_a_cpu(x.container) and may_be_a_decoder(x, model, paths[x.container])]
+    for stack in found:
+        if stack.is_decoder:
+            _serve_decoder(stack)
+        record = overrides.kept(stack.container, Record)
+        record.has_steps, record.linear_layers = True, linear_layers.speed_up(stack.container, has_steps=True)
+    for head in output_heads(model) if found else ():
+        linear_layers.speed_up(head, has_steps=True)
+
+
+def _serve_decoder(stack: Stack) -> None:
+    """transformers' modules are selected, since a function mode would slow each of a step's many small ops."""
+    overrides.keep(stack.container, record := Record(NoNotices()))
+    overrides.override(stack.container, _move_decoder, None, "_apply")
+    for index, block in stack.blocks.items():
+        callers = [each for each in block.modules() if each in stack.sdpa_callers]
+        record.accounts[index] = open_account(block, callers)
+        record.accounts[index].attention = _status(stack, block, callers)
+        on_the_interface = [each for each in selecting.attention_modules(block) if is_library_code(type(each).forward)]
+        for module in on_the_interface:
+            if not (earlier := selecting.selection_of(module)) or earlier.is_a_decoders:
+                selecting.select(module, record.notices, is_a_decoders=True)
+        _swap_sdpa_in([each for each in callers if each not in on_the_interface])
+
+
+def _move_decoder(container: nn.Module, _: None, /, *args: Any, **kwargs: Any) -> nn.Module:
+    """`to` and its kin come here. On a GPU a decoder gains nothing, and each microsecond of ours would show."""
+    type(container)._apply(container, *args, **kwargs)
+    for module in () if is_on_a_cpu(container) else container.modules():
+        overrides.restore(module)
+        if getattr(selecting.selection_of(module), "is_a_decoders", False):
+            selecting.restore(module)
+    return container
+
+
+def is_on_a_cpu(part: nn.Module) -> bool:
+    """A model on the meta device may yet be loaded onto one."""
+    return all(each.is_cpu or each.is_meta for each in part.parameters())
 
 
 def _status(stack: Stack, block: nn.Module, callers: list[nn.Module]) -> str:
@@ -105,7 +149,7 @@ def _status(stack: Stack, block: nn.Module, callers: list[nn.Module]) -> str:
         )
     for module in callers:
         name = implementation_of(module.config) if selecting.attention_modules(module) == [module] else "sdpa"
-        if name not in ("sdpa", OUR_NAME) and not selecting.selection_of(module):
+        if name not in ("sdpa", OUR_NAME) and getattr(selecting.selection_of(module), "is_a_decoders", True):
             return f'{_LEFT} attn_implementation={name!r} never calls SDPA: load the model with "sdpa"'
         if overrides.has_foreign_forward(module):
             return f"{_LEFT} {replaced(f'{type(module).__name__}.forward')}"

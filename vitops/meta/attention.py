@@ -46,10 +46,14 @@ def check_attention(
         raise ValueError(f"without cu_seqlens_k, k must have q's {q_shape[0]} tokens, got {k_shape[0]}")
 
     check_scale(scale)
-    if window is not None and (len(window) != 2 or window[0] < -1 or window[1] < -1):
-        raise ValueError(f"window must be (left, right), each at least 0 or -1 for open, got {tuple(window)}")
+    check_window(window)
     check_softcap(softcap)
     check_slopes(q, cu_seqlens, alibi_slopes)
+
+
+def check_window(window: Sequence[int] | None) -> None:
+    if window is not None and (len(window) != 2 or window[0] < -1 or window[1] < -1):
+        raise ValueError(f"window must be (left, right), each at least 0 or -1 for open, got {tuple(window)}")
 
 
 def check_scale(scale: float | None) -> None:
@@ -69,6 +73,10 @@ def _check_offsets_tensor(name: str, offsets: Tensor, q: Tensor) -> None:
     check_index(name, offsets)
     if offsets.dim() != 1 or offsets.shape[0] == 0:
         raise ValueError(f"{name} must be [segments + 1], got shape {list(offsets.shape)}")
+    check_index_device(name, offsets, q)
+
+
+def check_index_device(name: str, offsets: Tensor, q: Tensor) -> None:
     if not offsets.is_cpu and offsets.device != q.device:
         raise ValueError(f"{name} must be on the CPU or on q's device, {q.device}, got {offsets.device}")
 

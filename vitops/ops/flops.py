@@ -35,6 +35,14 @@ def _scores(has_tables: bool, q: Tensor, k: Tensor, after_v: Sequence[Any]) -> i
     return int(sum(queries * keys for queries, keys in lengths)) * q.shape[1]
 
 
+def _cached(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, starts: Tensor | None = None, *_: Any, **__: Any
+) -> int:
+    keys = int(lengths.sum()) if lengths is not None and has_values(lengths) else k.shape[0] * k.shape[1]
+    keys -= int(starts.sum()) if starts is not None and has_values(starts) else 0
+    return 2 * keys * q.shape[1] * q.shape[2] * (q.shape[3] + v.shape[3])
+
+
 def _int8_linear(codes: Tensor, scales: Tensor, zero_points: Tensor, weight: Tensor, *rest: Any, **_: Any) -> int:
     return 2 * codes.numel() * weight.shape[0]
 
@@ -49,6 +57,7 @@ def _linear_backward(grad: Tensor, x: Tensor | None, weight: Tensor | None, *res
 
 def _register(counter: ModuleType) -> None:
     formulas: dict[str, Any] = {"int8_linear": _int8_linear, "linear": _linear, "linear_backward": _linear_backward}
+    formulas["cached_attention"] = _cached
     for name, has_tables in (("varlen_attention", False), ("rotary_attention", True), ("grid_bias_attention", True)):
         formulas |= {name: partial(_forward, has_tables), f"{name}_backward": partial(_backward, has_tables)}
     for name, formula in formulas.items():

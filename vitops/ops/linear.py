@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 
 from vitops.kernels import linear as reference
+from vitops.kernels.choice.registry import forced_name
 from vitops.kernels.cpu import linear as kernels
+from vitops.kernels.cpu.abi import linear_of_few
+from vitops.kernels.cpu.products import has_step_kernels
 from vitops.meta import linear as meta
 from vitops.ops.autocast import to_active_dtype
 from vitops.ops.autograd import Derivative
+from vitops.ops.direct import is_profiled, is_unobserved
 from vitops.ops.library import define
 
 
@@ -30,6 +34,8 @@ def linear(
         activation: "gelu", "gelu_tanh", "quick_gelu" or "silu".
         residual: `[..., N]`, in the output's dtype. Under autocast it may have another, as in a sum.
     """
+    if activation is None and residual is None and (out := step_product(x, weight, bias)) is not None:
+        return out
     if is_cast := not x.is_meta and torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type):
         x, weight, bias = to_active_dtype(x), to_active_dtype(weight), None if bias is None else to_active_dtype(bias)
     if is_training := torch.is_grad_enabled():
@@ -44,6 +50,21 @@ def linear(
         )
         return reference.epilogue(out, activation, residual)
     return _op(x, weight, bias, activation, residual)  # type: ignore[no-any-return]
+
+
+def step_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None, channels: int | None = None
+) -> Tensor | None:
+    """The product of a few tokens, straight from the kernel. None for a call that an op must take, check or refuse.
+
+    With `scales`, the weight is int8, for this many channels.
+    """
+    if not is_unobserved(x, weight, bias) or is_profiled() or forced_name() or not has_step_kernels():
+        return None
+    try:
+        return linear_of_few(x, weight, bias, scales, channels or weight.shape[1])
+    except (RuntimeError, ValueError, IndexError, ZeroDivisionError):  # It is sparse or nested, or of no usable shape.
+        return None
 
 
 def _linear(*arguments: Any) -> Tensor:

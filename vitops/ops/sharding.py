@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 _FORWARD_OPS = ("varlen_attention", "grid_bias_attention", "rotary", "rotary_qk", "rotary_attention")
-_OPS = [name + suffix for name in _FORWARD_OPS for suffix in ("", "_backward")]
-_REPLICATED = {"cu_seqlens", "cu_seqlens_k", "cos", "sin"}
+_OPS = [name + suffix for name in _FORWARD_OPS for suffix in ("", "_backward")] + ["cached_attention"]
+_REPLICATED = {"cu_seqlens", "cu_seqlens_k", "cos", "sin", "lengths", "starts"}
 _HEADS_FIRST = {"lse", "grad_lse"}
 
 schemas: dict[str, Any] = {}  # filled in as the ops are defined

@@ -138,6 +138,15 @@ def _segment_attention(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
     yield *_trained(q[:0], k[:0], v[:0]), offsets[:1]
 
 
+def _cached_attention(dtype: torch.dtype, device: Device) -> Iterator[Sample]:
+    q, k, v = (_wave((2, heads, 20, 8), dtype, device).transpose(1, 2) for heads in (4, 2, 2))
+    lengths, starts = torch.tensor([[20, 7], [3, 7]], device=device)
+    yield q[:, :1], k, v.cos(), lengths, starts.int()
+    yield q[:, :3], k, v[..., :6], None, None, 0.5, True, (9, -1), 2.0
+    yield q, k, v[..., ::2], lengths
+    yield q[:, :0], k, v, lengths
+
+
 def _recomputing_backward(op_name: str, dtype: torch.dtype, device: Device) -> Iterator[Sample]:
     for given in _SAMPLERS[op_name](dtype, device):
         arguments = [x.detach() if isinstance(x, Tensor) else x for x in given]
@@ -155,6 +164,7 @@ _SAMPLERS: dict[str, Callable[[torch.dtype, Device], Iterator[Sample]]] = {
     "masked_attention_backward": partial(_recomputing_backward, "masked_attention"),
     "segment_attention": _segment_attention,
     "segment_attention_backward": partial(_recomputing_backward, "segment_attention"),
+    "cached_attention": _cached_attention,
     "linear": _linear,
     "linear_backward": _linear_backward,
     "int8_round": _int8_round,

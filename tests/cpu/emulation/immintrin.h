@@ -53,6 +53,11 @@ inline __m512i emulated_cvtepu16_epi32(__m256i x) {
       Parts<__m256i, 2>{{_mm256_cvtepu16_epi32(halves.at[0]), _mm256_cvtepu16_epi32(halves.at[1])}});
 }
 
+inline __m512i emulated_cvtepi8_epi16(__m256i x) {
+  const auto halves = bits_as<Parts<__m128i, 2>>(x);
+  return bits_as<__m512i>(Parts<__m256i, 2>{{_mm256_cvtepi8_epi16(halves.at[0]), _mm256_cvtepi8_epi16(halves.at[1])}});
+}
+
 inline __m256i emulated_cvtepi32_epi16(__m512i x) {
   Parts<uint16_t, 16> narrow;
   for (int i = 0; i < 16; ++i) narrow.at[i] = bits_as<Parts<uint32_t, 16>>(x).at[i];
@@ -110,6 +115,7 @@ __m512 emulated_dpbf16_ps(__m512 sum, Pairs a, Pairs b) {
 #define _mm512_cvtps_ph(x, rounding) emulated_cvtps_ph<rounding>(x)
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
+#define _mm512_cvtepi8_epi16 emulated_cvtepi8_epi16
 #define _mm512_cvtepi32_epi16 emulated_cvtepi32_epi16
 #define _mm512_cvtepi32_epi8 emulated_cvtepi32_epi8
 #define _mm512_movepi32_mask emulated_movepi32_mask
@@ -123,7 +129,6 @@ __m512 emulated_dpbf16_ps(__m512 sum, Pairs a, Pairs b) {
 #define _mm512_loadu_si512 simde_mm512_loadu_si512
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
-#define _mm512_set1_epi16 simde_mm512_set1_epi16
 #define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_min_ps simde_mm512_min_ps
 #define _mm512_permutexvar_epi16 simde_mm512_permutexvar_epi16

@@ -17,7 +17,8 @@ class RemoteLibrary:
 
     def __init__(self, command, monkeypatch):
         self.server = subprocess.Popen(shlex.split(command), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.forward, self.backward, self.rotary, self.round = (partial(self._call, entry) for entry in range(4))
+        for entry, name in enumerate(["forward", "backward", "rotary", "round", "cached"]):
+            setattr(self, name, partial(self._call, entry))
         self._storages = {}  # by each address that was asked for since the last call
         data_ptr = torch.Tensor.data_ptr
 

@@ -19,6 +19,7 @@ static int64_t run(int64_t entry, const void* call) {
   if (entry == 0) return vitops_forward(static_cast<const Forward*>(call));
   if (entry == 1) return vitops_backward(static_cast<const Backward*>(call));
   if (entry == 2) return vitops_rotary(static_cast<const Rotary*>(call));
+  if (entry == 4) return vitops_cached(static_cast<const Cached*>(call));
   return vitops_round(static_cast<const Rounding*>(call));
 }
 

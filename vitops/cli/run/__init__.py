@@ -9,8 +9,9 @@ from vitops.integrations.loading.api import enable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "vitops run [-h] [--compile] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "vitops run [-h] [--compile] [--int8] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.add_argument("--compile", action="store_true", help="compile the models too, which pays only in a long job")
+    parser.add_argument("--int8", action="store_true", help="make their blocks int8, which changes the answers")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("target", metavar="SCRIPT", help="a file, a folder or zip with a __main__.py, or - for stdin")
     parser.add_argument("rest", metavar="ARGS", nargs="*", default=[], help="these go to the script as they are")
@@ -27,7 +28,7 @@ def main(words: Sequence[str]) -> int:
     except OSError as error:
         parser.exit(2, f"vitops run: can't open file {error.filename!r}: [Errno {error.errno}] {error.strerror}\n")
     summary.print_at_exit()
-    enable(arguments.compile)
+    enable(arguments.compile, arguments.int8)
     imports.watch(our_path, on_torch=threads.setter())
     program.run(start)
     return 0

@@ -27,7 +27,7 @@ def line_for(outcome: quietly.Outcome) -> str:
         for blocks, text in grouped(record.accounts).items():
             paths[blocks, text.removesuffix(f"; {NOT_COMPILED}").replace("; ", ", ")].append(path or "the model")
     parts = [f"{blocks} of {', '.join(each)}: {text}" for (blocks, text), each in paths.items()]
-    parts += ["faster linear layers"] * any(each.linear_layers for each in records)
+    parts += [outcome.int8] if outcome.int8 else ["faster linear layers"] * any(each.linear_layers for each in records)
     parts += dict.fromkeys(text for each in records for text in each.warnings())
     return f"{outcome.title}: {'; '.join(parts)}"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
 from vitops._internals.torch import SDPA as SDPA
-from vitops.integrations.attention import choice, masks
+from vitops.integrations.attention import choice, masks, step
 from vitops.integrations.attention.masks import Packing
 from vitops.integrations.attention.twice import twice_differentiable
 from vitops.integrations.threads import on_its_own_thread
@@ -91,6 +91,14 @@ class Sdpa(NamedTuple):
             return unusual
         return SDPA_IS_WANTED if choice.is_sdpa_wanted() else None
 
+    def is_a_step(self) -> bool:
+        """Whether it has a few queries for inference, and nothing for SDPA to broadcast or refuse."""
+        query, key, value = self[:3]
+        if self.dropout_p or self.is_causal or not query.dim() == key.dim() == value.dim() == 4:
+            return False
+        is_plain = step.may_pay(query, key, is_known) and not self.needs_gradients() and self.has_plain_scale()
+        return is_plain and choice.are_heads(query, key, value, self.enable_gqa)
+
     def cast(self) -> "Sdpa":
         """SDPA chooses its kernel, and so its output's strides, by the tensors that autocast has made."""
         return Sdpa(to_active_dtype(self.query), to_active_dtype(self.key), to_active_dtype(self.value), *self[3:])
@@ -125,6 +133,8 @@ def on_our_op(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | str:
     """The result of a call of SDPA, or why SDPA itself must give it."""
     if (given := parsed(args, kwargs)) is None:
         return "it has nested tensors, or an argument that vitops does not take"
+    if given.is_a_step() and (out := step.attention(*given[:4], given.is_causal, given.scale)) is not None:
+        return given.with_its_strides(out.transpose(1, 2))
     if cause := (call := given.with_heads()).why_unsuited():
         return cause
     given, mask, packing = given.cast(), call.attn_mask, None

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from vitops.integrations.attention import call, capped, choice, ops
+from vitops.integrations.attention import call, capped, choice, ops, step
 from vitops.ops.autocast import to_active_dtype
 
 
@@ -37,6 +37,9 @@ def _is_subclass(node: Node) -> bool:
 
 
 def _why_sdpa(given: call.Sdpa) -> str | None:
+    mask = given.attn_mask
+    if given.is_a_step() and not choice.is_sdpa_wanted() and not (mask is not None and mask.requires_grad):
+        return None
     sdpa = given.with_heads()
     if cause := sdpa.why_unsuited():
         return cause
@@ -75,6 +78,7 @@ def run(
         return capped.attention(query, key, value, mask, scale, softcap).transpose(1, 2)
     is_grouped = query.shape[1] != key.shape[1]
     # This comes first, since a small call feels each microsecond.
-    function = call.SDPA if choice.is_sdpa_faster(query, key, choice.UNMASKED) else call.attention
+    is_small = choice.is_sdpa_faster(query, key, choice.UNMASKED) and not step.may_pay(query, key)
+    function = call.SDPA if is_small else call.attention
     out = function(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
     return call.with_sdpa_strides(out, query, key, value)

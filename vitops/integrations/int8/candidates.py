@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from vitops.integrations import overrides
+from vitops.integrations.decoders import may_be_a_decoder, output_heads
 from vitops.integrations.encoders import towers_and_stacks
-from vitops.integrations.int8.decoders import may_be_a_decoder, output_heads
 from vitops.integrations.int8.layer import Int8Linear
 from vitops.integrations.int8_weight import is_int8
 from vitops.integrations.source import children_whose_weight_is_read
@@ -31,10 +31,6 @@ class Part:
     layers: list[Layer]
     is_tower: bool = False
     is_decoder: bool = False
-
-    @property
-    def is_head(self) -> bool:
-        return isinstance(self.module, nn.Linear)
 
     @property
     def is_quantised(self) -> bool:

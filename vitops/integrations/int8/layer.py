@@ -17,6 +17,7 @@ from vitops.integrations.linear_layers import fastest_linear
 from vitops.integrations.watching import ANY_MODE, is_traced, why_watched
 from vitops.kernels import int8 as kernels
 from vitops.ops.autocast import active_dtype
+from vitops.ops.linear import step_product
 
 
 def product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -81,7 +82,11 @@ def _warn_once() -> None:
 
 
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, is_training: bool = False) -> Tensor:
-    if not isinstance(weight, Int8Weight) or x.is_nested:  # A program may have put floats in the weight's place.
+    if not isinstance(weight, Int8Weight):  # A program may have put floats in the weight's place.
+        return F.linear(x, weight, bias)
+    if (out := step_product(x, weight.codes, bias, weight.scales, weight.shape[1])) is not None:
+        return out
+    if x.is_nested:
         return F.linear(x, weight, bias)
     if x.shape[-1] != weight.shape[1]:
         raise ValueError(f"this layer takes {weight.shape[1]} channels, got an input of {list(x.shape)}")
@@ -90,8 +95,7 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, is_training: bool =
         return product(*arguments)
     if is_training:
         _warn_of_training()
-    out: Tensor = _ThroughRounding.apply(*arguments)
-    return out
+    return _ThroughRounding.apply(*arguments)  # type: ignore[no-any-return]
 
 
 torch.fx.wrap(multiply)

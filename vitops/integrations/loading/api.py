@@ -5,16 +5,18 @@ from functools import partial
 from vitops.integrations.loading import loaders, quietly
 
 
-def enable(compile: bool = False) -> None:
+def enable(compile: bool = False, int8: bool = False) -> None:
     """`patch`, or with `compile=True` `compile`, each model that this process loads from now on.
 
     That is each model from transformers' `from_pretrained` or timm's `create_model`, whoever calls them. It imports
     neither library. A model that vitops cannot serve runs as it is. Nothing is printed, and `describe` tells what was
-    done to a model. A second call only sets `compile` anew.
+    done to a model. With `int8=True` each also gets `quantize(decoders=True)`, which changes its answers. A second call
+    only sets the options anew.
     """
-    if not isinstance(compile, bool):
-        raise TypeError(f"compile must be True or False, got {type(compile).__name__}")
-    loaders.watch(partial(quietly.serve, compile=compile))
+    for name, value in (("compile", compile), ("int8", int8)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+    loaders.watch(partial(quietly.serve, compile=compile, int8=int8))
 
 
 def disable() -> None:

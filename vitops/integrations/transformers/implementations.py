@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def attention_functions() -> Any:
     return ALL_ATTENTION_FUNCTIONS
 
 
-def why_keywords_matter(given: Arguments, names: tuple[str, ...] = KEYWORDS, but: tuple[str, ...] = ()) -> str | None:
+def why_keywords_matter(given: Arguments, names: Collection[str] = KEYWORDS, but: tuple[str, ...] = ()) -> str | None:
     for name, value in given.items():
         if name in names and name not in but and is_set(value):
             return f"it was given {name}"

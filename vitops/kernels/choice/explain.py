@@ -34,7 +34,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     raise ValueError("the function reached no vitops kernel: it calls no attention or rotary op on real tensors")
 
 
-def _explain_call(call: Call) -> Explanation:
+def _explain_call(call: Call | str) -> Explanation:
+    if isinstance(call, str):
+        others = (each.name for each in registry.backends() if each.name != call)
+        return Explanation(call, dict.fromkeys(others, f"would compose it, and {call} has a kernel for it"))
     forced = registry.forced_for(call)
     try:
         winner = registry.choose(call).name

@@ -28,8 +28,8 @@ _dry_run: ContextVar[bool] = ContextVar("vitops_dry_run", default=False)
 class Chosen(BaseException):
     """Ends a dry run at its first kernel. Not an `Exception`, so that a model's own handlers let it pass."""
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    def __init__(self, call: Call | str) -> None:
+        self.call = call  # or the name of the one backend that has a kernel for it
 
 
 def add(backend: Backend) -> None:
@@ -182,6 +182,12 @@ def choose(call: Call) -> Backend:
     if kind and isinstance(call, AttentionCall) and (offsets := bounds(call.cu_seqlens)):
         kind, chosen = (kind, _changes), offsets.choices
     return chosen.get(kind) or _choose_anew(call, kind, chosen)
+
+
+def note_own_kernel(name: str) -> None:
+    """For a kernel that every other backend would have to compose, so that there is nothing to choose."""
+    if _dry_run.get():
+        raise Chosen(name)
 
 
 def _choose_anew(call: Call, kind: Hashable, chosen: dict[Hashable, Backend]) -> Backend:

@@ -24,9 +24,11 @@ from vitops.meta.int8 import Operands, linear_output, round_outputs
 from vitops.meta.rotary import rotary_outputs
 
 LARGEST_HEAD = 1 << 24
+FEW_TOKENS = 16  # kFewTokens in csrc/kernels.h
 
 _NO_TABLES = (0,) * len(structs.TABLES)
 _NO_ROW_VALUES = (0,) * len(structs.ROW_VALUES)
+_NO_OFFSETS, _NO_MASK = (0,) * 3, (0,) * 5
 _NO_CHANGES = (0,) * len(structs.CHANGES)
 _ERRORS = {
     1: (MemoryError, "the cpu backend could not allocate its working memory"),
@@ -116,7 +118,7 @@ def _as_matrix(x: Tensor, inputs: int) -> tuple[Tensor, int, bool]:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    """`x` is `[..., K]`. No operand is empty, and rows have a multiple of four bytes."""
+    """`x` is `[..., K]`. No operand is empty, and unless the tokens are few, rows have a multiple of four bytes."""
     return _multiply(floats.linear_output(x, weight), x, weight, bias, activation, residual, None)
 
 
@@ -125,6 +127,36 @@ def int8_linear(operands: Operands) -> Tensor:
     codes, scales, zero_points, weight, weight_scales, bias, _, activation, residual = operands
     terms = zero_points.contiguous(), scales.contiguous(), weight_scales.contiguous()
     return _multiply(linear_output(operands), codes, weight, bias, activation, residual, terms)
+
+
+def linear_of_few(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, channels: int
+) -> Tensor | None:
+    """A decoding step's product in the fewest steps, or None for any call but a valid one of dense tensors.
+
+    `channels` is the width that x must have. With `scales`, the weight is int8, and the kernel rounds x first.
+    """
+    loaded, shape, dtype, (outputs, inputs) = library.load(), x.shape, x.dtype, weight.shape
+    tokens = x.numel() // channels
+    if not (
+        0 < tokens <= FEW_TOKENS
+        and shape[-1] == channels
+        and dtype in DTYPES
+        and weight.dtype is (dtype if scales is None else torch.int8)
+        and (x.is_cpu and weight.is_cpu and x.is_contiguous() and weight.is_contiguous())
+        and (
+            bias is None or (bias.dtype is dtype and bias.shape == (outputs,) and bias.is_cpu and bias.is_contiguous())
+        )
+    ):
+        return None
+    out = x.new_empty((*shape[:-1], outputs))
+    fields = structs.LINEAR.pack(
+        loaded.isa, DTYPES[dtype], torch.get_num_threads(), loaded.parallel,
+        tokens, inputs, outputs, 0 if scales is None else channels, loaded.isa in loaded.vnni_isas, 0,
+        x.data_ptr(), channels, 0, weight.data_ptr(), inputs, 0,
+        0 if bias is None else bias.data_ptr(), 0, 0, 0, 0 if scales is None else scales.data_ptr(), out.data_ptr(),
+    )  # fmt: skip
+    return None if loaded.linear(fields) else out
 
 
 def _multiply(
@@ -143,12 +175,39 @@ def _multiply(
     residual = None if residual is None else residual.contiguous()
     fields = structs.LINEAR.pack(
         loaded.isa, DTYPES[out.dtype], torch.get_num_threads(), loaded.parallel,
-        x.numel() // inputs, inputs, outputs, loaded.isa in loaded.vnni_isas, floats.ACTIVATIONS.index(activation),
+        x.numel() // inputs, inputs, outputs, 0, loaded.isa in loaded.vnni_isas, floats.ACTIVATIONS.index(activation),
         x.data_ptr(), x_stride, is_x_transposed, weight.data_ptr(), weight_stride, is_weight_transposed,
         0 if bias is None else bias.data_ptr(), 0 if residual is None else residual.data_ptr(),
         *([each.data_ptr() for each in int8_terms] if int8_terms else (0, 0, 0)), out.data_ptr(),
     )  # fmt: skip
     if status := loaded.linear(fields):
+        raise _error(status)
+    return out
+
+
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor | None,
+    starts: Tensor | None,
+    scale: float,
+    window: Sequence[int],
+    softcap: float | None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """q, k and v are `[B, T, H, D]`, and the mask is `[B, T, H, L]`. In each, the last stride is 1."""
+    loaded, shape, (_, keys, key_heads, value_size) = library.load(), q.shape, v.shape
+    out = q.new_empty((*shape[:3], value_size))
+    fields = structs.CACHED.pack(
+        loaded.isa, DTYPES[q.dtype], torch.get_num_threads(), loaded.parallel,
+        *shape, keys, key_heads, value_size, *window, scale, softcap or 0,
+        q.data_ptr(), *q.stride()[:3], k.data_ptr(), *k.stride()[:3], v.data_ptr(), *v.stride()[:3],
+        *(_NO_OFFSETS if lengths is None else (*_strided(lengths), lengths.itemsize)),
+        *(_NO_OFFSETS if starts is None else (*_strided(starts), starts.itemsize)),
+        *(_NO_MASK if mask is None else (*_strided(mask)[:4], mask.itemsize)), out.data_ptr(),
+    )  # fmt: skip
+    if status := loaded.cached(fields):
         raise _error(status)
     return out
 

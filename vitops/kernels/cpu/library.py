@@ -10,7 +10,7 @@ import torch
 from vitops._internals import torch as internals
 from vitops.kernels.cpu import structs
 
-ABI_VERSION = 7  # kAbiVersion in csrc/abi.h
+ABI_VERSION = 8  # kAbiVersion in csrc/abi.h
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16")  # by their numbers there
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 PATH = Path(__file__).with_name("libvitops_cpu.so")
@@ -38,6 +38,7 @@ class Library:
         self.rotary = self._function("rotary", ctypes.c_char_p)
         self.round = self._function("round", ctypes.c_char_p)
         self.linear = self._function("linear", ctypes.c_char_p)
+        self.cached = self._function("cached", ctypes.c_char_p)
         self.spin = self._function("spin", ctypes.c_char_p, ctypes.c_int64)
         self.has_vnni = self._function("has_vnni", ctypes.c_int64)
         self.widest_isa: int = self._function("widest_isa")()

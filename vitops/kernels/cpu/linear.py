@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vitops.kernels import linear as reference
 from vitops.kernels.choice import registry
-from vitops.kernels.cpu import abi, products
+from vitops.kernels.cpu import abi, library, products
 
 Product = Callable[[Tensor, Tensor, Tensor | None, str | None, Tensor | None], Tensor]
 
@@ -23,9 +23,7 @@ MIN_MULTIPLIES = 1 << 20
 # With fewer rows, to convert the weights takes longer than the faster product saves. On a Zen 5 core capped at AVX2,
 # weights of 2,048 by 2,048 broke even between 8 and 12 rows.
 _ROWS_TO_WIDEN = 12
-# Our kernel gives each row a lane, so with fewer rows than this PyTorch's own product is as fast.
-_ROWS_FOR_OUR_KERNEL = 4
-# It reads a transposed operand in float32 alone, and on Zen 4 that paid where each size is at least this.
+# Our kernel reads a transposed operand in float32 alone, and on Zen 4 that paid where each size is at least this.
 _SIDE_TO_TRANSPOSE = 64
 
 
@@ -45,6 +43,9 @@ def faster_product(
 
     `is_by_row` says that in both operands a row's inputs lie side by side, as they do in a forward pass.
     """
+    if is_by_row and is_known(rows <= abi.FEW_TOKENS) and dtype in library.DTYPES and products.has_step_kernels():
+        is_thin = is_known(rows * outputs == 0) or is_known(inputs * outputs < MIN_WEIGHTS)
+        return None if is_thin or is_known(inputs > abi.LARGEST_HEAD) else abi.linear
     if is_known(rows * inputs * outputs < MIN_MULTIPLIES):
         return None
     if dtype not in products.dtypes_to_reroute():
@@ -53,7 +54,7 @@ def faster_product(
     if dtype == torch.bfloat16 and (not is_by_row or is_known(inputs % 2 == 1)):  # The kernel takes these in pairs.
         return None
     if is_by_row:
-        is_thin = is_known(rows < _ROWS_FOR_OUR_KERNEL) or is_known(inputs * outputs < MIN_WEIGHTS)
+        is_thin = is_known(inputs * outputs < MIN_WEIGHTS)
     else:
         is_thin = any(is_known(size < _SIDE_TO_TRANSPOSE) for size in (rows, inputs, outputs))
     return None if is_thin or is_known(inputs > abi.LARGEST_HEAD) else abi.linear

@@ -65,6 +65,13 @@ def has_linear_kernel(dtype: torch.dtype) -> bool:
     return ours is not None and dtype in _LINEAR_ISAS and ours.isa >= library.ISAS.index(_LINEAR_ISAS[dtype])
 
 
+@cache
+def has_step_kernels() -> bool:
+    """Whether ours are the fastest for a few tokens. The portable build has no product to beat a tuned BLAS."""
+    ours = loaded()
+    return ours is not None and library.ISAS[ours.isa] != "portable"
+
+
 def _ask(has_products: Private) -> bool:
     return bool(has_products.or_else(lambda: True)())
 

@@ -16,6 +16,7 @@ def _fields(*groups: dict[str, str]) -> str:
 
 _LAUNCH = _fields(_ints("isa", "dtype", "threads"), {"parallel": _POINTER})
 _TENSOR = _fields({"data": _POINTER}, _ints("token_stride", "head_stride", "channel_stride"))
+_BATCHED = _fields({"data": _POINTER}, _ints("batch_stride", "token_stride", "head_stride"))
 _OFFSETS = _fields({"data": _POINTER}, _ints("stride", "item_bytes"))
 _MATRIX = _fields({"data": _POINTER}, _ints("stride", "is_transposed"))
 ROW_VALUES = _fields({"data": _POINTER}, _ints("head_stride", "token_stride"))
@@ -62,10 +63,20 @@ ROUNDING = Struct(
 LINEAR = Struct(
     _fields(
         {"launch": _LAUNCH},
-        _ints("tokens", "inputs", "outputs", "uses_vnni", "activation"),
+        _ints("tokens", "inputs", "outputs", "channels", "uses_vnni", "activation"),
         dict.fromkeys(("x", "weight"), _MATRIX),
         dict.fromkeys(("bias", "residual", "zero_points", "scales", "weight_scales", "out"), _POINTER),
     )
 )
+CACHED = Struct(
+    _fields(
+        {"launch": _LAUNCH},
+        _ints("batch", "queries", "heads", "head_size", "keys", "key_heads", "value_size", "left", "right"),
+        {"scale": _DOUBLE, "softcap": _DOUBLE},
+        dict.fromkeys(("q", "k", "v"), _BATCHED),
+        dict.fromkeys(("lengths", "starts"), _OFFSETS),
+        {"mask": _BATCHED, "mask_bytes": _INT, "out": _POINTER},
+    )
+)
 # In the order of `vitops_struct_bytes`, against which their sizes are checked when the library loads.
-ALL = LAUNCH, FORWARD, BACKWARD, ROTARY, ROUNDING, LINEAR
+ALL = LAUNCH, FORWARD, BACKWARD, ROTARY, ROUNDING, LINEAR, CACHED

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vitops.integrations.arguments import Arguments, is_set
-from vitops.integrations.attention import call, capped, choice, graph
+from vitops.integrations.attention import call, capped, choice, graph, step
 from vitops.integrations.attention.masks import Packing
 from vitops.integrations.attention.segments import segment_attention
 from vitops.integrations.records import note_attention
@@ -17,7 +17,12 @@ from vitops.integrations.transformers.interface.stock import Offsets, Stock, as_
 from vitops.integrations.transformers.interface.traits import traits_of
 from vitops.integrations.transformers.marks import UNCOVERED, Segments, checked, mark_among
 from vitops.integrations.watching import is_compiled, is_readable
+from vitops.kernels.cpu.abi import FEW_TOKENS
 from vitops.ops.batches import batch_attention
+
+_MORE_THAN_A_STEP = frozenset(
+    {*implementations.NOT_IN_OUR_OPS, "softcap", "output_attentions", "cu_seq_lens_q", "max_seqlen", "max_length_q"}
+)
 
 
 def attend(
@@ -46,6 +51,18 @@ def attend(
     )
     cause = NO_WEIGHTS if may_be_seen or is_set(options.get("output_attentions")) else why_stock
     return one.as_stock(cause) if cause else one.run()
+
+
+def attend_step(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Arguments) -> Tensor | None:
+    """The output of SDPA's function for a few queries, in the fewest steps. None for any other call."""
+    if torch.compiler.is_compiling() or query.shape[-2] > FEW_TOKENS or options.get("dropout"):
+        return None
+    if not _MORE_THAN_A_STEP.isdisjoint(options) and implementations.why_keywords_matter(options, _MORE_THAN_A_STEP):
+        return None
+    if mask is not None and traits_of(module).builds_top_k_masks:
+        return None
+    is_causal = mask is None and query.shape[-2] > 1 and Stock.says_causal(module, options)
+    return step.attention(query, key, value, mask, is_causal, options.get("scaling"))
 
 
 def _is_a_cap(value: Any) -> bool:

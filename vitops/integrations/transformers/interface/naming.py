@@ -12,7 +12,7 @@ from vitops.integrations.attention import choice
 from vitops.integrations.notices import Notices
 from vitops.integrations.rewrites import Rewrite
 from vitops.integrations.transformers.implementations import NOT_IN_SDPA, attention_functions
-from vitops.integrations.transformers.interface.call import attend
+from vitops.integrations.transformers.interface.call import attend, attend_step
 from vitops.integrations.transformers.interface.stock import Stock
 from vitops.integrations.transformers.interface.traits import traits_of
 
@@ -37,6 +37,9 @@ def attention(
     config, qkv = getattr(module, "config", module), (query, key, value)
     # This comes first, since a small call feels each microsecond.
     is_plain = _default_for(type(config)) == "sdpa" and _MORE_THAN_SDPA.isdisjoint(options)
+    out = attend_step(module, *qkv, attention_mask, options) if is_plain else None
+    if out is not None and not interface.why_not(module):
+        return out, None
     is_small = is_plain and choice.is_sdpa_faster(query, key, choice.UNMASKED)
     if is_small and (attention_mask is None or not traits_of(module).builds_top_k_masks):
         return attention_functions()["sdpa"](module, *qkv, attention_mask, **options)  # type: ignore[no-any-return]

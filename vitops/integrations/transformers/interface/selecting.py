@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from vitops.integrations import overrides
@@ -14,7 +15,7 @@ from vitops.integrations.source import forwards, is_library_code
 from vitops.integrations.transformers import implementations
 from vitops.integrations.transformers.implementations import RUNS_AS_STOCK, Renamed, implementation_of, is_flash
 from vitops.integrations.transformers.interface import naming
-from vitops.integrations.transformers.interface.call import attend
+from vitops.integrations.transformers.interface.call import attend, attend_step
 from vitops.integrations.transformers.interface.stock import Stock
 from vitops.integrations.transformers.interface.traits import traits_of
 
@@ -28,10 +29,13 @@ class Selection:
     compares_the_name: bool
     shows_weights: bool
     is_by_name: bool  # It then holds only while the config names "vitops".
+    is_a_decoders: bool = False  # It then holds only under "sdpa", and outside a graph.
 
     def name_for(self, stock_name: str) -> str:
         """Under its own name, the module runs exactly as it would have without us."""
         if (self.is_by_name and stock_name != implementations.OUR_NAME) or self.notices.must_store_stock():
+            return stock_name
+        if self.is_a_decoders and (stock_name != "sdpa" or torch.compiler.is_compiling() or torch.jit.is_tracing()):
             return stock_name
         cause = implementations.why_foreign(stock_name) or self.interface.why_not(self.module)
         # Only the module knows in what form it returns the weights of several segments.
@@ -64,16 +68,22 @@ def interface_of(kind: type) -> Rewrite:
 
 
 def select(
-    module: Any, notices: Notices, shows_weights: bool = False, *, is_final: bool = False, is_by_name: bool = False
+    module: Any,
+    notices: Notices,
+    shows_weights: bool = False,
+    *,
+    is_final: bool = False,
+    is_by_name: bool = False,
+    is_a_decoders: bool = False,
 ) -> None:
-    """A module that is selected already keeps its notices, unless these are final or it was selected by name."""
+    """A module that is selected already keeps its notices, unless these are final or it holds for one name alone."""
     interface, traits = interface_of(type(module)), traits_of(module)
     earlier = selection_of(module)
-    if earlier and not earlier.is_by_name and (earlier.notices is notices or not is_final):
+    if earlier and not (earlier.is_by_name or earlier.is_a_decoders) and (earlier.notices is notices or not is_final):
         earlier.interface = interface
         return
     restore(module)
-    flags = traits.is_packed, traits.compares_the_name, shows_weights, is_by_name
+    flags = traits.is_packed, traits.compares_the_name, shows_weights, is_by_name, is_a_decoders
     module.config = Renamed(module.config, Selection(module, notices, interface, *flags))
 
 
@@ -124,6 +134,8 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, Any]:
     selection, config, name = module.config.renaming, module.config.stock_config, implementation_of(module.config)
+    if name == "sdpa" and (out := attend_step(module, query, key, value, attention_mask, options)) is not None:
+        return out, None
     if name == implementations.OUR_NAME:
         stock = naming.stock_for(module, config)
     else:

@@ -66,7 +66,8 @@ class Stock:
         is_as_floats = self.name == "sdpa" and mask.is_floating_point()
         return mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf) if is_as_floats else mask
 
-    def says_causal(self, module: Any, options: Arguments) -> bool:
+    @staticmethod
+    def says_causal(module: Any, options: Arguments) -> bool:
         return bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])
 
     def is_causal(self, module: Any, options: Arguments) -> bool:

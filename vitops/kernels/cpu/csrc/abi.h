@@ -6,7 +6,7 @@
 namespace vitops {
 
 // Raise it here and in library.py whenever this file changes meaning.
-constexpr int64_t kAbiVersion = 7;
+constexpr int64_t kAbiVersion = 8;
 
 enum Isa : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kIsaCount };
 enum Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kDtypeCount };
@@ -104,14 +104,33 @@ struct Matrix {
 };
 
 // x has `tokens` rows, and the weight has `outputs`.
-// With `scales`, they are uint8 and int8. Otherwise they have the launch's dtype, as do the bias and the result.
+// With `weight_scales`, they are uint8 and int8. Otherwise they have the launch's dtype, as do the bias and the result.
+// With `channels`, x has that many floats in a row, and is rounded first. It then has no scales or zero points.
 struct Linear {
   Launch launch;
-  int64_t tokens, inputs, outputs, uses_vnni, activation;
+  int64_t tokens, inputs, outputs, channels, uses_vnni, activation;
   Matrix x, weight;
   const void *bias, *residual;  // either may be null; `residual` is like `out`, and is added last
   const uint8_t* zero_points;
   const float *scales, *weight_scales;
+  void* out;
+};
+
+// [B, T, H, D], with neighbouring channels.
+struct Batched {
+  const void* data;
+  int64_t batch_stride, token_stride, head_stride;
+};
+
+// Row b sees keys from starts[b] up to lengths[b]. Either may be null, and they are checked here again.
+struct Cached {
+  Launch launch;
+  int64_t batch, queries, heads, head_size, keys, key_heads, value_size, left, right;
+  double scale, softcap;
+  Batched q, k, v;
+  Offsets lengths, starts;
+  Batched mask;        // may be null; its channels are the keys
+  int64_t mask_bytes;  // 1 for bools; floats, which are added to the scores, are float32 or of the launch's dtype
   void* out;
 };
 
@@ -128,6 +147,7 @@ int64_t vitops_backward(const Backward* call);
 int64_t vitops_rotary(const Rotary* call);
 int64_t vitops_round(const Rounding* call);
 int64_t vitops_linear(const Linear* call);
+int64_t vitops_cached(const Cached* call);
 // Runs `rounds` rounds of independent multiply-adds in registers. Returns the floating-point operations done.
 int64_t vitops_spin(const Launch* launch, int64_t rounds);
 }

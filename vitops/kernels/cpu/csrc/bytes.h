@@ -46,7 +46,6 @@ class Excesses {
 
   // Returns the weights that are left.
   Scalars take_from(Scalars weights, int64_t rows) {
-    typedef int16_t Pairs __attribute__((vector_size(sizeof(Vec))));
     const int64_t words = words_, tile = tile_, stride = row_stride(words);
     float* const rest = rest_;
     Excess* next = first_;
@@ -55,7 +54,7 @@ class Excesses {
       for (int64_t row = 0; row < rows; ++row) {
         const float* from = weights.words + row * weights.row_stride + word;
         const Bits whole = (Bits)(word + kLanes <= words ? load(from) : load(from, FirstLanes{words - word}));
-        const Pairs sums = ((Pairs)whole >> 8) + ((Pairs)(whole << 8) >> 8);
+        const Shorts sums = ((Shorts)whole >> 8) + ((Shorts)(whole << 8) >> 8);
         const Ints is_large = (Ints)((sums > 128) | (sums < -128)) != 0;
         const Vec excess = (Vec)(whole & (Bits)is_large & 0xff00ff00);
         store(rest + row * stride + word, (Vec)(whole ^ (Bits)excess));

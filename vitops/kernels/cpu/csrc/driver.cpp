@@ -244,6 +244,76 @@ Status linear(const Linear& call, const LinearKernel& kernel) {
   });
 }
 
+// Rounds the rows of x, and multiplies their codes.
+Status linear_of_floats(const Linear& call) {
+  const Buffer<uint8_t> codes(call.tokens * call.inputs), zero_points(call.tokens);
+  const Buffer<float> scales(call.tokens);
+  if (codes.failed() || zero_points.failed() || scales.failed()) return kOutOfMemory;
+  const Rounding rounding = {call.launch, call.tokens, call.channels, call.inputs,  call.x.stride,      0,
+                             call.x.data, nullptr,     nullptr,       codes.data(), zero_points.data(), scales.data()};
+  if (const int64_t status = call.x.is_transposed ? kBadArgument : vitops_round(&rounding)) return Status(status);
+  Linear rounded = call;
+  rounded.channels = 0;
+  rounded.x = {codes.data(), call.inputs, 0};
+  rounded.zero_points = zero_points.data();
+  rounded.scales = scales.data();
+  return Status(vitops_linear(&rounded));
+}
+
+Status cached(const Cached& call) {
+  // Each length is read once, so nothing that the caller does meanwhile can move a row out of bounds.
+  const Buffer<Range> seen(call.batch);
+  if (seen.failed()) return kOutOfMemory;
+  int64_t most_pieces = 0;
+  for (int64_t row = 0; row < call.batch; ++row) {
+    Range& keys = seen[row];
+    keys = {call.starts.data ? offset_at(call.starts, row) : 0, call.lengths.data ? offset_at(call.lengths, row) : call.keys};
+    if (keys.begin < 0 || keys.begin > keys.end || keys.end > call.keys) return kBadOffsets;
+    if (call.left >= 0) keys.begin = most(keys.begin, keys.end - call.queries - call.left);
+    most_pieces = most(most_pieces, divide_up(size(keys), kCachedKeys));
+  }
+  const int64_t group = call.heads / call.key_heads, piece_floats = call.queries * group * partial_floats(call);
+  const Buffer<float> partials(call.batch * call.key_heads * most_pieces * piece_floats);
+  if (partials.failed()) return kOutOfMemory;
+  auto pieces = [&](int64_t row) { return divide_up(size(seen[row]), kCachedKeys); };
+  auto partials_of = [&](int64_t row, int64_t key_head) {
+    return partials.data() + (row * call.key_heads + key_head) * most_pieces * piece_floats;
+  };
+
+  const CachedKernel& kernel = kernels_of(call.launch).cached;
+  constexpr double kReadingCost = 16;  // of an item, in multiply-adds
+  const double key_cost = (kReadingCost + call.queries * group) * (call.head_size + call.value_size);
+  Schedule attending(call.launch, call.batch, [&](int64_t row) {
+    return Group{call.key_heads * pieces(row), key_cost * least(size(seen[row]), kCachedKeys)};
+  });
+  const Status status = attending.run(kernel.scratch_bytes(call), [&](auto each_group, char* scratch) {
+    const FlushSubnormals flush;
+    each_group([&](int64_t row, Range items) {
+      for (int64_t item = items.begin; item < items.end; ++item) {
+        const int64_t key_head = item / pieces(row), index = item % pieces(row), end = seen[row].end;
+        const int64_t first = seen[row].begin + index * kCachedKeys;
+        const Range keys = {first, least(first + kCachedKeys, end)};
+        kernel.run(call, {row, key_head, keys, end, partials_of(row, key_head) + index * piece_floats}, scratch);
+      }
+    });
+  });
+  if (status != kOk) return status;
+  const int64_t queries = call.queries * call.heads;
+  Schedule joining(call.launch, call.batch, [&](int64_t row) {
+    return Group{queries, kReadingCost * (pieces(row) + 1) * call.value_size};
+  });
+  return joining.run(0, [&](auto each_group, char*) {
+    const FlushSubnormals flush;
+    each_group([&](int64_t row, Range items) {
+      for (int64_t item = items.begin; item < items.end; ++item) {
+        const int64_t token = item / call.heads, head = item % call.heads;
+        float* first = partials_of(row, head / group) + (token * group + head % group) * partial_floats(call);
+        kernel.join(call, first, pieces(row), piece_floats, row * queries + item);
+      }
+    });
+  });
+}
+
 // Asked once: under a hypervisor each question takes tens of microseconds.
 std::atomic<int64_t> widest_isa{-1};
 
@@ -253,8 +323,8 @@ int64_t vitops_abi_version() { return kAbiVersion; }
 
 int64_t vitops_struct_bytes(int64_t index) {
   constexpr int64_t kSizes[] = {sizeof(Launch), sizeof(Forward),  sizeof(Backward),
-                                sizeof(Rotary), sizeof(Rounding), sizeof(Linear)};
-  return index >= 0 && index < 6 ? kSizes[index] : 0;
+                                sizeof(Rotary), sizeof(Rounding), sizeof(Linear), sizeof(Cached)};
+  return index >= 0 && index < 7 ? kSizes[index] : 0;
 }
 
 int64_t vitops_widest_isa() {
@@ -270,7 +340,7 @@ int64_t vitops_fastest_isa() {
 int64_t vitops_has_amx(int64_t dtype) { return has_amx(dtype); }
 
 int64_t vitops_has_vnni(int64_t isa) {
-  return isa >= 0 && isa <= vitops_widest_isa() && has_vnni(isa) && kernels_of(isa, kFloat32).vnni_linear.run;
+  return isa >= 0 && isa <= vitops_widest_isa() && has_vnni(isa) && kernels_of(isa, kFloat32).linear.vnni.run;
 }
 
 int64_t vitops_forward(const Forward* call) {
@@ -301,18 +371,26 @@ int64_t vitops_round(const Rounding* call) {
 }
 
 int64_t vitops_linear(const Linear* call) {
-  if (!is_valid(call->launch)) return kBadArgument;
-  const Kernels& kernels = kernels_of(call->launch);
-  const LinearKernel& kernel = !call->scales     ? kernels.linear
-                               : call->uses_vnni ? kernels.vnni_linear
-                                                 : kernels.int8_linear;
-  const int64_t per_word = call->scales ? 4 : 4 / item_bytes(call->launch);
-  auto is_readable = [&](const Matrix& matrix) {
-    return matrix.is_transposed ? per_word == 1 : (call->inputs | matrix.stride) % per_word == 0;
-  };
   const bool has_sizes = call->tokens > 0 && call->outputs > 0 && is_head_size(call->inputs);
-  const bool is_taken = kernel.run && has_sizes && is_readable(call->x) && is_readable(call->weight);
-  return is_taken ? linear(*call, kernel) : kBadArgument;
+  if (!is_valid(call->launch) || !has_sizes) return kBadArgument;
+  if (call->channels) return call->weight_scales ? linear_of_floats(*call) : kBadArgument;
+  const bool is_few = call->tokens <= kFewTokens && !call->x.is_transposed && !call->weight.is_transposed;
+  const auto& kernels = is_few ? kernels_of(call->launch).few_tokens : kernels_of(call->launch).linear;
+  const LinearKernel& kernel = !call->weight_scales ? kernels.floats : call->uses_vnni ? kernels.vnni : kernels.int8;
+  const int64_t per_word = call->weight_scales ? 4 : 4 / item_bytes(call->launch);
+  auto is_readable = [&](const Matrix& matrix) {
+    return is_few || (matrix.is_transposed ? per_word == 1 : (call->inputs | matrix.stride) % per_word == 0);
+  };
+  return kernel.run && is_readable(call->x) && is_readable(call->weight) ? linear(*call, kernel) : kBadArgument;
+}
+
+int64_t vitops_cached(const Cached* call) {
+  auto is_usable = [](const Offsets& offsets) { return !offsets.data || is_valid(offsets); };
+  const bool has_sizes = call->batch >= 0 && call->queries > 0 && call->keys >= 0 && call->heads > 0 &&
+                         call->key_heads > 0 && call->heads % call->key_heads == 0 && is_head_size(call->head_size) &&
+                         is_head_size(call->value_size);
+  const bool is_taken = is_valid(call->launch) && has_sizes && is_usable(call->lengths) && is_usable(call->starts);
+  return is_taken ? cached(*call) : kBadArgument;
 }
 
 int64_t vitops_spin(const Launch* launch, int64_t rounds) {

@@ -35,8 +35,8 @@ constexpr int64_t kStretch = 1024;
 template <class Precision>
 int64_t score_run(const Segment& segment, int64_t words) {
   // PyTorch sums a small product in many runs at once, and the contract holds us to its error.
-  constexpr int64_t kFewTokens = 48;
-  const bool is_small = least(segment.queries, segment.keys) < kFewTokens;
+  constexpr int64_t kSmallSide = 48;
+  const bool is_small = least(segment.queries, segment.keys) < kSmallSide;
   const int64_t runs = is_small ? divide_up(words, Precision::kShortRun) : divide_up(words, Precision::kLongRun);
   return runs == 1 ? words : divide_up(words, runs);
 }

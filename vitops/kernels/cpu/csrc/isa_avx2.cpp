@@ -39,9 +39,11 @@ VITOPS_INLINE Bits dot_bytes(Bits a, Bits b, Bits sum) {
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   return sum;
 }
+VITOPS_INLINE Bits dot_shorts(Shorts a, Shorts b) { return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 VITOPS_INLINE Bits dot_bytes_by_pairs(Bits a, Bits b) {
-  return (Bits)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b), _mm256_set1_epi16(1));
+  return dot_shorts((Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b), Shorts{} + 1);
 }
+VITOPS_INLINE Shorts load_signed_bytes(const uint8_t* from) { return (Shorts)_mm256_cvtepi8_epi16(load_halves(from)); }
 VITOPS_INLINE uint32_t sign_bits(Ints x) { return _mm256_movemask_ps((Vec)x); }
 
 }  // namespace

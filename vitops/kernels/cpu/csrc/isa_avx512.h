@@ -35,9 +35,11 @@ VITOPS_INLINE Bits dot_bytes(Bits a, Bits b, Bits sum) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+VITOPS_INLINE Bits dot_shorts(Shorts a, Shorts b) { return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 VITOPS_INLINE Bits dot_bytes_by_pairs(Bits a, Bits b) {
-  return (Bits)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)b), _mm512_set1_epi16(1));
+  return dot_shorts((Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b), Shorts{} + 1);
 }
+VITOPS_INLINE Shorts load_signed_bytes(const uint8_t* from) { return (Shorts)_mm512_cvtepi8_epi16(load_halves(from)); }
 VITOPS_INLINE uint32_t sign_bits(Ints x) { return _mm512_movepi32_mask((__m512i)x); }
 
 }  // namespace

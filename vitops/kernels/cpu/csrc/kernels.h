@@ -71,6 +71,24 @@ struct RoundingKernel {
   void (*run)(const Rounding&, Range tokens, char* scratch);
 };
 
+// Up to this many tokens, a linear layer takes as long as its weights take to read.
+constexpr int64_t kFewTokens = 16;
+// A cache is cut into pieces of this many keys whatever the count of threads, so that the bits do not depend on it.
+constexpr int64_t kCachedKeys = 256;
+
+struct CachedPiece {
+  int64_t row, key_head;
+  Range keys;
+  int64_t end;      // of the row's keys
+  float* partials;  // for each query, token by token, `partial_floats`
+};
+
+struct CachedKernel {
+  int64_t (*scratch_bytes)(const Cached&);
+  void (*run)(const Cached&, const CachedPiece&, char* scratch);
+  void (*join)(const Cached&, float* partials, int64_t count, int64_t stride, int64_t query);
+};
+
 // For one instruction set and one dtype. Each runs on one thread, in the scratch memory that it is given.
 struct Kernels {
   int64_t tile, block;
@@ -79,7 +97,10 @@ struct Kernels {
   void (*rotary)(const Rotary&, Range tokens, char* scratch);  // scratch holds one row of x
   int64_t (*spin)(int64_t rounds);
   RoundingKernel rounding;
-  LinearKernel linear, int8_linear, vnni_linear;
+  CachedKernel cached;
+  struct {
+    LinearKernel floats, int8, vnni;
+  } linear, few_tokens;
 };
 
 extern const Kernels kPortableKernels[kDtypeCount], kAvx2Kernels[kDtypeCount], kAvx512Kernels[kDtypeCount];
@@ -99,6 +120,9 @@ constexpr Range overlap(Range a, Range b) { return {most(a.begin, b.begin), leas
 // Query i lines up with key i + shift.
 constexpr int64_t shift_of(const Segment& segment) { return segment.keys - segment.queries; }
 constexpr Band reversed(Band band) { return {-band.high, -band.low}; }
+
+// The largest score, the sum of the weights, and the weighted sum of the values.
+constexpr int64_t partial_floats(const Cached& call) { return 2 + call.value_size; }
 
 // Calls `body` with each part of `range` between multiples of `step`.
 template <class Body>

@@ -8,6 +8,11 @@
 namespace vitops {
 namespace {
 
+inline int64_t offset_at(const Offsets& offsets, int64_t index) {
+  if (offsets.item_bytes == 4) return static_cast<const int32_t*>(offsets.data)[index * offsets.stride];
+  return static_cast<const int64_t*>(offsets.data)[index * offsets.stride];
+}
+
 class Segments {
  public:
   // Each offset is read once, so nothing that the caller does meanwhile can move a segment out of bounds.
@@ -45,17 +50,12 @@ class Segments {
   }
 
  private:
-  static int64_t offset(const Offsets& offsets, int64_t index) {
-    if (offsets.item_bytes == 4) return static_cast<const int32_t*>(offsets.data)[index * offsets.stride];
-    return static_cast<const int64_t*>(offsets.data)[index * offsets.stride];
-  }
-
   Status read(const Attention& call) {
-    Range queries = {0, offset(call.q_offsets, 0)}, keys = {0, offset(call.k_offsets, 0)};
+    Range queries = {0, offset_at(call.q_offsets, 0)}, keys = {0, offset_at(call.k_offsets, 0)};
     if (queries.end != 0 || keys.end != 0) return kBadOffsets;
     for (int64_t index = 1; index <= call.segments; ++index) {
-      queries = {queries.end, offset(call.q_offsets, index)};
-      keys = {keys.end, offset(call.k_offsets, index)};
+      queries = {queries.end, offset_at(call.q_offsets, index)};
+      keys = {keys.end, offset_at(call.k_offsets, index)};
       if (queries.end < queries.begin || queries.end > call.tokens) return kBadOffsets;
       if (keys.end < keys.begin || keys.end > call.keys) return kBadOffsets;
       if (size(queries) > 0 && size(keys) > 0) add(index - 1, queries, keys, call.left, call.right);

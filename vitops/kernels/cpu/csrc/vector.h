@@ -19,6 +19,7 @@ namespace {
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
@@ -48,6 +49,8 @@ VITOPS_INLINE void store_low_bytes(uint8_t* to, Bits x);
 VITOPS_INLINE Bits dot_bytes(Bits a, Bits b, Bits sum);  // with VNNI
 VITOPS_INLINE Bits dot_bytes_by_pairs(Bits a, Bits b);   // each two products are summed in 16 bits, and saturate
 VITOPS_INLINE uint32_t sign_bits(Ints x);
+VITOPS_INLINE Shorts load_signed_bytes(const uint8_t* from);
+VITOPS_INLINE Bits dot_shorts(Shorts a, Shorts b);
 
 VITOPS_INLINE Vec load(const float* from) {
   Vec x;

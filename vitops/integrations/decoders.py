@@ -1,4 +1,4 @@
-"""Which stacks `quantize` takes for decoders. In doubt a stack is one, since that loses only speed."""
+"""Which stacks may be decoders. `quantize` leaves those alone, so in doubt a stack is one: that loses only speed."""
 
 import inspect
 import re
