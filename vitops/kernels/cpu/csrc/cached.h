@@ -60,13 +60,14 @@ class CachedPass {
         group_(call.heads / call.key_heads),
         rows_(call.queries * group_),
         queries_(arena_, rows_, call.head_size),
-        scores_(arena_.take(rows_ * kCachedKeys)) {}
+        scores_(arena_.take(rows_ * kCachedKeys)),
+        added_(arena_.take(call.mask.data ? rows_ * kCachedKeys : 0)) {}
 
   static const T* at(const Batched& x, int64_t row, int64_t token, int64_t head) {
     return static_cast<const T*>(x.data) + row * x.batch_stride + token * x.token_stride + head * x.head_stride;
   }
 
-  // Starts each score at what the mask adds to it. Returns whether any key is seen.
+  // Finds what the mask adds to each score. Returns whether any key is seen.
   bool read_mask(const CachedPiece& piece) const {
     const Batched& mask = call_.mask;
     bool is_seen = false;
@@ -74,7 +75,7 @@ class CachedPass {
       const int64_t head = piece.key_head * group_ + row % group_, count = size(piece.keys);
       const int64_t first =
           piece.row * mask.batch_stride + row / group_ * mask.token_stride + head * mask.head_stride + piece.keys.begin;
-      float* const to = scores_ + row * kCachedKeys;
+      float* const to = added_ + row * kCachedKeys;
       if (row % group_ && !mask.head_stride) {
         memcpy(to, to - kCachedKeys, count * sizeof(float));
         continue;
@@ -97,37 +98,31 @@ class CachedPass {
       queries_.set(row, at(call_.q, piece.row, row / group_, piece.key_head * group_ + row % group_));
     }
     const T* const keys = at(call_.k, piece.row, piece.keys.begin, piece.key_head);
-    const T* const values = at(call_.v, piece.row, piece.keys.begin, piece.key_head);
-    const float scale = call_.scale, cap = call_.softcap;
-    for (int64_t key = 0; key < size(piece.keys); key += kLanes) {
-      const int64_t count = least(kLanes, size(piece.keys) - key);
-      queries_.meet(keys + key * call_.k.token_stride, call_.k.token_stride, count);
-      for (int64_t each = key; each < key + count; ++each) {
-        for (int64_t at = 0; at < call_.value_size; at += kCacheLine / sizeof(T)) prefetch(values, each * call_.v.token_stride + at);
-      }
-      for (int64_t row = 0; row < rows_; ++row) {
-        Vec x[1] = {queries_.sums(row) * scale};
-        if (cap) {
-          x[0] /= cap;
-          Exponential(2).tanh_of_half(x);
-          x[0] *= cap;
-        }
-        float* const to = scores_ + row * kCachedKeys + key;
-        store(to, call_.mask.data ? x[0] + load(to) : x[0]);
-      }
-    }
+    queries_.meet(keys, call_.k.token_stride, size(piece.keys), scores_, kCachedKeys);
   }
 
-  // In place, from a row's scores to its weights.
+  // In place, from a row's products to its weights.
   void weigh(const CachedPiece& piece, int64_t row, float* partial) const {
     const int64_t count = size(piece.keys), own = piece.end - call_.queries + row / group_ - piece.keys.begin;
     const int32_t low = call_.left < 0 ? 0 : least(most(own - call_.left, 0), count);
     const int32_t high = call_.right < 0 ? count : most(least(own + call_.right + 1, count), 0);
+    const float scale = call_.scale, cap = call_.softcap;
     float* const scores = scores_ + row * kCachedKeys;
+    const float* const added = call_.mask.data ? added_ + row * kCachedKeys : nullptr;
+    // The first values arrive meanwhile.
+    const T* const values = at(call_.v, piece.row, piece.keys.begin, piece.key_head);
     Vec tops = splat(-kInfinity), total = {};
     for (int32_t key = 0; key < count; key += kLanes) {
+      if (row < 4) prefetch(values, (key / kLanes + row * kCachedKeys / kLanes) * (kCacheLine / sizeof(T)));
+      Vec x[1] = {load(scores + key) * scale};
+      if (cap) {
+        x[0] /= cap;
+        Exponential(2).tanh_of_half(x);
+        x[0] *= cap;
+      }
+      if (added) x[0] += load(added + key);
       const Ints keys = lane_numbers() + key;
-      const Vec seen = (keys >= low) & (keys < high) ? load(scores + key) : splat(-kInfinity);
+      const Vec seen = (keys >= low) & (keys < high) ? x[0] : splat(-kInfinity);
       store(scores + key, seen);
       tops = max(seen, tops);
     }
@@ -172,6 +167,7 @@ class CachedPass {
       }
       for (int64_t key = run.begin; key < run.end; ++key) {
         VITOPS_UNROLL for (int i = 0; i < kWidth; ++i) {
+          if (i * sizeof(T) * kLanes % kCacheLine == 0) prefetch<kFirstLevel>(values, (key + 32) * stride + i * kLanes);
           const Vec value = load(values + key * stride + i * kLanes, lanes);
           VITOPS_UNROLL for (int row = 0; row < kRows; ++row) {
             sums[row][i] = fma(splat(weights[row * kCachedKeys + key]), value, sums[row][i]);
@@ -191,7 +187,7 @@ class CachedPass {
   Arena arena_;
   int64_t group_, rows_;
   FewRows<Dot> queries_;
-  float* scores_;
+  float *scores_, *added_;
 };
 
 }  // namespace

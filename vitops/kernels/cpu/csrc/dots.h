@@ -82,23 +82,47 @@ class FewRows {
     to[last] = Dot::of_few(tail, zero);
   }
 
-  // Meets `count` of the many rows, kLanes at most.
-  void meet(const Item* many, int64_t stride, int64_t count) const {
+  // sums[row][i] is the product of `row` and row i of the many. Each row of sums is written up to a whole vector.
+  //
+  // The many are walked as four streams, far apart. On Zen 5 that read 43 GB/s, where four neighbouring rows at a time
+  // read 36.
+  void meet(const Item* many, int64_t stride, int64_t count, float* sums, int64_t sums_stride) const {
     const int64_t tiles = divide_up(rows_, kMostRows), step = divide_up(rows_, tiles);
-    // The next rows arrive at an even pace while these are multiplied. They are too short for a hardware prefetcher.
-    const int64_t lead = stride == items_ ? kLead + 4 * least(stride * sizeof(Item), kLead) : kLanes * stride * sizeof(Item);
-    for (int64_t quad = 0; quad < kQuads; ++quad) {
-      const Item* four[4];
-      VITOPS_UNROLL for (int i = 0; i < 4; ++i) four[i] = many + least(4 * quad + i, count - 1) * stride;
-      Ahead ahead = {reinterpret_cast<uintptr_t>(four[0]) + lead, divide_up(kQuadBytes, tiles)};
-      for (int64_t row = 0; row < rows_; row += step) {
-        with_width<kMostRows>(least(step, rows_ - row), [&](auto kRows) { multiply<kRows>(four, row, quad, ahead); });
+    const int64_t quarter = round_up(count, kLanes) / 4;
+    for (int64_t first = 0; first < quarter; first += kQuads) {
+      for (int64_t quad = 0; quad < kQuads; ++quad) {
+        const Item* four[4];
+        VITOPS_UNROLL for (int i = 0; i < 4; ++i) four[i] = many + least(i * quarter + first + quad, count - 1) * stride;
+        // With several tiles, the next four rows arrive at an even pace while all of them are multiplied.
+        Ahead ahead = {(tiles > 1 ? stride : 0) + kLead, divide_up(Dot::kStep, tiles)};
+        for (int64_t row = 0; row < rows_; row += step) {
+          with_width<kMostRows>(least(step, rows_ - row), [&](auto kRows) { multiply<kRows>(four, row, quad, ahead); });
+        }
+      }
+      for (int64_t row = 0; row < rows_; ++row) {
+        const Vec by_stream = shuffle<ByStream>(total(row), Vec{});
+        VITOPS_UNROLL for (int i = 0; i < 4; ++i) {
+          memcpy(sums + row * sums_stride + i * quarter + first, (const float*)&by_stream + i * kQuads, kQuads * sizeof(float));
+        }
       }
     }
   }
 
-  // Lane i is the product of `row` and row i of those last met. Spare lanes repeat the last.
-  VITOPS_INLINE Vec sums(int64_t row) const {
+ private:
+  // A register tile is four of the many rows by some of the few, and needs a register for each of the latter too.
+  static constexpr int kQuads = kLanes / 4, kMostRows = kLanes == 16 ? 6 : 3;
+  static constexpr int64_t kLead = 1024 / sizeof(Item);
+
+  struct Ahead {
+    int64_t items, pace;
+  };
+
+  struct ByStream {
+    static constexpr int source(int lane) { return lane % kQuads * 4 + lane / kQuads; }
+  };
+
+  // Lane 4 * quad + i belongs to that quad's row of stream i.
+  VITOPS_INLINE Vec total(int64_t row) const {
     Vec parts[kQuads];
     VITOPS_UNROLL for (int i = 0; i < kQuads; ++i) parts[i] = parts_[row * kQuads + i];
     VITOPS_UNROLL for (int count = kQuads / 2; count > 0; count /= 2) {
@@ -106,16 +130,6 @@ class FewRows {
     }
     return parts[0];
   }
-
- private:
-  // A register tile is four of the many rows by some of the few, and needs a register for each of the latter too.
-  static constexpr int kQuads = kLanes / 4, kMostRows = kLanes == 16 ? 6 : 3;
-  static constexpr int64_t kQuadBytes = 4 * Dot::kStep * sizeof(Item), kLead = 2048;
-
-  struct Ahead {
-    uintptr_t address;
-    int64_t pace;
-  };
 
   template <class Evens, class Odds>
   static VITOPS_INLINE Vec fold(Vec a, Vec b) {
@@ -137,9 +151,9 @@ class FewRows {
       VITOPS_UNROLL for (int i = 0; i < 4; ++i) sums[row][i] = Vec{};
     }
     auto step = [&](auto many_of) VITOPS_LAMBDA {
-      VITOPS_UNROLL for (int at = 0; at < kQuadBytes; at += kCacheLine) __builtin_prefetch((void*)(ahead.address + at), 0, 2);
-      ahead.address += ahead.pace;
+      ahead.items += ahead.pace;
       VITOPS_UNROLL for (int i = 0; i < 4; ++i) {
+        prefetch<kFirstLevel>(four[i], ahead.items);
         const Vec many = many_of(four[i]);
         VITOPS_UNROLL for (int row = 0; row < kRows; ++row) {
           sums[row][i] = Dot::multiply_add(few[row * vectors], many, sums[row][i]);

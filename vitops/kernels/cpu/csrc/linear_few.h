@@ -18,14 +18,16 @@ class FewTokensPass {
     const FewTokensPass pass(call, scratch);
     pass.pack();
     const int64_t stride = call.weight.stride;
-    each_part(outputs, kLanes, [&](Range part) VITOPS_LAMBDA {
-      pass.rows_.meet(static_cast<const Item*>(call.weight.data) + part.begin * stride, stride, size(part));
-      size(part) == kLanes ? pass.write(part.begin, AllLanes{}) : pass.write(part.begin, FirstLanes{size(part)});
-    });
+    for (int64_t first = outputs.begin; first < outputs.end; first += kOutputs) {
+      const int64_t count = least(kOutputs, outputs.end - first);
+      pass.rows_.meet(static_cast<const Item*>(call.weight.data) + first * stride, stride, count, pass.sums_, kStride);
+      each_vector(count, [&](int64_t at, auto lanes) VITOPS_LAMBDA { pass.write(first + at, pass.sums_ + at, lanes); });
+    }
   }
 
  private:
   using Item = typename Dot::Item;
+  static constexpr int64_t kOutputs = 1536, kStride = row_stride(kOutputs);
   static constexpr bool kIsBytes = sizeof(Item) == 1;
   // VNNI takes the codes as they are. A last row of ones sums the weights, by which each zero point is multiplied.
   static constexpr bool kHasOnes = kIsBytes && !std::is_same_v<Dot, ShortDot>;
@@ -34,7 +36,8 @@ class FewTokensPass {
       : call_(call),
         arena_(scratch),
         rows_(arena_, call.tokens + kHasOnes, call.inputs),
-        ones_(arena_.take<Item>(kHasOnes ? call.inputs : 0)) {}
+        ones_(arena_.take<Item>(kHasOnes ? call.inputs : 0)),
+        sums_(arena_.take((call.tokens + kHasOnes) * kStride)) {}
 
   void pack() const {
     for (int64_t token = 0; token < call_.tokens; ++token) {
@@ -45,12 +48,12 @@ class FewTokensPass {
   }
 
   template <class Lanes>
-  VITOPS_INLINE void write(int64_t first, Lanes lanes) const {
+  VITOPS_INLINE void write(int64_t first, const float* sums, Lanes lanes) const {
     const Vec bias = call_.bias ? load(static_cast<const T*>(call_.bias) + first, lanes) : Vec{};
     const Vec scales = kIsBytes ? load(call_.weight_scales + first, lanes) : Vec{};
-    const Bits totals = kHasOnes ? (Bits)rows_.sums(call_.tokens) : Bits{};
+    const Bits totals = kHasOnes ? (Bits)load(sums + call_.tokens * kStride) : Bits{};
     for (int64_t token = 0; token < call_.tokens; ++token) {
-      Vec x[1] = {rows_.sums(token)};
+      Vec x[1] = {load(sums + token * kStride)};
       if constexpr (kIsBytes) {
         const Bits exact = (Bits)x[0] - totals * uint32_t(call_.zero_points[token]);
         x[0] = __builtin_convertvector((Ints)exact, Vec) * call_.scales[token] * scales;
@@ -67,6 +70,7 @@ class FewTokensPass {
   Arena arena_;
   FewRows<Dot> rows_;
   Item* ones_;
+  float* sums_;
 };
 
 template <class T, class Dot>

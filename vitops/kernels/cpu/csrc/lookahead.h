@@ -9,13 +9,18 @@
 namespace vitops {
 namespace {
 
-// Into the second-level cache: the first holds the running product's operands.
-VITOPS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
+constexpr int kFirstLevel = 3, kSecondLevel = 2;
+
+// By default into the second-level cache: the first holds the running product's operands.
+template <int kLevel = kSecondLevel>
+VITOPS_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, kLevel);
+}
 
 // The element may lie outside any array.
-template <class T>
+template <int kLevel = kSecondLevel, class T>
 VITOPS_INLINE void prefetch(const T* from, int64_t offset) {
-  prefetch(reinterpret_cast<uintptr_t>(from) + offset * sizeof(T));
+  prefetch<kLevel>(reinterpret_cast<uintptr_t>(from) + offset * sizeof(T));
 }
 
 class Lookahead {
