@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForImageTextToText
 
-from tools.pictures import DOCLING, SAMPLES, as_pixels
+from tools.pictures import DOCLING, as_pixels
 from vitops.cli.bench import machine, peers, report, results, subjects, tower
 from vitops.cli.bench.jobs import Job
 from vitops.cli.bench.workloads import TRAINED
@@ -26,8 +26,7 @@ def main():
     report.show_machine(console, run.machine, absent)
     for name in arguments.dtype:
         stock = AutoModelForImageTextToText.from_pretrained(DOCLING, dtype=DTYPES[name]).model.vision_model
-        pixels, calibration = (as_pixels(each, 512).to(stock.dtype) for each in (["page", "astronaut"], SAMPLES))
-        subject = subjects.of_tiles(stock, pixels, calibration.split(2))
+        subject = subjects.of_tiles(stock, as_pixels(["page", "astronaut"], 512).to(stock.dtype))
         run.results.append(tower.race(Job("tower", TRAINED, name), subject, present, runs=9))
         report.show_result(console, run.machine, run.results[-1])
         results.save(run, arguments.json)

@@ -1,7 +1,6 @@
-"""granite-docling's character error rate on ten pages that are drawn here, with its tower in bfloat16 and in int8."""
+"""granite-docling's character error rate on ten pages that are drawn here, in bfloat16 and in int8."""
 
 import copy
-import re
 import textwrap
 
 import numpy as np
@@ -11,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 import vitops
 from tools.pictures import DOCLING, PROMPT
+from tools.texts import edits, plain
 from vitops.cli.demo.photos import Photo
 from vitops.cli.demo.reading import prepare, read
 from vitops.cli.demo.subject import load_subject
@@ -51,23 +51,10 @@ def drawn(family, size, wear, text):
     return Photo(wear, page.size, worn[wear].convert("RGB"))
 
 
-def plain(text):
-    return " ".join(re.sub(r"<[^<>]*>|\|", " ", text).split())
-
-
-def edits(found, right):
-    """Levenshtein's distance."""
-    row = list(range(len(right) + 1))
-    for count, letter in enumerate(found, start=1):
-        above, row = row, [count]
-        for index, wanted in enumerate(right):
-            row.append(min(above[index] + (letter != wanted), above[index + 1] + 1, row[index] + 1))
-    return row[-1]
-
-
 def main():
     subject = load_subject(DOCLING, torch.bfloat16, torch.device("cpu"))
-    models = {"bfloat16": subject.model, "int8": vitops.quantize(copy.deepcopy(subject.model))}
+    models = {"bfloat16": subject.model, "int8 tower": vitops.quantize(copy.deepcopy(subject.model))}
+    models["int8"] = vitops.quantize(copy.deepcopy(subject.model), decoders=True)
     wrong, characters = dict.fromkeys(models, 0), sum(len(plain(page[-1])) for page in PAGES)
     for model in models.values():
         vitops.compile(model)

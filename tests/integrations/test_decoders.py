@@ -37,7 +37,9 @@ def bart():
 
 
 def gpt2():
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=300, n_embd=256, n_layer=2, n_head=4, pad_token_id=0, eos_token_id=None))
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=300, n_embd=256, n_layer=2, n_head=4, pad_token_id=0, eos_token_id=None)
+    )
 
 
 def pair(make=llama):

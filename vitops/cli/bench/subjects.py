@@ -25,7 +25,6 @@ class Subject:
     lengths: Sequence[Sequence[int]]  # of each block's segments
     flops: float
     fixed: Callable[[], nn.Module]  # in float32, from the pixels alone to the stock tower's outputs
-    calibration: Sequence[Tensor]  # other pixels of the same shape, for a peer's int8
 
 
 def of(workload: str, dtype: torch.dtype, device: torch.device, depth: int, patches: int | None) -> Subject:
@@ -34,7 +33,7 @@ def of(workload: str, dtype: torch.dtype, device: torch.device, depth: int, patc
         side, channels = stock.config.image_size, stock.config.num_channels
         tiles = 2 if patches is None else max(round(patches / (side // stock.config.patch_size) ** 2), 1)
         pixels = noise_for(stock, (tiles, channels, side, side))
-        return of_tiles(stock, pixels, [pixels.flip(-1)])
+        return of_tiles(stock, pixels)
     is_long = workload == workloads.LONG_VIDEO
     grids = workloads.long_video(patches) if is_long else workloads.scaled(workloads.GPU_GRIDS[workload], patches)
     return _qwen(towers.random_tower(depth, dtype, device), grids)
@@ -62,7 +61,6 @@ def _qwen(stock: Any, grids: list[workloads.Grid]) -> Subject:
         lengths,
         _flops(config.hidden_size, lengths, rows),
         fixed,
-        [inputs[0].flip(-1)],
     )
 
 
@@ -106,7 +104,7 @@ class _FixedQwen(nn.Module):
         return x[self.to_stock], self.tower.merger(x)[self.to_merged]
 
 
-def of_tiles(stock: Any, pixels: Tensor, calibration: Sequence[Tensor]) -> Subject:
+def of_tiles(stock: Any, pixels: Tensor) -> Subject:
     config, blocks = stock.config, stock.encoder.layers
     each = (config.image_size // config.patch_size) ** 2
     tiles = len(pixels)
@@ -120,7 +118,6 @@ def of_tiles(stock: Any, pixels: Tensor, calibration: Sequence[Tensor]) -> Subje
         lengths,
         flops,
         partial(_FixedTiles, stock, pixels),
-        calibration,
     )
 
 

@@ -65,8 +65,10 @@ def race(job: Job, subject: "Subject", peers: Mapping[str, Peer], runs: int) -> 
     for name, peer in peers.items() if job.has_peers else ():
         if peer.whole_model:
             contenders[name] = {"": partial(_prepare_peer, subject, peer.whole_model)}
-        if peer.int8_model:
-            contenders[f"{name} int8"] = {"": partial(_prepare_peer, subject, peer.int8_model, subject.calibration)}
+        if peer.int8_models:
+            contenders[f"{name} int8"] = {
+                key: partial(_prepare_peer, subject, x) for key, x in peer.int8_models.items()
+            }
     # A peer's int8 is timed whatever its error, which is shown beside it.
     tolerances = {name: math.inf for name in contenders if is_int8(name)} | {INT8: _INT8_TOLERANCE}
 
@@ -143,10 +145,8 @@ def _prepare(subject: "Subject", change: Callable[[Any], Any], trains: bool) -> 
     return work
 
 
-def _prepare_peer(subject: "Subject", build: Callable[..., Runner], *samples: Sequence[Tensor]) -> Work:
+def _prepare_peer(subject: "Subject", build: Callable[..., Runner]) -> Work:
     pixels = subject.inputs[0]
     with torch.no_grad():
-        run = build(
-            subject.fixed().eval(), pixels.float(), pixels.dtype, *([x.float() for x in each] for each in samples)
-        )
+        run = build(subject.fixed().eval(), pixels.float(), pixels.dtype)
     return partial(run, pixels.float())

@@ -26,7 +26,7 @@ _CALLS: dict[str, Callable[[Any], Any]] = {
     STOCK: lambda model: model,
     PATCH: vitops.patch,
     COMPILE: lambda model: vitops.compile(model, fullgraph=True),
-    INT8: lambda model: vitops.compile(vitops.quantize(model), fullgraph=True),
+    INT8: lambda model: vitops.compile(vitops.quantize(model, decoders=True), fullgraph=True),
 }
 # Inductor keeps its precompiled headers under the temporary folder, wherever its cache is.
 _CACHE_FOLDERS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR")

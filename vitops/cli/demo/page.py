@@ -25,6 +25,7 @@ _PARAGRAPHS = (
     "shall have a new birth of freedom, and that government of the people, by the people, for the people, shall not "
     "perish from the earth.",
 )
+TEXT = (_TITLE, *_PARAGRAPHS)
 
 
 def typeset_page() -> Photo:

@@ -15,8 +15,6 @@ from vitops.cli.demo.reading import Reading
 from vitops.cli.output import plain_console
 
 _NOISE = 0.03  # Two timings of the same work differ by about this fraction.
-_BUSY = 0.15  # Decoding is the same work in every column, so a wider spread than this comes from the machine.
-_FEW_TOKENS = 8  # Fewer steps of decoding are too few to judge the machine by.
 _STAGES: dict[str, Callable[[Reading], float]] = {
     "tower": attrgetter("seconds_in_tower"),
     "first token": attrgetter("seconds_to_first_token"),
@@ -25,7 +23,7 @@ _STAGES: dict[str, Callable[[Reading], float]] = {
 _METHOD = (
     "Each column is one run, in a new process with an empty compile cache. Start-up is paid once, on top of the pages: "
     "the vitops call, and what the first use takes beyond the second. A filled cache shortens it. The break-even "
-    "counts the time saved up to the first token, since vitops leaves the decoder alone. "
+    "counts the time saved on whole pages. "
     f'"Never" means that it saves less than {_NOISE:.0%} of that time.'
 )
 
@@ -48,16 +46,12 @@ def show_whole_job(job: Job, processor: Any, with_int8: bool) -> None:
     console.print(_table(job, outcomes))
     if any(reading.is_cut_short for outcome in outcomes.values() for reading in outcome.readings):
         console.print(f"A page was cut short at --max-tokens {job.max_tokens}, so its whole time would be longer.")
-    if (spread := _spread_of_decoding(outcomes)) > _BUSY:
-        console.print(
-            f"Decoding should take as long in every column, and differs by {spread:.0%}: was the machine busy?"
-        )
     console.print(_METHOD)
 
 
 def break_even(ours: Outcome, other: Outcome) -> str:
     """The number of pages from which `ours` has taken less time in all."""
-    before, after = (mean(each.seconds_to_first_token for each in outcome.readings) for outcome in (other, ours))
+    before, after = (mean(each.seconds for each in outcome.readings) for outcome in (other, ours))
     if before - after <= _NOISE * before:
         return "never"
     pages = max(ceil((ours.start_up_seconds - other.start_up_seconds) / (before - after)), 1)
@@ -81,13 +75,6 @@ def _table(job: Job, outcomes: dict[str, Outcome]) -> Table:
         pages = (break_even(each, outcomes[rival]) for each in list(outcomes.values())[position:])
         table.add_row(f"beats {rival} after", *"-" * position, *pages)
     return table
-
-
-def _spread_of_decoding(outcomes: dict[str, Outcome]) -> float:
-    """How much longer a token of the first page took in the slowest column than in the fastest."""
-    readings = [each.readings[0] for each in outcomes.values() if len(each.readings[0].tokens) >= _FEW_TOKENS]
-    paces = [(each.seconds - each.seconds_to_first_token) / (len(each.tokens) - 1) for each in readings]
-    return max(paces) / min(paces) - 1 if paces else 0
 
 
 def _sameness(stock: list[int], ours: list[int]) -> str:

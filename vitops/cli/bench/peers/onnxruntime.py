@@ -89,5 +89,5 @@ PEER = Peer(
     load=_load,
     has_backward=False,
     whole_model=_whole_model,
-    int8_model=lambda module, example, dtype, _: _whole_model(module, example, dtype, in_int8=True),
+    int8_models={"": partial(_whole_model, in_int8=True)},
 )

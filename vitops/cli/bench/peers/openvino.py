@@ -3,7 +3,6 @@
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import cache, partial
 from importlib.util import find_spec
@@ -47,7 +46,7 @@ def _request(layout: str, dtype: torch.dtype, count: int, length: int, heads: in
     return start(openvino.Model([out], parameters), dtype)
 
 
-def start(model: Any, dtype: torch.dtype) -> Any:
+def start(model: Any, dtype: torch.dtype, **more: Any) -> Any:
     core = _load().Core()
     native = dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     options = {
@@ -56,7 +55,7 @@ def start(model: Any, dtype: torch.dtype) -> Any:
         "INFERENCE_PRECISION_HINT": "bf16" if native else "f32",
         "ENABLE_CPU_PINNING": False,
     }
-    return core.compile_model(model, "CPU", options).create_infer_request()
+    return core.compile_model(model, "CPU", options | more).create_infer_request()
 
 
 def _shared(openvino: Any, x: Tensor) -> Any:
@@ -91,18 +90,18 @@ def _whole_model(module: nn.Module, example: Tensor, dtype: torch.dtype) -> Runn
     return _runner(_converted(module, example), dtype)
 
 
-def _int8_model(module: nn.Module, example: Tensor, dtype: torch.dtype, samples: Sequence[Tensor]) -> Runner:
-    """NNCF's post-training recipe for transformers."""
+def _int8_model(group: int, module: nn.Module, example: Tensor, dtype: torch.dtype) -> Runner:
+    """The blocks' weights in int8, and activations rounded in groups. A calibrated recipe has far more error."""
     if find_spec("nncf") is None:
         raise UnsuitedError("needs nncf")
     model = _converted(module, example)
     import nncf
 
     nncf.set_log_level(logging.ERROR)
-    dataset = nncf.Dataset([x.numpy() for x in samples])
+    outside_the_blocks = nncf.IgnoredScope(patterns=[r"^(?!.*(blocks|layers)\.\d).*"])
     with redirect_stdout(None):  # its progress bars
-        model = nncf.quantize(model, dataset, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(samples))
-    return _runner(model, dtype)
+        model = nncf.compress_weights(model, ignored_scope=outside_the_blocks)
+    return _runner(model, dtype, DYNAMIC_QUANTIZATION_GROUP_SIZE=group)
 
 
 def _converted(module: nn.Module, example: Tensor) -> Any:
@@ -114,8 +113,8 @@ def _converted(module: nn.Module, example: Tensor) -> Any:
     return _models[module].clone()
 
 
-def _runner(model: Any, dtype: torch.dtype) -> Runner:
-    request = start(model, dtype)
+def _runner(model: Any, dtype: torch.dtype, **options: Any) -> Runner:
+    request = start(model, dtype, **options)
     return lambda x: list(map(torch.from_numpy, request.infer([x.numpy()], share_inputs=True).values()))
 
 
@@ -125,5 +124,5 @@ PEER = Peer(
     load=_load,
     has_backward=False,
     whole_model=_whole_model,
-    int8_model=_int8_model,
+    int8_models={f"groups of {group}": partial(_int8_model, group) for group in (32, 128)},
 )

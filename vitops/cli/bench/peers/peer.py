@@ -1,7 +1,7 @@
 """What a peer is, and the loop that serves those which take only dense batches."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import torch
@@ -23,8 +23,8 @@ class Peer:
     has_backward: bool = True
     # From a float32 module, its one input and the dtype to compute in, to what runs it.
     whole_model: Callable[[nn.Module, Tensor, torch.dtype], Runner] | None = None
-    # The same in its own int8, which may be calibrated on the other inputs that it is given.
-    int8_model: Callable[[nn.Module, Tensor, torch.dtype, Sequence[Tensor]], Runner] | None = None
+    # The same in each setting of its own int8.
+    int8_models: Mapping[str, Callable[[nn.Module, Tensor, torch.dtype], Runner]] = field(default_factory=dict)
 
 
 def runs_of(lengths: Sequence[int]) -> list[tuple[int, int]]:
