@@ -153,14 +153,14 @@ LANGUAGE = encoders.TEXT | {"num_key_value_heads": 2, "head_dim": 16}
     ],
 )
 @torch.no_grad()
-def test_the_tower_is_served_and_the_decoder_is_left_alone(name, fields, our_calls, graphs):
+def test_the_tower_is_served_and_the_decoder_is_not_compiled(name, fields, our_calls, graphs):
     transformers = pytest.importorskip("transformers")
     stock = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, image_token_index=63, **fields))
     model = compiled(copy.deepcopy(stock.eval()))
     inputs = encoders.images(1, 4) | {"input_ids": torch.tensor([[2, *[63] * 16, 5, 6]])}
     assert_near(model(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
     assert (len(our_calls), graphs()) == (3, 1)
-    assert not any("forward" in vars(each) for each in model.language_model.modules())
+    assert vitops.describe(model.language_model).endswith("; not compiled")
 
 
 class TakesACache(encoders.Block):
@@ -168,18 +168,12 @@ class TakesACache(encoders.Block):
         return super().forward(x)
 
 
-def test_a_model_with_nothing_to_serve():
-    transformers = pytest.importorskip("transformers")
-    llama = transformers.LlamaModel(transformers.LlamaConfig(**LANGUAGE))
-    for model, cause in [
-        (nn.Sequential(nn.Linear(2, 2), nn.Softmax(1)), "Sequential holds no block that attends"),
-        (nn.Sequential(TakesACache(), TakesACache()), 'only a decoder.*backend="vitops"'),
-        (llama, "only a decoder.*attention_only=True"),
-    ]:
-        for verb in (vitops.patch, vitops.compile):
-            with pytest.raises(ValueError, match=cause):
-                verb(model)
-        assert not any("forward" in vars(each) for each in model.modules())
+@pytest.mark.parametrize("verb", [vitops.patch, vitops.compile])
+def test_only_a_model_with_no_attention_is_refused(verb):
+    assert "a decoder of TakesACache" in vitops.describe(verb(nn.Sequential(TakesACache(), TakesACache())))
+    with pytest.raises(ValueError, match="Sequential holds no block that attends"):
+        verb(model := nn.Sequential(nn.Linear(2, 2), nn.Softmax(1)))
+    assert not any("forward" in vars(each) for each in model.modules())
 
 
 @pytest.mark.filterwarnings("ignore:vitops.*fake tensors")  # torch 2.9 cannot compile its fused path.

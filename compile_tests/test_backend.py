@@ -49,7 +49,7 @@ def test_a_decoder_on_a_padded_batch(our_calls, graphs):
 
 
 @torch.no_grad()
-def test_bfloat16_is_widened_but_not_for_a_decoding_step(monkeypatch):
+def test_a_decoding_step_gets_our_ops(monkeypatch):
     monkeypatch.setattr(products, "dtypes_to_reroute", list)
     monkeypatch.setattr(products, "dtypes_slower_than_float32", lambda: [torch.bfloat16])
 
@@ -62,8 +62,8 @@ def test_bfloat16_is_widened_but_not_for_a_decoding_step(monkeypatch):
         out, (code,) = run_and_get_code(torch.compile(step, backend=backend, dynamic=False), *inputs)
         exact = step(*(x.double() for x in inputs))
         assert (out - exact).norm() <= 2 * (step(*inputs) - exact).norm()
-        assert "vitops.masked_attention" not in code
-        assert ("vitops.linear" in code) == (rows > 1)
+        assert ("vitops.masked_attention" in code) == (rows == 1 and products.has_step_kernels())
+        assert ("vitops.linear" in code) == (rows > 1 or products.has_step_kernels())
 
 
 @pytest.mark.parametrize(

@@ -139,12 +139,12 @@ def test_a_replay_has_the_kernels_of_an_uncaptured_pass(kernels, replays, name, 
 
 
 @pytest.mark.parametrize(("name", "grid", "passes"), [("qwen2_vl", [(1, 8, 8)], 9), ("idefics3", [(2, 16, 16)], 2)])
-def test_a_shape_that_recurs_is_replayed_on_cudnn(kernels, replays, name, grid, passes):
+def test_a_shape_that_recurs_keeps_its_kernel(kernels, replays, name, grid, passes):
     stock, tower = (each.bfloat16() for each in captured(name))
     kernels.clear()
     for _ in range(passes):
         outputs = run(tower, make_inputs(stock, grid))
-    assert [kernels[0][0], kernels[-1][0], len(replays)] == ["torch_flash", "cudnn", passes - 1]
+    assert [kernels[0][0], kernels[-1][0], len(replays)] == ["torch_flash", "torch_flash", passes - 1]
     assert_near(outputs, run(stock, make_inputs(stock, grid)), 0.06)
 
 

@@ -56,8 +56,8 @@ def verdict(stock, inputs):
         check(vitops.patch(copy.deepcopy(stock), attention_only=True), inputs, outputs_of(stock, inputs))
     try:
         model = vitops.patch(copy.deepcopy(stock))
-    except ValueError as error:
-        return "left alone: a decoder" if "only a decoder" in str(error) else "left alone: no block attends"
+    except ValueError:
+        return "left alone: no block attends"
     if inputs is None:
         return "not run: a listed family" if find_towers(model) else NOT_REACHED
     expected = outputs_of(stock, inputs)

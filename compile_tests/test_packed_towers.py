@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -73,7 +74,7 @@ def test_training_under_inductor(kind, graphs):
 
 
 @pytest.mark.parametrize("kind", LOOPING)
-@pytest.mark.parametrize("lowered", [torch.nn.Module.bfloat16, vitops.quantize, None])
+@pytest.mark.parametrize("lowered", [torch.nn.Module.bfloat16, partial(vitops.quantize, decoders=True), None])
 @torch.no_grad()
 def test_the_proof_holds_in_low_precision(kind, lowered, our_calls):
     stock = (lowered or nn.Module.float)(make_tower(kind))

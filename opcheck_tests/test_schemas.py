@@ -13,6 +13,7 @@ def test_schemas():
     expecttest.assert_expected_inline(
         schemas,
         """\
+vitops::cached_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? lengths, Tensor? starts=None, float? scale=None, bool causal=False, int[2]? window=None, float? softcap=None) -> Tensor
 vitops::grid_bias_attention(Tensor q, Tensor k, Tensor v, Tensor row_bias, Tensor column_bias, Tensor cu_seqlens, float? scale=None) -> (Tensor out, Tensor lse)
 vitops::grid_bias_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor row_bias, Tensor column_bias, Tensor cu_seqlens, float? scale=None) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_row_bias, Tensor grad_column_bias)
 vitops::grid_checked(Tensor grid_thw, SymInt num_patches, int merge_size) -> Tensor

@@ -9,13 +9,13 @@ import torch
 
 import vitops
 from tests.support.graphs import Graph
-from vitops.cli.check import gpu, plan, tasks, tower
-from vitops.kernels import reference
+from vitops.cli.check import gpu, plan, steps, tasks, tower
+from vitops.kernels import int8, reference
 from vitops.kernels.choice import registry
 from vitops.kernels.devices import cuda_generation
 
 CPU = torch.device("cpu")
-CHECKS = gpu.CHECKS | gpu.CHECKS_WITHOUT_WAITING
+CHECKS = gpu.CHECKS | gpu.CHECKS_WITHOUT_WAITING | {"bad offsets": gpu.bad_offsets}
 
 
 @pytest.fixture
@@ -64,6 +64,12 @@ def test_right_backend_passes(cuda, name):
     assert cuda["sync"] == 0
 
 
+def test_cudnn_is_replayed_in_a_graph(cuda, request):
+    shapes = request.getfixturevalue("gpu").add_cudnn()
+    gpu.graph_replay("cudnn", torch.bfloat16, CPU)
+    assert len(shapes) >= 4 * 2 * 2  # four segments, plain and fused, in a warm-up and in the capture
+
+
 @pytest.mark.parametrize("name", CHECKS)
 def test_wrong_backend_fails(cuda, name):
     register(lambda call: [x * 1.05 for x in reference.attention(call)])
@@ -104,20 +110,48 @@ def test_plan_for_a_gpu(monkeypatch):
         planned = list(plan.for_backend(registry.find(name), [device], [torch.bfloat16]))
         return {task.name for task in pickle.loads(pickle.dumps(planned)) if task.group == "on a GPU"}
 
-    assert extras("torch_flash") == set(CHECKS)
+    assert extras("torch_flash") == {*CHECKS, "assertion on offsets"}
+    assert "graph replay" in extras("cudnn")
     assert extras("sdpa") == set(gpu.CHECKS)
-    default = pickle.loads(pickle.dumps(list(plan.for_default_choice(device, torch.bfloat16))))
+    default = pickle.loads(pickle.dumps(list(plan.for_default_choice(device, [torch.bfloat16]))))
     assert {"compiled tower", "graph buckets", "opcheck of rotary_attention_backward"} < {task.name for task in default}
 
 
-def test_tower_check_sees_wrong_attention(monkeypatch):
+def test_the_check_for_an_assertion(cuda, monkeypatch):
+    register()
+    with pytest.raises(AssertionError, match="gave no error"):
+        gpu._expect_an_assertion("tested", torch.bfloat16, CPU)
+    monkeypatch.setattr("vitops.kernels.dispatch.needs_a_check", lambda *args: True)
+    gpu._expect_an_assertion("tested", torch.bfloat16, CPU)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("compiled tower", "attention"),
+        ("compiled training", "attention_backward"),
+        ("hand-written tower", "attention_backward"),
+    ],
+)
+def test_tower_checks_see_a_wrong_kernel(monkeypatch, name, kernel):
     pytest.importorskip("transformers")
     real_compile = vitops.compile
     monkeypatch.setattr(vitops, "compile", lambda tower: real_compile(tower, backend="eager"))  # Inductor is slow
-    tower.compiled_tower(torch.bfloat16, CPU)
-    register(lambda call: [x * 1.1 for x in reference.attention(call)])
-    with pytest.raises(AssertionError, match="last_hidden_state"):
-        tower.compiled_tower(torch.bfloat16, CPU)
+    tower.CHECKS[name](torch.bfloat16, CPU)
+    vitops.register_backend("wrong", **{kernel: lambda call: [x * 1.2 for x in getattr(reference, kernel)(call)]})
+    with pytest.raises(AssertionError, match="output" if kernel == "attention" else "gradients"):
+        tower.CHECKS[name](torch.bfloat16, CPU)
+
+
+def test_step_checks_see_a_wrong_kernel(monkeypatch):
+    register(lambda call: [x * 1.05 for x in reference.attention(call)])
+    with pytest.raises(AssertionError, match="out: largest error"):
+        steps.cached_attention("tested", torch.bfloat16, CPU)
+    monkeypatch.setattr(vitops, "linear", lambda *args: torch.nn.functional.linear(*args) * 1.05)
+    monkeypatch.setattr("vitops.kernels.cpu.int8.linear", lambda operands: int8.linear(operands) * 1.05)
+    for check in steps.PRODUCTS.values():
+        with pytest.raises(AssertionError, match="out"):
+            check(torch.bfloat16, CPU)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -125,9 +159,11 @@ def test_on_the_real_gpu():
     device = torch.device("cuda", 0)
     available = [backend for backend in registry.backends() if not registry.why_unavailable(backend)]
     planned = [task for backend in available for task in plan.for_backend(backend, [device], [torch.bfloat16])]
-    planned += plan.for_default_choice(device, torch.bfloat16)
+    planned += plan.for_default_choice(device, [torch.bfloat16])
     outcomes = list(
-        tasks.run_all([task for task in planned if task.group in ("on a GPU", "as in a tower", "opcheck")], jobs=1)
+        tasks.run_all(
+            [task for task in planned if task.group in ("on a GPU", "as in a tower", "a step", "opcheck")], jobs=1
+        )
     )
     assert [(each.task.backend, each.task.name, each.reason) for each in outcomes if each.status == "failed"] == []
     # A backend that is available, and declines everything, is broken. cuDNN alone does not suit every GPU.

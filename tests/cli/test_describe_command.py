@@ -55,7 +55,7 @@ def test_no_weight_takes_memory(config):
         (BERT | OWN_CODE, "blocks 0-1: attention patched"),
         (BERT | {"attn_implementation": "eager"}, "left as it is, because attn_implementation='eager'"),
         (BERT | {"attn_implementation": "not a/kernel"}, "blocks 0-1: attention patched"),
-        ({"model_type": "gpt2", "n_layer": 1}, "GPT2Model holds only a decoder"),
+        ({"model_type": "gpt2", "n_layer": 1}, "h: a decoder of GPT2Block\n  block 0: attention patched"),
     ],
 )
 def test_other_models(config, words, tmp_path, capsys):

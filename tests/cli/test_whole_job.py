@@ -102,14 +102,6 @@ def test_the_table(checkpoint, capsys, monkeypatch):
     assert "cut short" not in printed
 
 
-@pytest.mark.parametrize(("tokens", "is_told"), [(10, False), (20, True)])
-def test_it_says_when_the_machines_speed_changed(tokens, is_told, checkpoint, capsys, monkeypatch):
-    lengths = {"stock": 10, "patch": 10, "compile": tokens}
-    monkeypatch.setattr(contenders, "in_new_process", lambda way, job: outcome(1, 1, [1] * lengths[way]))
-    assert main(["demo", "--model", checkpoint]) == 0
-    assert ("Decoding should take as long" in capsys.readouterr().out) == is_told
-
-
 @pytest.mark.parametrize(("first_token", "expected"), [(11, "never"), (10, "never"), (9.9, "never"), (9, "20 pages")])
 def test_a_gain_within_the_noise_never_pays(first_token, expected):
     assert break_even(outcome(20, first_token), outcome(0, 10)) == expected

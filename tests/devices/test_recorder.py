@@ -1,5 +1,7 @@
 """`Recorder`, and PyTorch's real `torch.cuda.graph`, on a stand-in for streams, captures and cuBLAS's workspaces."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from types import SimpleNamespace
 
@@ -116,3 +118,9 @@ def test_a_capture_that_fails_leaves_nothing_behind(cuda, fault):
         Recorder(CPU).record(lambda: fault(cuda))
     assert cuda.current is cuda.callers
     assert (cuda.allocating_from, cuda.is_generator_capturing) == (None, False)
+
+
+def test_two_towers_capture_in_turn(cuda):
+    with ThreadPoolExecutor(2) as pool:
+        captures = [pool.submit(Recorder(CPU).record, lambda: time.sleep(0.02)) for _ in range(2)]
+    assert [each.exception() for each in captures] == [None, None]

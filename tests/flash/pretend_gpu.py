@@ -1,7 +1,6 @@
 """The CPU in the place of a GPU, with stand-ins for the flash libraries."""
 
 import sys
-from collections import Counter
 from dataclasses import replace
 from math import inf
 
@@ -12,7 +11,7 @@ from tests.flash import efficient_kernel, libraries
 from tests.flash.strict_kernel import StrictKernel
 from vitops._internals import torch as internals
 from vitops.kernels import devices
-from vitops.kernels.choice import recurrence, registry
+from vitops.kernels.choice import registry
 from vitops.kernels.flash import versions
 
 
@@ -30,7 +29,6 @@ class PretendGpu:
         for version in versions.ALL:
             for name in version.modules:
                 monkeypatch.setitem(sys.modules, name, None)
-        monkeypatch.setattr(recurrence, "_counts", Counter())
         self.efficient_calls = []
         efficient_kernel.register(aten, self.efficient_calls)
         self.become("sm_90")
@@ -68,6 +66,8 @@ class PretendGpu:
             return out, scores.logsumexp(3, keepdim=True), nothing, nothing, 0, 0, nothing, nothing, nothing
 
         def choice(q, k, v):
+            if not torch.backends.cuda.math_sdp_enabled():
+                raise RuntimeError("No available kernel. Aborting execution.")
             is_new = devices.cuda_generation(q.device) in (9, 10)
             return (SDPBackend.CUDNN_ATTENTION if is_new else SDPBackend.FLASH_ATTENTION).value
 

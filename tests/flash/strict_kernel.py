@@ -6,7 +6,7 @@ It asserts what they require or would misread, leaves NaN wherever they write no
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import inf, nan
+from math import e, inf, log2, nan
 
 import torch
 
@@ -40,6 +40,7 @@ class StrictKernel:
             empty = (total == 0) | total.isnan()
             result = weights.to(q.dtype).float() @ vs / total.masked_fill(empty, 1)
             out[rows] = result[:, :count].transpose(0, 1)
+            out[rows] += _overflows(scores, factor)[:, :count].T[..., None]
             lse[:, rows] = (top * factor + total.log()).masked_fill(empty, self.empty_lse)[:, :count, 0]
         return out, lse
 
@@ -127,6 +128,16 @@ class StrictKernel:
 def _capped(products, scale, softcap):
     """The scores, before their last factor: the cap if there is one, and otherwise the scale."""
     return (products * (scale / softcap)).tanh() if softcap else products
+
+
+def _overflows(scores, factor):
+    """NaN for a row whose softmax overflows on the way, and 0 for the others.
+
+    From the last tile on, a fused multiply-add takes the rounded product of the largest score so far from an exact one.
+    """
+    tops = scores.nan_to_num(-inf, -inf, -inf).unflatten(2, (-1, TILE)).amax(3).flip(2).cummax(2).values
+    factor = torch.tensor(factor * log2(e), dtype=torch.float32)
+    return torch.where((tops.double() * factor.double() - tops * factor > 128).any(2), nan, 0)
 
 
 def _whole_tiles(count):

@@ -15,7 +15,7 @@ from tests.support.packs import DEVICE
 from vitops import compat
 from vitops.testing import _oracle as oracle
 
-ATTENTION = [name for name in compat.__all__ if name.startswith("flash_attn")]
+ATTENTION = [name for name in compat.__all__ if name.startswith("flash_attn") and name.endswith("func")]
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def parameters(function):
 def test_signatures(rotary_layer):
     interface = libraries.layer("2/flash_attn/flash_attn_interface.py")
     assert len(ATTENTION) == 6
-    for name in ATTENTION:
+    for name in (*ATTENTION, "flash_attn_with_kvcache"):
         assert parameters(getattr(compat, name)) == parameters(getattr(interface, name))
     assert parameters(compat.apply_rotary_emb) == parameters(rotary_layer.apply_rotary_emb)
 

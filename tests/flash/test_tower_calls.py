@@ -7,6 +7,7 @@ from types import ModuleType
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vitops
@@ -16,7 +17,7 @@ from tests.support.towers import assert_near, gradients, make_inputs, stock_and_
 from vitops.cli.check import tower_calls
 from vitops.kernels import reference
 from vitops.kernels.calls import AttentionBackwardCall, RotaryAttentionCall
-from vitops.kernels.choice import recurrence, registry, tuning
+from vitops.kernels.choice import registry, tuning
 from vitops.kernels.choice.tuning_format import Shape
 from vitops.kernels.flash import flash_attn
 from vitops.kernels.known_offsets import known, known_offsets
@@ -31,7 +32,6 @@ def chosen(offsets, backward=False):
         q, table = (torch.empty(offsets[-1], *rest, dtype=torch.bfloat16, device="cuda") for rest in [(16, 80), (40,)])
         given = torch.empty(len(offsets), dtype=torch.int32, device="cuda")
     vars(given).update(vars(known_offsets(offsets, CPU)))
-    known(given).is_replayed = True  # It stands for a shape that has recurred.
     fields = q, q, q, given, given, known(given).longest, 0.1, (-1, -1)
     call = (
         AttentionBackwardCall(*fields, q, q, q, None) if backward else RotaryAttentionCall(*fields, table, table, False)
@@ -46,10 +46,10 @@ def chosen(offsets, backward=False):
         ("sm_80", (), "torch_flash", "torch_flash"),
         ("sm_80", (2,), "flash_attn", "flash_attn"),
         ("sm_89", (4,), "torch_flash", "torch_flash"),
-        ("sm_90", (), "cudnn", "torch_flash"),
-        ("sm_90", (2,), "cudnn", "flash_attn"),
+        ("sm_90", (), "torch_flash", "torch_flash"),
+        ("sm_90", (2,), "flash_attn", "flash_attn"),
         ("sm_90", (2, 3), "flash_attn", "flash_attn"),
-        ("sm_100", (3,), "cudnn", "torch_flash"),
+        ("sm_100", (3,), "torch_flash", "torch_flash"),
         ("sm_100", (4,), "flash_attn", "flash_attn"),
         ("sm_120", (2,), "flash_attn", "flash_attn"),
         ("gfx942", (), "triton", "triton"),
@@ -90,19 +90,29 @@ def calls_to_cudnn(shapes, lengths, count):
     return len(shapes) - before
 
 
-def test_cudnn_builds_plans_only_for_shapes_that_recur(gpu):
+def test_cudnn_never_takes_over_in_the_middle_of_a_run(gpu):
     shapes = gpu.add_cudnn()
     gpu.install("aten")
-    assert [calls_to_cudnn(shapes, [length], 32) for length in range(256, 262)] == [0] * 6
-    assert calls_to_cudnn(shapes, [300], recurrence.CALLS + 3) == 3
-    assert calls_to_cudnn(shapes, [300, 280], 4) == 0
+    assert calls_to_cudnn(shapes, [300], 140) == 0
     with vitops.use_backend("cudnn"):
         assert calls_to_cudnn(shapes, [310], 1) == 1
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert calls_to_cudnn(shapes, [300], 4) == 0
-    finally:
-        torch.use_deterministic_algorithms(False)
+
+
+def test_cudnn_declines_where_sdpa_kernel_leaves_no_kernel(gpu):
+    shapes, kernel = gpu.add_cudnn(), gpu.install("aten")
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert (calls_to_cudnn(shapes, [300], 1), len(kernel.calls)) == (0, 1)
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.bfloat16).min, -1e30, -3e20, -1e12])
+def test_a_bias_that_hides_a_whole_tile_gives_no_nan(gpu, hidden):
+    gpu.install("aten")
+    q, k, v = torch.randn(3, 300, 1, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    rows, columns = torch.zeros(300, 1, 3).bfloat16(), torch.zeros(300, 1, 100).bfloat16()
+    rows[:, :, 2], columns[::2, :, 50:] = hidden, hidden
+    out = vitops.grid_bias_attention(q, k, v, rows, columns, torch.tensor([0, 300]))
+    scores = q[:, 0].double() @ k[:, 0].double().T / 4 + (rows.double().mT + columns.double()).flatten(1)
+    torch.testing.assert_close(out[:, 0].double(), scores.softmax(1) @ v[:, 0].double(), rtol=0, atol=0.01)
 
 
 @pytest.mark.parametrize(("ranking", "calls"), [(("cudnn", "torch_flash"), 2), (("torch_flash", "cudnn"), 0)])

@@ -15,6 +15,7 @@ from tests.support.models import make_model
 from vitops.cli.bench.race import relative_error
 
 transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors")
 
 STORED = Path(__file__).with_name("stored")
 PIXELS = torch.arange(2 * 3 * 16 * 16.0).sin().view(2, 3, 16, 16)
@@ -80,8 +81,9 @@ def test_a_budget_and_its_error_are_kept_by_any_class(tmp_path):
     model = vitops.quantize(vit(32), samples=[{"pixel_values": PIXELS}], max_error=0.001)
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert (config["format"], len(config["int8_layers"] + config["float_layers"])) == (1, 12)
+    assert config["format"] == 1
     assert 0 < len(config["float_layers"]) < 12
+    assert all(type(model.get_submodule(each)) is torch.nn.Linear for each in config["float_layers"])
     assert vitops.describe(load(tmp_path)) == vitops.describe(model)
     base = transformers.AutoModel.from_pretrained(tmp_path, add_pooling_layer=False)
     assert torch.equal(base(PIXELS)[0], model.vit(PIXELS)[0])
@@ -111,6 +113,12 @@ def edit_config(folder, **fields):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def drop(folder, name):
+    with safetensors.safe_open(folder / "model.safetensors", "pt") as file:
+        kept = {key: file.get_tensor(key).clone() for key in set(file.keys()) - {name}}, file.metadata()
+    safetensors.torch.save_file(kept[0], folder / "model.safetensors", kept[1])
+
+
 def flip_a_bit(folder, place):
     data = bytearray((folder / "model.safetensors").read_bytes())
     data[place] ^= 1
@@ -121,15 +129,43 @@ def flip_a_bit(folder, place):
     ("damage", "message"),
     [
         (lambda folder: edit_config(folder, format=2), "format 2, and this vitops reads 1: upgrade vitops"),
-        (lambda folder: edit_config(folder, int8_layers=["gone"]), "lack gone.weight"),
+        (lambda folder: drop(folder, "classifier.weight"), "lack classifier.weight"),
         (lambda folder: flip_a_bit(folder, -100), "is damaged"),
-        (lambda folder: flip_a_bit(folder, 6000), "is damaged"),
+        (lambda folder: flip_a_bit(folder, -30000), "is damaged"),
     ],
 )
 def test_a_damaged_or_newer_file_raises(saved, damage, message):
     damage(saved)
     with pytest.raises(ValueError, match=message):
         load(saved)
+
+
+def test_one_tower_of_a_checkpoint(tmp_path):
+    model, inputs = model_and_inputs(transformers.CLIPModel)
+    vitops.quantize(model.cpu()).save_pretrained(tmp_path)
+    tower, pixels = transformers.CLIPVisionModel.from_pretrained(tmp_path), inputs["pixel_values"].cpu()
+    assert torch.equal(tower(pixels)[0], model.vision_model(pixels)[0])
+
+
+def test_trainer_can_read_the_file_itself(saved):
+    model = vitops.quantize(vit(32).apply(lambda each: getattr(each, "reset_parameters", int)()))
+    model.load_state_dict(safetensors.torch.load_file(saved / "model.safetensors"))
+    assert torch.equal(model(PIXELS).logits, load(saved)(PIXELS).logits)
+
+
+def test_a_config_of_other_sizes_never_loads_unnoticed(saved):
+    with pytest.raises(ValueError, match="does not fit"):
+        load(saved, intermediate_size=64, ignore_mismatched_sizes=True)
+    with pytest.raises((ValueError, RuntimeError), match=r"does not fit|mismatch"):
+        load(saved, num_labels=5)
+
+
+def test_a_float_variant_beside_it_still_loads(tmp_path):
+    (model := vit(32)).save_pretrained(tmp_path)
+    expected = model(PIXELS).logits
+    vitops.quantize(model).save_pretrained(tmp_path, variant="int8")
+    assert torch.equal(load(tmp_path).forward(PIXELS).logits, expected)
+    assert torch.equal(load(tmp_path, variant="int8")(PIXELS).logits, model(PIXELS).logits)
 
 
 def test_offloading_is_refused(saved, tmp_path):

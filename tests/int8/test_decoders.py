@@ -61,6 +61,12 @@ class VisionLanguageModel(Model):
         pass
 
 
+class WithAHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.lm_head = Model(), nn.Linear(32, 99)
+
+
 def sam():
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_dim": 32}
     return transformers.SamModel(transformers.SamConfig(vision_config=sizes)).mask_decoder
@@ -70,7 +76,9 @@ def xlnet():
     return transformers.XLNetModel(transformers.XLNetConfig(vocab_size=9, d_model=32, n_layer=2, n_head=2, d_inner=32))
 
 
-@pytest.mark.parametrize("make", [ByKeyword, ByPosition, ByBuffer, MasksItsBlocks, VisionLanguageModel, sam, xlnet])
+@pytest.mark.parametrize(
+    "make", [ByKeyword, ByPosition, ByBuffer, MasksItsBlocks, VisionLanguageModel, WithAHead, sam, xlnet]
+)
 def test_in_doubt_a_stack_is_a_decoder(make):
     part = nn.Sequential(make(), make()) if isinstance(make, type) and issubclass(make, Block) else make()
     model = vitops.quantize(nn.ModuleDict({"a": part, "b": nn.Sequential(SaysNo(), SaysNo())}))

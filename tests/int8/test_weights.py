@@ -128,7 +128,10 @@ def test_weights_that_are_set_aside_and_put_back_keep_their_bits():
     assert not torch.equal(on(model), before)
     weight.data = kept
     weight.data = weight.data.clone()
-    assert torch.equal(on(model.requires_grad_().share_memory()), before)
+    assert torch.equal(on(model.requires_grad_().double().float().share_memory()), before)
+    assert weight is model[0].fc.weight
+    assert weight.is_shared()
+    assert not any(each.requires_grad for each in vitops.dequantize(model.requires_grad_(False)).parameters())
 
 
 def test_code_that_wants_its_memory_is_told_why_there_is_none():

@@ -157,6 +157,27 @@ def test_watchers_and_exports_see_stocks_calls(kernels, monkeypatch):
     assert not kernels
 
 
+@torch.no_grad()
+def test_a_forward_that_is_replaced_later_sees_the_models_own_name(monkeypatch):
+    _, model = pair()
+    kind, names = type(model.model.layers[0].self_attn), []
+
+    def forward(self, *args, stock=kind.forward, **kwargs):
+        names.append(self.config._attn_implementation)
+        return stock(self, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", forward)
+    model(IDS)
+    assert names == ["sdpa"] * 2
+
+
+@torch.no_grad()
+def test_a_lazily_negated_input():
+    stock, model = pair()
+    x = torch._neg_view(torch.ones(1, 256))
+    torch.testing.assert_close(model.lm_head(x), stock.lm_head(x))
+
+
 def test_off_a_cpu_a_decoder_is_left_as_it_is(monkeypatch):
     stock, model = pair()
     assert "a decoder of LlamaDecoderLayer\n  linear layers: 10 take" in vitops.describe(model)
@@ -181,7 +202,9 @@ class Block(nn.Module):
 def test_a_hand_written_decoder_with_a_long_cache(kernels):
     outs, x = [], torch.randn(1, 2101, 256, generator=torch.Generator().manual_seed(0))
     for (block,) in pair(lambda: nn.ModuleList([Block()])):
-        block(x[:, :-1], cache := [])
+        block(x[:, :2040], cache := [])
+        for place in range(2040, 2100):  # The cache grows long only now.
+            block(x[:, place : place + 1], cache)
         kernels.clear()
         outs.append(block(x[:, -1:], cache))
     torch.testing.assert_close(*outs)

@@ -6,19 +6,22 @@ from tests.support import edits, encoders
 from tests.support.models import make_model
 from tests.support.towers import DEVICE, make_inputs, make_tower, run
 
+DECODER = "model.language_model.layers: a decoder of Qwen2_5_VLDecoderLayer"
 HEADING = "model.visual: Qwen2_5_VisionTransformerPretrainedModel, of the family qwen2_5_vl"
 
 
 def test_each_stage():
     model = make_model()
-    assert vitops.describe(model).splitlines() == [HEADING, "  not patched"]
+    assert vitops.describe(model).splitlines() == [HEADING, "  not patched", DECODER, "  not patched"]
     assert vitops.describe(vitops.patch(model)).splitlines() == [
         HEADING,
         "  blocks 0-1: attention patched; not compiled",
+        DECODER,
+        "  blocks 0-1: attention patched; not compiled",
     ]
-    assert vitops.describe(vitops.compile(model, backend="eager")).endswith("patched; compiles at its first call")
+    assert f"patched; compiles at its first call\n{DECODER}" in vitops.describe(vitops.compile(model, backend="eager"))
     run(model.model.visual, make_inputs(model.model.visual))
-    assert vitops.describe(model).endswith("blocks 0-1: attention patched; compiled")
+    assert f"blocks 0-1: attention patched; compiled\n{DECODER}" in vitops.describe(model)
     assert vitops.describe(vitops.unpatch(model)).endswith("not patched")
     assert "2 modules use the attention" in vitops.describe(vitops.patch(model.model.visual, attention_only=True))
 
@@ -28,8 +31,8 @@ def test_attention_that_is_served_by_name():
     vitops.register_attention()
     model.set_attn_implementation("vitops")
     by_name = 'attn_implementation="vitops": {} modules use the attention of vitops'.format
-    assert vitops.describe(model).splitlines() == [HEADING, "  not patched", by_name(4)]
-    assert vitops.describe(model.model.language_model) == by_name(2)
+    assert vitops.describe(model).splitlines() == [HEADING, "  not patched", DECODER, "  not patched", by_name(4)]
+    assert vitops.describe(model.model.language_model).endswith(by_name(2))
     assert vitops.describe(vitops.patch(model)).endswith(f"attention patched; not compiled\n{by_name(2)}")
 
 

@@ -118,8 +118,18 @@ def test_timm_under_a_name_that_was_imported_before(entries, monkeypatch):
     assert "its models run as they are" in loaders.why_timm_is_missed()
 
 
-@pytest.mark.parametrize(("name", "cause"), [("decoder", "only a decoder"), ("resnet", "no block that attends")])
-def test_a_model_with_nothing_to_serve(load, entries, name, cause):
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_decoder_alone_is_served_and_int8_only_if_asked(saved, entries, int8):
+    vitops.enable(int8=int8)
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved / "decoder")
+    assert ("an output head\n  int8: 1 of" in vitops.describe(model)) == int8
+    line = summary.line_for(entries[0])
+    assert "attention patched" in line
+    assert line.endswith("1 linear layers in int8") == int8
+
+
+def test_a_model_with_nothing_to_serve(load, entries):
+    name, cause = "resnet", "no block that attends"
     stock = load(name)
     vitops.enable(compile=True)
     assert attributes_of(load(name)) == attributes_of(stock)
@@ -268,6 +278,6 @@ def test_a_watched_import_is_as_any_other(tmp_path, monkeypatch):
 
 def test_an_explicit_call_warns_again():
     tower = make_tower()
-    quietly.serve(tower, "", compile=False)
+    quietly.serve(tower, "", compile=False, int8=False)
     with one_warning("it was given precomputed"):
         run(vitops.split(tower, max_patches=1), make_inputs(tower), precomputed=torch.zeros(1))

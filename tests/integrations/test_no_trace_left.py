@@ -67,7 +67,7 @@ def test_an_attribute_that_hides_a_part_of_one_compiled_block(shadow, is_early):
 @pytest.mark.parametrize("make", [make_tower, lambda: encoders.make_encoder("bert")])
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_model_that_was_served_unasked_is_pickled_as_stock(make, compile):
-    quietly.serve(model := make(), "", compile=compile)
+    quietly.serve(model := make(), "", compile=compile, int8=False)
     twin = copy.deepcopy(model)
     assert "attention patched" in vitops.describe(twin)
     for each in (model, twin):
@@ -79,7 +79,7 @@ def test_a_model_that_was_served_unasked_is_pickled_as_stock(make, compile):
 @torch.no_grad()
 def test_a_model_that_was_served_unasked_exports_as_stock():
     stock, tower = stock_and_copy("idefics3")
-    quietly.serve(tower, "", compile=False)
+    quietly.serve(tower, "", compile=False, int8=False)
     pixels = make_inputs(stock)[0]
     program = torch.export.export(tower, (pixels,), {"return_dict": False})
     assert "vitops" not in str([node.target for node in program.graph.nodes])

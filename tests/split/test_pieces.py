@@ -2,8 +2,11 @@
 
 import copy
 import pickle
+import sys
 import weakref
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,6 +28,7 @@ from tests.support.towers import (
     run,
     stock_and_copy,
 )
+from vitops.integrations import overrides
 from vitops.integrations.transformers.implementations import attention_functions
 from vitops.integrations.transformers.split import splitter
 
@@ -326,3 +330,17 @@ def test_a_tower_whose_forward_is_wrapped_later(monkeypatch):
     patched = vitops.patch(tower).forward
     tower.forward = lambda *args, **kwargs: patched(*args, **kwargs)
     assert_near(*(run(each, make_inputs(stock, GRID)) for each in (tower, stock)))
+
+
+def test_ranks_talk_on_the_towers_device(monkeypatch):
+    """NCCL sends objects from the current device."""
+    (_, tower), current = stock_and_copy(), []
+    monkeypatch.setattr(torch.accelerator, "device_index", lambda index: current.append(index) or nullcontext())
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 1)
+    monkeypatch.setattr(torch.distributed, "all_gather_object", lambda *args: sys.exit(current[-1]))
+    on_gpu_3 = SimpleNamespace(is_cpu=False, device=torch.device("cuda", 3), requires_grad=False)
+    splitter, inputs = overrides.state_of(vitops.split(tower, max_patches=64)).splitter, make_inputs(tower)
+    vars(splitter)["group"] = object()
+    monkeypatch.setattr(tower, "parameters", lambda: iter([on_gpu_3]))
+    with pytest.raises(SystemExit, match="3"):
+        run(tower, inputs)

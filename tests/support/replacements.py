@@ -55,6 +55,11 @@ def damped_cat(tower):
     return mock.patch.object(torch, "cat", damped)
 
 
+def damped_negation(tower):
+    negate = torch.Tensor.__neg__
+    return mock.patch.object(torch.Tensor, "__neg__", lambda x: negate(x) * 0.5)
+
+
 def damped_float(tower):
     cast = torch.Tensor.float
     return mock.patch.object(torch.Tensor, "float", lambda x: cast(x) * (0.5 if x.dim() == 3 else 1))
@@ -65,6 +70,6 @@ OF_ANY_MODEL = [sharper_sdpa, function_mode]
 
 def for_tower(tower):
     needs = {no_rotary: "apply_rotary_pos_emb_vision", no_half_turn: "rotate_half"}
-    needs |= dict.fromkeys((damped_cat, damped_float), "apply_rotary_pos_emb_vision")
+    needs |= dict.fromkeys((damped_cat, damped_float, damped_negation), "apply_rotary_pos_emb_vision")
     needs[doubled_positions] = "get_vision_position_ids"
     return OF_ANY_MODEL + [each for each, name in needs.items() if hasattr(source_of(tower), name)]

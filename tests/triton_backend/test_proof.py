@@ -8,6 +8,7 @@ import torch
 import vitops
 from tests.support.packs import DEVICE
 from tests.support.towers import one_warning
+from vitops.cli import main
 from vitops.kernels.calls import AttentionCall
 from vitops.kernels.choice import registry
 from vitops.kernels.triton import attention, attention_backward, interpreter, launch, proof, rotary
@@ -100,3 +101,11 @@ def test_a_capture_puts_the_check_off(monkeypatch):
         assert explained(BY_NAME["ragged"]).backend == "triton"
     with one_warning("ZeroDivisionError"):
         assert explained(BY_NAME["ragged"]).backend == "sdpa"
+
+
+@pytest.mark.filterwarnings("ignore:vitops. the triton backend failed")
+def test_a_failed_proof_fails_vitops_check(monkeypatch, capsys):
+    real = attention.run
+    monkeypatch.setattr(attention, "run", lambda call: [1.1 * x for x in real(call)])
+    assert main(["check", "--dtype", "bfloat16", "--case", "a tower's windows", "--device", DEVICE, "--jobs", "1"]) == 1
+    assert "triton failed its check" in " ".join(capsys.readouterr().out.split())

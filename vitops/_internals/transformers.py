@@ -1,7 +1,7 @@
 """transformers' private names, and those of accelerate's that its models carry."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -79,6 +79,10 @@ def attention_implementation(config: Any) -> str | None:
 
 def saves_only_adapters(model: nn.Module) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def keys_left_out_of_checkpoints(model: nn.Module) -> Collection[str]:
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()
 
 
 def supports_sdpa(kind: type) -> bool | None:

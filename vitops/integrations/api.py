@@ -80,7 +80,10 @@ def quantize(
 
 
 def dequantize(model: Model) -> Model:
-    """Make each int8 layer a plain `nn.Linear` again, in place, with the rounded weights. Returns `model`."""
+    """Make each int8 layer a plain `nn.Linear` again, in place, with the rounded weights. Returns `model`.
+
+    An output head that was tied keeps weights of its own, until transformers' `tie_weights` is called.
+    """
     _check_module(model)
     from vitops.integrations.int8 import quantizing
 

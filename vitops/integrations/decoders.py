@@ -8,40 +8,55 @@ from types import FunctionType
 from torch import nn
 
 from vitops.integrations.blocks.stacks import Stack
-from vitops.integrations.source import functions_reached, is_library_code, names_in
+from vitops.integrations.source import LIBRARIES, functions_reached, is_library_code, names_in
 
-_A_DECODER = re.compile(r"decoder|causal|lmhead|gpt|cross(?!vit|former)", re.IGNORECASE)
+_A_DECODER = re.compile(r"decoder|causal|lmhead|(?<!seg)gpt|cross(?!vit|former)", re.IGNORECASE)
 _AN_ENCODER = re.compile(r"encoder", re.IGNORECASE)
-_A_TOWER = re.compile(r"vision|visual|image|audio|speech|tower|backbone", re.IGNORECASE)
+_A_TOWER = re.compile(r"vision|visual|image|audio|speech|tower", re.IGNORECASE)
 # A triangle of a mask, or a flag that is neither False nor just handed on, by keyword or by position.
 _CAUSAL_CODE = re.compile(
     r"\btri[lu]_?\b|subsequent_mask|causal(: bool)? *= *(?! |False|None|[\w.]*causal\b)|_attention\(.*, True\)"
 )
 
 
-def may_be_a_decoder(stack: Stack, model: nn.Module, path: str) -> bool:
+def possible_decoders(stacks: list[Stack], model: nn.Module) -> list[Stack]:
+    paths = {module: path for path, module in model.named_modules()}
+    return [each for each in stacks if _may_be_a_decoder(each, model, paths[each.container], stacks)]
+
+
+def _may_be_a_decoder(stack: Stack, model: nn.Module, path: str, stacks: list[Stack]) -> bool:
     """The blocks are asked first, and then each module around them, outwards. `path` is the container's."""
     blocks = list(stack.blocks.values())
     kinds: set[type] = {type(each) for block in blocks for each in block.modules()}
-    if stack.is_decoder or any(map(_is_causal, kinds)):
+    if stack.is_decoder or "decoder" in path or any(map(_is_causal, kinds)):
         return True
     if "mems" in inspect.signature(type(blocks[0]).forward).parameters:  # XLNet's name for its cache
         return True
     names = path.split(".") if path else []
-    around = [("", blocks[0])]
-    around += [(names[depth - 1], model.get_submodule(".".join(names[:depth]))) for depth in range(len(names), 0, -1)]
-    for name, module in [*around, ("", model)]:
+    around = [(names[depth - 1], model.get_submodule(".".join(names[:depth]))) for depth in range(len(names), 0, -1)]
+    around = [("", blocks[0]), *around, ("", model)]
+    others = {each.container for each in stacks if each is not stack}
+    # A user's model that predicts tokens does so with its only stack, whatever that is called.
+    if not _A_TOWER.search(path) and any(_predicts(each) and others.isdisjoint(each.modules()) for _, each in around):
+        return True
+    for name, module in around:
         kind: type = type(module)
         words = f"{name} {kind.__name__}"
         if _A_DECODER.search(words):
             return True
         if _AN_ENCODER.search(words):
             return False
-        if hasattr(kind, "generate") or _is_causal(kind):
+        if hasattr(kind, "generate") or _predicts(module):
             return True
         if _A_TOWER.search(words):
             return False
     return False
+
+
+def _predicts(module: nn.Module) -> bool:
+    kind: type = type(module)
+    has_signs = hasattr(kind, "generate") or "lm_head" in dict(module.named_children()) or _is_causal(kind)
+    return has_signs and not kind.__module__.startswith(LIBRARIES)
 
 
 @lru_cache(maxsize=1024)

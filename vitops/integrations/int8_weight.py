@@ -12,6 +12,7 @@ from vitops.kernels import int8 as kernels
 from vitops.meta.int8 import rotated_width
 
 FORMAT = 1  # of a pickled weight, and of a checkpoint
+_SCALE_BYTES = 4
 
 _IS_READ_ONLY = (
     "the weight of an int8 layer cannot be changed in place, as merging an adapter does: do that before "
@@ -119,6 +120,15 @@ class Int8Weight(_Guarded, nn.Parameter):
             weight.codes, weight.scales = (x.clone() if x.is_inference() else x for x in (codes, scales))
         return weight
 
+    @classmethod
+    def of_rows(cls, rows: Tensor, channels: int, dtype: torch.dtype) -> "Int8Weight":
+        codes, scales = rows[:, :-_SCALE_BYTES].clone(), rows[:, -_SCALE_BYTES:].clone().view(torch.float32)
+        return cls.of(codes, scales.flatten(), channels, dtype)
+
+    def as_rows(self) -> Tensor:
+        """As a checkpoint holds it: each row's codes, then the bytes of its scale. No float layer has that shape."""
+        return torch.cat([self.codes, self.scales[:, None].view(torch.int8)], dim=1)
+
     def with_parts(self, codes: Tensor, scales: Tensor, dtype: torch.dtype | None = None) -> "Int8Weight":
         return Int8Weight.of(codes, scales, self.shape[1], dtype or self.dtype)
 
@@ -176,6 +186,9 @@ class Int8Weight(_Guarded, nn.Parameter):
     def data_ptr(self) -> int:
         raise RuntimeError(_HAS_NO_FLOATS)
 
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()
+
     def share_memory_(self) -> "Int8Weight":
         self.codes.share_memory_()
         self.scales.share_memory_()
@@ -210,6 +223,10 @@ def stored_weight(number: int, codes: Tensor, scales: Tensor, channels: int, dty
     if found != (torch.int8, (scales.numel(), rotated_width(channels)), torch.float32, 1):
         raise ValueError(f"an int8 weight of {channels} channels is damaged: its codes and scales are {found}")
     return Int8Weight.of(codes, scales, channels, dtype)
+
+
+def shape_as_rows(layer: nn.Linear) -> tuple[int, int]:
+    return layer.out_features, rotated_width(layer.in_features) + _SCALE_BYTES
 
 
 def is_int8(module: nn.Module) -> bool:

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from itertools import repeat
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ Path = tuple[str, str]  # the name of a module, or "Tensor", and a function's in
 # Loaders and other vendors' devices wrap these to choose a device, which changes no value.
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 _MOVES = ("cpu", "cuda", "to", "type")
+_OPERATORS = tuple(f"__{name}__" for name in ("add", "sub", "mul", "truediv", "matmul", "neg", "getitem"))
 _HELPERS = {*sys.stdlib_module_names, "einops", "numpy"}
 
 _latest: dict[tuple[Any, ...], "Rewrite"] = {}
@@ -114,6 +115,7 @@ def _named_by(value: Any, scope: Any, kind: type | None) -> Iterator[tuple[Any, 
     if scope is kind:
         yield from ((kind, n) for n in names if _is_function(getattr(kind, n, None)) and not hasattr(nn.Module, n))
     yield from ((torch.Tensor, n) for n in names if _is_function(getattr(torch.Tensor, n, None)) and n not in _MOVES)
+    yield from ((torch.Tensor, name) for name in _OPERATORS)
     modules = [sys.modules[function.__globals__["__name__"]]]
     for module in modules:  # The list grows as we go, from `torch` to `torch.nn.functional`.
         for name in names:
@@ -133,9 +135,8 @@ def _is_stock(value: Any) -> bool:
     if not isinstance(function, FunctionType):
         if hasattr(value, "cache_info"):
             return _is_stock(value.__wrapped__)
-        return isinstance(value, BuiltinFunctionType | MethodDescriptorType) or type(value).__module__.startswith(
-            LIBRARIES
-        )
+        is_builtin = isinstance(value, BuiltinFunctionType | MethodDescriptorType | WrapperDescriptorType)
+        return is_builtin or type(value).__module__.startswith(LIBRARIES)
     if function.__globals__.get("__name__", "").partition(".")[0] in _HELPERS:  # It may be a decorator.
         return not hasattr(function, "__wrapped__") or _is_stock(function.__wrapped__)
     return is_library_code(function)

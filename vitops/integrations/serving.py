@@ -13,7 +13,7 @@ from vitops.integrations.blocks import block as blocks
 from vitops.integrations.blocks.compiler import Compiler
 from vitops.integrations.blocks.packed import Packed, Traces
 from vitops.integrations.blocks.stacks import Stack
-from vitops.integrations.decoders import may_be_a_decoder, output_heads
+from vitops.integrations.decoders import output_heads, possible_decoders
 from vitops.integrations.encoders import stacks_beside
 from vitops.integrations.inductor.quick_start import are_few_kinds
 from vitops.integrations.notices import NoNotices, Notices
@@ -100,8 +100,7 @@ def _swap_sdpa_in(callers: list[nn.Module]) -> None:
 
 def _serve_steps(model: nn.Module, stacks: list[Stack]) -> None:
     """Whatever may generate gets our products for a few tokens, and so does its output head."""
-    paths = {module: path for path, module in model.named_modules()}
-    found = [x for x in stacks if is_on_a_cpu(x.container) and may_be_a_decoder(x, model, paths[x.container])]
+    found = [each for each in possible_decoders(stacks, model) if is_on_a_cpu(each.container)]
     for stack in found:
         if stack.is_decoder:
             _serve_decoder(stack)

@@ -29,6 +29,8 @@ class Backend:
     features: tuple[str, ...] = ()
     # Whether `rotary` also takes tensors with no batch dimension. To add one costs as much as a small call.
     takes_unbatched: bool = False
+    # Whether it reads the offsets on the host, and so raises for bad ones. For the others, the device asserts.
+    checks_offsets: bool = False
     # Why it cannot run in this process at all. Asked once, at first need: the place for a lazy import.
     unavailable: Callable[[], str | None] | None = None
     # Why it cannot run this call. Asked before `unavailable`, so that a CPU call imports no GPU package.

@@ -6,6 +6,7 @@ from torch import Tensor
 from vitops._internals.torch import assert_on_device
 from vitops.kernels.choice import registry
 from vitops.kernels.cpu import abi, library, products
+from vitops.kernels.known_offsets import made_by_us
 from vitops.meta.cached import OUTSIDE_THE_CACHE, check_ranges
 
 
@@ -35,8 +36,10 @@ def as_segments(
     (rows, queries), places = q.shape[:2], k.shape[1]
     steps = torch.arange(2 * rows + 1, device=q.device)
     ends = torch.stack(_ranges(k, lengths, starts), dim=1) + steps[:rows, None] * places
-    key_offsets = torch.cat([steps[:1], ends.flatten()])
-    return q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), (steps // 2 * queries).int(), key_offsets.int()
+    offsets, key_offsets = (steps // 2 * queries).int(), torch.cat([steps[:1], ends.flatten()]).int()
+    if not torch.compiler.is_compiling():  # `check_values` has run.
+        offsets, key_offsets = made_by_us(offsets, rows * queries), made_by_us(key_offsets, rows * places)
+    return q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets, key_offsets
 
 
 def _ranges(k: Tensor, lengths: Tensor | None, starts: Tensor | None) -> list[Tensor]:

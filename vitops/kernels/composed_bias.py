@@ -14,8 +14,9 @@ from torch import Tensor
 from vitops.kernels import devices
 from vitops.kernels.calls import AnyAttention, AttentionBackwardCall, AttentionCall, tables_of
 
-# -inf times a one-hot zero would be NaN. Two of these still add up, and scale, within float32.
-_LOWEST = 1e30
+# -inf times a one-hot zero would be NaN, so a bias under `_HIDES` becomes `_LOWEST`. Two of those still add up within
+# float32. It is a power of two, since flash-attn takes the exponential of an exact product less a rounded one.
+_HIDES, _LOWEST = -(2.0**24), -(2.0**100)
 
 
 class _Places(NamedTuple):
@@ -37,8 +38,10 @@ def run(kernel: Callable[[Any], Any], call: AttentionCall) -> Any:
     rows, columns = tables_of(call)
     places = _places(call)
     is_blank = _sees_no_key(rows, columns, places)
-    lowest = -min(_LOWEST, torch.finfo(call.dtype).max)
-    q = torch.cat([call.q * call.scale, *(table.clamp(min=lowest) for table in (rows, columns))], dim=2)
+    hides, lowest = (max(each, torch.finfo(call.dtype).min) for each in (_HIDES, _LOWEST))
+    q = torch.cat(
+        [call.q * call.scale, *(table.masked_fill(table < hides, lowest) for table in (rows, columns))], dim=2
+    )
     row, column = (places.key // columns.shape[2]).clamp_(max=rows.shape[2] - 1), places.key % columns.shape[2]
     one_hots = [
         (place == torch.arange(table.shape[2], device=call.device)).to(call.dtype).expand(-1, call.k.shape[1], -1)

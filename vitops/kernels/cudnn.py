@@ -1,6 +1,7 @@
 """The `cudnn` backend: the forward kernel that stock SDPA runs on recent GPUs, for a few long segments.
 
-Each run of equal segments is a call of its own. A plan for a new shape takes 23 to 440 ms by public reports.
+Each run of equal segments is a call of its own. A plan for a new shape takes 23 to 440 ms by public reports, so it
+serves only where `vitops tune` or `use_backend` has chosen it.
 """
 
 from typing import cast
@@ -15,10 +16,10 @@ from vitops.kernels.adapt import adapters
 from vitops.kernels.backend import Backend
 from vitops.kernels.blocks import joined
 from vitops.kernels.calls import AttentionCall, Call
-from vitops.kernels.choice import recurrence, registry
+from vitops.kernels.choice import registry
 from vitops.kernels.known_offsets import Known
 
-_MIN_LONGEST = 256
+_MIN_LONGEST, _MAX_RUNS = 256, 8
 
 
 def _offsets(call: AttentionCall) -> Known | None:
@@ -55,7 +56,11 @@ def _why_sdpa_would_not(call: AttentionCall) -> str | None:
     for count, length in set(_runs(call)):
         # Not q itself: the kernel gets a copy of one that is laid out badly.
         shaped = call.q.new_empty(call.q.shape[2]).expand(count, call.q.shape[1], length, -1)
-        if internals.sdpa_choice(shaped, shaped, shaped) != SDPBackend.CUDNN_ATTENTION.value:
+        try:
+            choice = internals.sdpa_choice(shaped, shaped, shaped)
+        except RuntimeError:
+            return "sdpa_kernel leaves SDPA no kernel for this call"
+        if choice != SDPBackend.CUDNN_ATTENTION.value:
             return f"SDPA does not choose cuDNN here, for {length} tokens of head size {call.q.shape[2]}"
     return None
 
@@ -63,14 +68,10 @@ def _why_sdpa_would_not(call: AttentionCall) -> str | None:
 def _defers(call: Call) -> str | None:
     assert isinstance(call, AttentionCall)
     runs = _runs(call)
-    if len(runs) > recurrence.MAX_RUNS or max(length for _, length in runs) < _MIN_LONGEST:
-        return (
-            f"serves up to {recurrence.MAX_RUNS} runs of equal segments, the longest of {_MIN_LONGEST} tokens or more"
-        )
+    if len(runs) > _MAX_RUNS or max(length for _, length in runs) < _MIN_LONGEST:
+        return f"serves up to {_MAX_RUNS} runs of equal segments, the longest of {_MIN_LONGEST} tokens or more"
     is_ranked = _BACKEND.name in registry.measured_ranking(call)
-    if not is_ranked and not recurrence.has_recurred(call, cast(Known, _offsets(call))):
-        return f"builds a plan for each shape, so it waits until this one has come in {recurrence.CALLS} calls"
-    return None
+    return None if is_ranked else "builds a plan for each shape, so it serves only where `vitops tune` has measured it"
 
 
 def _attention(call: AttentionCall) -> tuple[Tensor, Tensor]:

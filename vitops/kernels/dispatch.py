@@ -2,23 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from vitops._internals.torch import assert_on_device
 from vitops.kernels import composed_bias
-from vitops.kernels.backend import AttentionBackwardKernel, AttentionKernel
+from vitops.kernels.backend import AttentionBackwardKernel, AttentionKernel, Backend
 from vitops.kernels.calls import (
     AttentionBackwardCall,
     AttentionCall,
     RotaryAttentionCall,
     RotaryCall,
     blank_results,
+    tables_of,
     with_one_batch,
 )
 from vitops.kernels.choice.registry import choose, must_compose
-from vitops.kernels.known_offsets import bounds
+from vitops.kernels.known_offsets import bounds, known, needs_a_check
 from vitops.kernels.reference import rotary_table_gradients
 from vitops.meta.rotary import rotary_outputs, table_gradients
 
@@ -27,8 +30,27 @@ def _is_empty(call: AttentionCall) -> bool:
     return call.q.numel() == 0 or call.k.numel() == 0 or call.cu_seqlens.numel() == 1
 
 
-def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
+def _backend_for(call: AttentionCall) -> Backend:
     backend = choose(call)
+    if not backend.checks_offsets:
+        _assert_offsets("cu_seqlens", call.cu_seqlens, call.q.shape[0])
+        if call.cu_seqlens_k is not call.cu_seqlens:
+            _assert_offsets("cu_seqlens_k", call.cu_seqlens_k, call.k.shape[0])
+    if call.row_bias is not None and not call.cu_seqlens.is_cpu and not known(call.cu_seqlens):
+        fits = call.cu_seqlens.diff() <= prod(table.shape[2] for table in tables_of(call))
+        assert_on_device(fits.all(), "vitops: a segment has more tokens than row_bias and column_bias cover")
+    return backend
+
+
+def _assert_offsets(name: str, offsets: Tensor, tokens: int) -> None:
+    """Bad ones fail on the device, as a bad index does, and nothing waits for it."""
+    if needs_a_check(offsets, tokens):
+        is_valid = (offsets[1:] >= offsets[:-1]).all() & (offsets[0] == 0) & (offsets[-1] <= tokens)
+        assert_on_device(is_valid, f"vitops: {name} must start at 0, never fall, and end at or before the tokens given")
+
+
+def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    backend = _backend_for(call)
     if _is_empty(call):
         return blank_results(call)
     if isinstance(call, RotaryAttentionCall):
@@ -42,7 +64,7 @@ def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:
 
 
 def attention_backward(call: AttentionBackwardCall) -> tuple[Tensor, ...]:
-    backend = choose(call)
+    backend = _backend_for(call)
     if _is_empty(call):
         return blank_results(call)
     kernel = cast(AttentionBackwardKernel, backend.attention_backward)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vitops.kernels import devices
 
-_ATTRIBUTE = "_vitops_known"
+_ATTRIBUTE, _END = "_vitops_known", "_vitops_end"
 
 
 class Bounds:
@@ -25,7 +25,6 @@ class Bounds:
         """`end` is the last offset, if that is always the same."""
         self.end, self.shortest, self.longest = end, shortest, longest
         self.choices: dict[Hashable, Any] = {}  # These are the registry's, which so end with the pass.
-        self.is_replayed = False
 
     def signature(self) -> Hashable:
         """All that a kernel may take from this."""
@@ -67,6 +66,17 @@ def noted(offsets: Tensor, found: Bounds | None) -> Tensor:
     if found is not None:
         setattr(offsets, _ATTRIBUTE, found)
     return offsets
+
+
+def made_by_us(offsets: Tensor, end: int) -> Tensor:
+    """`offsets` itself, which start at 0, never fall and end at or before `end`, though the host has not seen them."""
+    setattr(offsets, _END, end)
+    return offsets
+
+
+def needs_a_check(offsets: Tensor, tokens: int) -> bool:
+    """The op has checked those that are on the host, or whose values it knows."""
+    return not offsets.is_cpu and bounds(offsets) is None and getattr(offsets, _END, tokens + 1) > tokens
 
 
 def bounds(offsets: Tensor) -> Bounds | None:

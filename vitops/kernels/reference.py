@@ -160,6 +160,12 @@ def rotary_table_gradients(
 
 registry.add(
     Backend(
-        "reference", 0, attention=attention, attention_backward=attention_backward, rotary=rotary, features=FEATURES
+        "reference",
+        0,
+        attention=attention,
+        attention_backward=attention_backward,
+        rotary=rotary,
+        features=FEATURES,
+        checks_offsets=True,
     )
 )

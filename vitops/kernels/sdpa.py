@@ -114,6 +114,7 @@ registry.add(
         "sdpa",
         10,
         attention=attention,
+        checks_offsets=True,
         attention_backward=attention_backward,
         is_fused_on=lambda device, dtype: fused_kernel(device, dtype) is not None,
     )

@@ -29,7 +29,7 @@ def is_unobserved(*tensors: Any) -> bool:
         return False
     is_recorded = torch.is_grad_enabled()
     for x in tensors:
-        if x is not None and (type(x) not in _PLAIN or not x.is_cpu or (is_recorded and x.requires_grad)):
+        if x is not None and (type(x) not in _PLAIN or not x.is_cpu or x.is_neg() or (is_recorded and x.requires_grad)):
             return False
     return not (
         _dispatch_modes()

@@ -56,7 +56,9 @@ def attention(
     """`(out, lse)`: by the formula for float64 inputs, and through SDPA for any other dtype.
 
     SDPA has no soft cap, and trains a bias in float32 alone. There its formula stands in, with float32 scores.
+    It runs on the CPU, so that the yardstick is the same whichever kernel SDPA would pick on a GPU.
     """
+    device, (q, k, v) = q.device, (x.cpu() for x in (q, k, v))
     scale = q.shape[2] ** -0.5 if scale is None else scale
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -72,7 +74,7 @@ def attention(
         seeing = mask.any(1).nonzero()[:, 0]
         if len(seeing) == 0:
             continue
-        mask = mask[seeing].to(q.device)
+        mask = mask[seeing]
         q_starts, k_starts, segments = torch.tensor(starts).unsqueeze(2).unbind(1)
         rows, keys = q_starts + seeing, k_starts + torch.arange(k_length)
         qs, ks, vs = q[rows].transpose(1, 2), k[keys].transpose(1, 2), v[keys].transpose(1, 2)
@@ -80,12 +82,10 @@ def attention(
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         if slopes is not None:
-            distance = (seeing[:, None] + k_length - q_length - torch.arange(k_length)).abs().to(q.device)
-            scores = (
-                scores - slopes.to(q.device, wide).expand(len(lengths), -1)[segments[:, 0], :, None, None] * distance
-            )
+            distance = (seeing[:, None] + k_length - q_length - torch.arange(k_length)).abs()
+            scores = scores - slopes.to("cpu", wide).expand(len(lengths), -1)[segments[:, 0], :, None, None] * distance
         if tables is not None:
-            by_row, by_column = (table[rows].transpose(1, 2) for table in tables)
+            by_row, by_column = (table.cpu()[rows].transpose(1, 2) for table in tables)
             bias = (by_row[..., :, None] + by_column[..., None, :]).flatten(-2)[..., :k_length]
             scores = scores + bias
         scores = scores.masked_fill(~mask, -inf)
@@ -101,7 +101,7 @@ def attention(
             result = _sdpa(qs, ks, vs, None if mask.all() else mask, scale)
         totals = scores.logsumexp(-1).masked_fill(sees_none[..., 0], -inf)
         out[rows], lse[rows] = result.transpose(1, 2), totals.transpose(1, 2)
-    return out, lse.T
+    return out.to(device), lse.T.to(device)
 
 
 def _as_sdpa_would(scores: Tensor, v: Tensor) -> Tensor:
@@ -118,5 +118,4 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
     v_size = v.shape[-1]
     width = -(-max(q.shape[-1], v_size) // 8) * 8
     q, k, v = (F.pad(x, (0, width - x.shape[-1])).contiguous() for x in (q, k, v))
-    batches = zip(*(x.split(65_535) for x in (q, k, v)), strict=True)  # the most that its GPU kernels take
-    return torch.cat([F.scaled_dot_product_attention(a, b, c, mask, scale=scale) for a, b, c in batches])[..., :v_size]
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)[..., :v_size]

@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
 
     planned = [task for backend in backends for task in plan.for_backend(backend, devices, dtypes)]
     if not arguments.backend:
-        planned += plan.for_default_choice(devices[0], dtypes[0])
+        planned += plan.for_default_choice(devices[0], dtypes)
     planned = [task for task in planned if arguments.case in task.name]
     if not planned:
         raise UsageError(f"no check has {arguments.case!r} in its name; one of them is {CASES[0].name!r}")

@@ -1,8 +1,10 @@
 """What only a GPU can show of a backend: streams, CUDA graphs, waits for the host, and a second device."""
 
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from itertools import accumulate
 from math import nan
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from vitops._internals import torch as internals
 from vitops.cli.check.tasks import NotApplicableError
 from vitops.kernels.calls import FEATURES
 from vitops.kernels.choice import registry
+from vitops.kernels.known_offsets import known, known_offsets, made_by_us
 from vitops.testing import _oracle as oracle
 from vitops.testing._accuracy import assert_accurate
 
@@ -36,10 +39,12 @@ class _Step:
         generator = torch.Generator().manual_seed(0)
         values = torch.randn(_TOKENS, 4, _HEADS, _HEAD_SIZE, generator=generator)
         angles = 3 * torch.randn(_TOKENS, _HEAD_SIZE // 2, generator=generator)
-        self.backend = backend
+        self.backend, self.has_a_grid = backend, True
         self.values = values.to(device, dtype)  # q, k, v and the output's gradient
         self.cos, self.sin = angles.cos().to(device), angles.sin().to(device)
         self.offsets = torch.tensor([0, *accumulate(_LENGTHS)], dtype=torch.int32, device=device)
+        if backend == "cudnn":  # It takes only offsets whose values the host knows, as a patched tower's are.
+            self.offsets = known_offsets([0, *accumulate(_LENGTHS)], device)
         self.slopes = (torch.rand(len(_LENGTHS), _HEADS, generator=generator) / 8).to(device)
 
     def set_offsets(self, offsets: tuple[int, ...]) -> None:
@@ -78,7 +83,7 @@ class _Step:
 
     def _results(self, values: Tensor, *attends: Attend) -> dict[str, Tensor]:
         has_features = set(FEATURES) <= set(registry.find(self.backend).features)
-        prefixes = ["", "fused ", *(["capped ", "biased "] if has_features else [])]
+        prefixes = ["", "fused ", *(["capped ", "biased "][: 1 + self.has_a_grid] if has_features else [])]
         names = "out", "grad_q", "grad_k", "grad_v"
         results: dict[str, Tensor] = {}
         for prefix, attend in zip(prefixes, attends, strict=False):
@@ -151,7 +156,7 @@ def graph_replay(backend: str, dtype: torch.dtype, device: torch.device) -> None
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
             results = step()
-        for lengths in (_LENGTHS, _OTHER_LENGTHS):
+        for lengths in (_LENGTHS, _LENGTHS if known(step.offsets) else _OTHER_LENGTHS):
             step.set_offsets((0, *accumulate(lengths)))
             step.values.copy_(step.values.flip(0))
             graph.replay()
@@ -159,8 +164,10 @@ def graph_replay(backend: str, dtype: torch.dtype, device: torch.device) -> None
 
 
 def bad_offsets(backend: str, dtype: torch.dtype, device: torch.device) -> None:
-    """They point gigabytes away, where an access faults."""
+    """They point gigabytes away, where an access faults. The kernels must bear them even with no assertion first."""
     step = _Step(backend, dtype, device)
+    made_by_us(step.offsets, _TOKENS)
+    step.has_a_grid = False  # Its own assertion would fail.
     for offsets in _BAD_OFFSETS:
         step.set_offsets(offsets)
         step()
@@ -169,5 +176,26 @@ def bad_offsets(backend: str, dtype: torch.dtype, device: torch.device) -> None:
     step.assert_right(step())
 
 
+def offsets_assert(backend: str, dtype: torch.dtype, device: torch.device) -> None:
+    """An assertion spoils the device for its process, so this takes a new one."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        pool.submit(_expect_an_assertion, backend, dtype, device).result()
+
+
+def _expect_an_assertion(backend: str, dtype: torch.dtype, device: torch.device) -> None:
+    step = _Step(backend, dtype, device)
+    step()
+    step.set_offsets((0, 64, 32, 320, _TOKENS))
+    try:
+        step()
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        if "assert" in str(error) or "must start at 0" in str(error):
+            return
+        raise
+    raise AssertionError("cu_seqlens that fall gave no error")
+
+
 CHECKS = {"side stream": side_stream, "other device": other_device}
-CHECKS_WITHOUT_WAITING = {"no host sync": no_host_sync, "graph replay": graph_replay, "bad offsets": bad_offsets}
+CHECKS_WITHOUT_WAITING = {"no host sync": no_host_sync, "graph replay": graph_replay}
+CHECKS_OF_OFFSETS = {"bad offsets": bad_offsets, "assertion on offsets": offsets_assert}

@@ -6,7 +6,7 @@ from itertools import product
 
 import torch
 
-from vitops.cli.check import gpu, registration, tower, tower_calls
+from vitops.cli.check import gpu, registration, steps, tower, tower_calls
 from vitops.cli.check.tasks import NotApplicableError, Task
 from vitops.kernels.backend import Backend
 from vitops.kernels.choice import registry
@@ -18,7 +18,11 @@ from vitops.testing._rotary_case import RotaryCase
 from vitops.testing._samples import op_names
 from vitops.testing._triton_interpreter import repaired
 
-_WITHOUT_WAITING = ("flash_attn", "torch_flash", "triton")
+# Other backends read the offsets on the host, or may, so they wait and cannot be captured in a graph.
+_MORE_CHECKS = {
+    "cudnn": gpu.CHECKS_WITHOUT_WAITING,
+    **dict.fromkeys(("flash_attn", "torch_flash", "triton"), gpu.CHECKS_WITHOUT_WAITING | gpu.CHECKS_OF_OFFSETS),
+}
 
 
 def for_backend(backend: Backend, devices: Sequence[torch.device], dtypes: Sequence[torch.dtype]) -> Iterator[Task]:
@@ -30,18 +34,22 @@ def for_backend(backend: Backend, devices: Sequence[torch.device], dtypes: Seque
         for dtype, name in product(dtypes, tower_calls.LENGTHS):
             check = partial(tower_calls.check, name, backend.name, dtype, device)
             yield Task(backend.name, device, dtype, "as in a tower", f"a tower's {name}", check)
+        for dtype in dtypes:
+            check = partial(steps.cached_attention, backend.name, dtype, device)
+            yield Task(backend.name, device, dtype, "a step", "attention over a cache", check)
     if device.type == "cuda" and backend.attention is not None and not _is_interpreted(backend.name):
-        # Other backends read the offsets on the host, or may, so they wait and cannot be captured in a graph.
-        checks = gpu.CHECKS | (gpu.CHECKS_WITHOUT_WAITING if backend.name in _WITHOUT_WAITING else {})
-        for dtype, (name, function) in product(dtypes, checks.items()):
+        for dtype, (name, function) in product(dtypes, (gpu.CHECKS | _MORE_CHECKS.get(backend.name, {})).items()):
             yield Task(backend.name, device, dtype, "on a GPU", name, partial(function, backend.name, dtype, device))
 
 
-def for_default_choice(device: torch.device, dtype: torch.dtype) -> Iterator[Task]:
+def for_default_choice(device: torch.device, dtypes: Sequence[torch.dtype]) -> Iterator[Task]:
+    for dtype, (name, function) in product(dtypes, steps.PRODUCTS.items()):
+        yield Task("default", device, dtype, "a step", name, partial(function, dtype, device))
     if device.type != "cuda":
         return
-    yield Task("default", device, dtype, "on a GPU", "compiled tower", partial(tower.compiled_tower, dtype, device))
-    yield Task("default", device, dtype, "on a GPU", "graph buckets", partial(tower.buckets, dtype, device))
+    dtype = dtypes[0]
+    for name, check in tower.CHECKS.items():
+        yield Task("default", device, dtype, "on a GPU", name, partial(check, dtype, device))
     yield from registration.plan(op_names(), [dtype], device)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from vitops.cli.errors import first_line
 from vitops.kernels.choice.registry import BackendDeclinedError
+from vitops.kernels.triton import proof
 from vitops.testing._triton_interpreter import repaired
 
 Status = Literal["passed", "failed", "declined"]
@@ -25,7 +26,7 @@ class Task:
     backend: str
     device: torch.device
     dtype: torch.dtype
-    group: str  # "forward", "backward", "as in a tower", "opcheck" or "on a GPU"
+    group: str  # "forward", "backward", "as in a tower", "a step", "opcheck" or "on a GPU"
     name: str
     check: Callable[[], None]  # raises unless all is well; can be pickled
 
@@ -54,6 +55,13 @@ def run_all(tasks: Sequence[Task], jobs: int) -> Iterator[Outcome]:
 
 
 def _run(task: Task) -> tuple[Status, str]:
+    """Triton declines every call once a kernel has failed its proof. Other backends then serve, but it is a failure."""
+    status, reason = _outcome_of(task)
+    is_spoilt = status != "failed" and task.backend in ("triton", "default") and proof.failures
+    return ("failed", f"triton {next(iter(proof.failures.values()))}") if is_spoilt else (status, reason)
+
+
+def _outcome_of(task: Task) -> tuple[Status, str]:
     try:
         with repaired():
             task.check()

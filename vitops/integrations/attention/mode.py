@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import inf
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,6 @@ from vitops.integrations.watching import (
     is_traced,
     why_watched,
 )
-from vitops.kernels.cpu.abi import FEW_TOKENS
 from vitops.ops.autocast import active_dtype
 
 SWAPPED = "swapped"  # the state of a module whose only override is `forward` below
@@ -30,10 +29,10 @@ _MARGIN_IN_INFERENCE = 3
 # A module that has given SDPA a bias for each head, as Swin's and T5's do, would pay that in every pass for nothing.
 _biased: WeakSet[nn.Module] = WeakSet()
 
-# A step's input does not show how long its cache is, so a module is in here while its last call had this many
-# numbers in its keys. SDPA is several times as fast in float32.
+# A step's input does not show how long its cache is, so this counts the numbers that each module has been given since
+# its last prompt. From so many on, our kernel wins back the mode's time. SDPA is several times as fast in float32.
+_cached: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 _LONG_CACHE, _LONG_CACHE_IN_FLOAT32 = 1 << 17, 1 << 19
-_with_a_long_cache: WeakSet[nn.Module] = WeakSet()
 
 
 class _Swap(TorchFunctionMode):
@@ -48,8 +47,6 @@ class _Swap(TorchFunctionMode):
             if all(type(x) in (Tensor, nn.Parameter) for x in given) and not is_traced(given[0]):
                 if _is_a_bias(args[3] if len(args) > 3 else kwargs.get("attn_mask"), given[0]):
                     _biased.add(self._module)
-                is_long = given[1].numel() >= (_LONG_CACHE if given[1].itemsize == 2 else _LONG_CACHE_IN_FLOAT32)
-                (_with_a_long_cache.add if is_long else _with_a_long_cache.discard)(self._module)
                 out = call.on_our_op(args, kwargs)
                 note_attention(self._module, out if isinstance(out, str) else None)
                 if not isinstance(out, str):
@@ -86,9 +83,16 @@ def _is_served_already() -> bool:
     return bool(ours) and (type(ours[-1]) is not _Swap or ours[-1].checkpoint is current_checkpoint()[0])
 
 
+def _is_a_step_over_a_long_cache(module: nn.Module, x: Tensor) -> bool:
+    if torch.is_grad_enabled() or not x.is_cpu or x.dim() != 3:
+        return False
+    is_a_step = x.shape[1] == 1
+    count = _cached[module] = x.numel() + (_cached.get(module, 0) if is_a_step else 0)
+    return is_a_step and count >= (_LONG_CACHE if x.itemsize == 2 else _LONG_CACHE_IN_FLOAT32)
+
+
 def _why_it_cannot_pay(module: nn.Module, x: Tensor) -> str | None:
-    is_a_step = not torch.is_grad_enabled() and x.is_cpu and x.dim() == 3 and x.shape[1] <= FEW_TOKENS
-    if not choice.is_steered() and not (is_a_step and module in _with_a_long_cache):
+    if not choice.is_steered() and not _is_a_step_over_a_long_cache(module, x):
         # Either of the first two dimensions may count the tokens.
         work = x.numel() * max(x.shape[:2]) if x.dim() == 3 else inf
         margin = 1 if torch.is_grad_enabled() else _MARGIN_IN_INFERENCE

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from vitops.integrations import overrides
-from vitops.integrations.decoders import may_be_a_decoder, output_heads
+from vitops.integrations.decoders import output_heads, possible_decoders
 from vitops.integrations.encoders import towers_and_stacks
 from vitops.integrations.int8.layer import Int8Linear
 from vitops.integrations.int8_weight import is_int8
@@ -39,7 +39,6 @@ class Part:
 
 def find_parts(model: nn.Module) -> list[Part]:
     towers, stacks = towers_and_stacks(model)
-    paths = {module: path for path, module in model.named_modules()}
     owners = Counter(id(weight) for each in model.modules() for weight in each.parameters(recurse=False))
     tied = {weight for weight, count in owners.items() if count > 1}
 
@@ -47,11 +46,10 @@ def find_parts(model: nn.Module) -> list[Part]:
         return list({each.module: each for block in blocks for each in _layers(block, tied)}.values())
 
     parts = [Part(each.module, layers_of(each.blocks()), is_tower=True) for each in towers]
-    for each in stacks:
-        is_decoder = may_be_a_decoder(each, model, paths[each.container])
-        parts.append(Part(each.container, layers_of(each.blocks.values()), is_decoder=is_decoder))
+    decoders = {each.container for each in possible_decoders(stacks, model)}
+    parts += [Part(x.container, layers_of(x.blocks.values()), is_decoder=x.container in decoders) for x in stacks]
     # A head that is tied gets int8 weights of its own, and the embedding keeps the floats.
-    heads = output_heads(model) if any(each.is_decoder for each in parts) else []
+    heads = output_heads(model) if decoders else []
     return parts + [Part(each, _layers(each, set()), is_decoder=True) for each in heads]
 
 

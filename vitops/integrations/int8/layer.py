@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vitops._internals.torch import own_parameters
 from vitops.integrations import overrides
-from vitops.integrations.int8_weight import Int8Weight, is_int8
+from vitops.integrations.int8_weight import Int8Weight, is_int8, shape_as_rows
 from vitops.integrations.linear_layers import fastest_linear
 from vitops.integrations.watching import ANY_MODE, is_traced, why_watched
 from vitops.kernels import int8 as kernels
@@ -109,7 +109,11 @@ class Int8Linear(nn.Linear):
         """`to` and its kin come here. They would swap a subclass in place, which fails once it has been compiled."""
         if not is_int8(self):
             return super()._apply(fn, recurse)
-        weight = Int8Weight(fn(self.weight))
+        weight, moved = self.weight, fn(self.weight)
+        try:
+            weight.data = moved  # As in stock, it stays the same parameter where it can.
+        except RuntimeError:
+            weight = Int8Weight(moved)
         own_parameters(self)["weight"] = None
         try:
             return super()._apply(fn, recurse)
@@ -125,7 +129,10 @@ class Int8Linear(nn.Linear):
             self.weight, self.bias = Int8Weight.of(*parts), bias
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
-        was_int8 = is_int8(self)
+        was_int8, rows = is_int8(self), state_dict.get(key := f"{prefix}weight")
+        # Trainer reads a checkpoint's file itself.
+        if isinstance(rows, Tensor) and (rows.dtype, rows.shape) == (torch.int8, shape_as_rows(self)):
+            state_dict[key] = Int8Weight.of_rows(rows, self.in_features, self.weight.dtype)
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
         if was_int8 and not is_int8(self):  # With `assign=True`, floats are rounded as they are without it.
             set_weight(self, Int8Weight(self.weight))

@@ -70,7 +70,8 @@ def quantize(
 
 def dequantize(model: nn.Module) -> None:
     layers: list[Any] = [each for each in model.modules() if is_int8(each)]
-    floats = {each: _off_this_thread(_float_parameter, each.weight) for each in layers}
+    trains = all(each.requires_grad for each in model.parameters() if not isinstance(each, Int8Weight))
+    floats = {each: nn.Parameter(_off_this_thread(Int8Weight.floats, each.weight), trains) for each in layers}
     with _all_or_nothing(list(model.modules())):
         for module in model.modules():
             vars(module).pop(MEASURED, None)
@@ -79,10 +80,6 @@ def dequantize(model: nn.Module) -> None:
     for module in model.modules():
         if hook := vars(module).pop(_HOOK, None):
             hook.remove()
-
-
-def _float_parameter(weight: Int8Weight) -> nn.Parameter:
-    return nn.Parameter(weight.floats())
 
 
 def _off_this_thread(work: Any, subject: Tensor | nn.Module, *rest: Any) -> Any:
@@ -147,7 +144,7 @@ def account_of(encoder: Part) -> Iterator[str]:
     measured = vars(encoder.module).get(MEASURED)
     if not encoder.is_quantised and not measured:
         return
-    in_float = [each for each in encoder.layers if not is_int8(each.module)]
+    in_float = [each for each in encoder.layers if not (is_int8(each.module) and type(each.module) is Int8Linear)]
     yield f"int8: {len(encoder.layers) - len(in_float)} of the blocks' {len(encoder.layers)} linear layers"
     by_budget = "it came after vitops.quantize"
     if measured and measured["max_error"]:

@@ -112,8 +112,6 @@ class Graphs:
             self._seen.add(kind)
             return None
         static = {name: noted(x.to(self._device, copy=True), bounds(x)) for name, x in inputs.items()}
-        for found in filter(None, map(bounds, static.values())):
-            found.is_replayed = True
         try:
             self.recorded[kind] = _Graph(static, *self._recorder.record(lambda: function(static)))
         except Exception as error:  # If the fault was the input's, the uncaptured pass raises it again.

@@ -1,5 +1,6 @@
 """The calls to CUDA that record a graph."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -11,6 +12,7 @@ from vitops._internals import torch as internals
 
 # A stream and device stand for one cuBLAS workspace. These have had theirs from the pool of some graph of ours.
 _used_streams: set[tuple[torch.device, int]] = set()
+_one_capture = threading.Lock()  # torch allows one in a process at a time.
 
 
 class Recorder:
@@ -36,7 +38,7 @@ class Recorder:
         function()  # This compiles, checks and loads its kernels, which a capture may not do.
         graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` leaves its stream current if the capture fails, and the outer block puts the caller's back.
-        with torch.cuda.stream(self._stream), self._recovering(), self._capturing(graph, self._pool):
+        with _one_capture, torch.cuda.stream(self._stream), self._recovering(), self._capturing(graph, self._pool):
             outputs = function()
         return graph.replay, outputs
 

@@ -105,6 +105,7 @@ def register_backend(
             name,
             priority,
             attention=adapted(attention),
+            checks_offsets=host_lengths,
             rotary_attention=adapted(rotary_attention, rotates=True),
             attention_backward=adapted(attention_backward),
             rotary=adapted(rotary, attends=False, rotates=True),

@@ -58,14 +58,6 @@ def _states() -> str:
     return "; ".join(f"version {version.number} {state(load(version))}" for version in ALL)
 
 
-def _yields_to(call: Call) -> tuple[str, str] | None:
-    if better := contract.yields_to_triton(call):
-        return better
-    if devices.cuda_generation(call.device) >= 9 and _kernels_for(cast(AttentionCall, call)) is load(VERSION_2):
-        return "cudnn", "version 2 was written for older GPUs, and cuDNN for this one"
-    return None
-
-
 def look_again() -> None:
     """For kernels that have been loaded since the last look."""
     load.cache_clear()
@@ -94,7 +86,7 @@ registry.add(
         features=scores.FEATURES,
         unavailable=_unavailable,
         declines=_declines,
-        yields_to=_yields_to,
+        yields_to=contract.yields_to_triton,
         is_fused_on=contract.is_fused_on,
         describe=_states,
     )

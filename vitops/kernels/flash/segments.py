@@ -9,8 +9,7 @@ from torch import Tensor
 from vitops._internals import torch as internals
 from vitops.kernels import devices, known_offsets
 from vitops.kernels.calls import AttentionBackwardCall, AttentionCall
-from vitops.kernels.choice import recurrence
-from vitops.kernels.known_offsets import Bounds, Known
+from vitops.kernels.known_offsets import Bounds
 
 # The kernels launch enough blocks for the longest segment once per segment, and the spare ones exit. Up to this
 # many segments we accept the spare blocks and take T as the longest: then even a wrong hint gives the right result.
@@ -50,8 +49,6 @@ def segments_of(call: AttentionCall) -> Segments:
     if call.cu_seqlens_k is call.cu_seqlens:
         # Every query sees at least itself, so only the tail is blank.
         k_offsets = offsets
-        if isinstance(known, Known) and call.kernel == "attention":  # cuDNN takes over a shape that keeps coming.
-            recurrence.count(call, known)
         blank_queries = blank_keys = None if has_no_tail else _per_row(_rows(tokens, offsets) >= offsets[-1])
     else:
         k_offsets, longest_keys = _offsets_and_longest(call, call.cu_seqlens_k, known_keys, keys)

@@ -18,6 +18,7 @@ from vitops.integrations.transformers.interface import naming
 from vitops.integrations.transformers.interface.call import attend, attend_step
 from vitops.integrations.transformers.interface.stock import Stock
 from vitops.integrations.transformers.interface.traits import traits_of
+from vitops.integrations.watching import USER_CODE, why_watched
 
 
 @dataclass(eq=False)
@@ -38,6 +39,8 @@ class Selection:
         if self.is_a_decoders and (stock_name != "sdpa" or torch.compiler.is_compiling() or torch.jit.is_tracing()):
             return stock_name
         cause = implementations.why_foreign(stock_name) or self.interface.why_not(self.module)
+        if self.is_a_decoders:  # A user's own `forward` may go by the name.
+            cause = cause or why_watched(USER_CODE, [self.module])
         # Only the module knows in what form it returns the weights of several segments.
         if self.is_packed and implementations.are_weights_wanted(self.module, stock_name):
             cause = cause or implementations.NO_WEIGHTS

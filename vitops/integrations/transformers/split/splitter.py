@@ -51,6 +51,11 @@ class Splitter:
 
     def __call__(self, call: Pass, *, is_unnoticed: bool = False) -> Any:
         """A caller that has found the pass unnoticed says so, which saves a second walk over the tower."""
+        # NCCL sends objects from the current device, which a program need not have set.
+        with torch.accelerator.device_index(_index_of_device(call) if self.is_asked else None):
+            return self._run(call, is_unnoticed)
+
+    def _run(self, call: Pass, is_unnoticed: bool) -> Any:
         if self.group is not None:
             ranks.require_one_input(account_of(call, self.layout, self.rules), self.group)
             if sharding.is_sharded_by_head(call.tower, is_running=True):
@@ -135,6 +140,11 @@ class Splitter:
                 ranks.tell_of_failure(first_line(error), self.group)
             raise
         return joined(ranks.gathered(own, idle, self.group), form)
+
+
+def _index_of_device(call: Pass) -> int | None:
+    """Offloaded weights lie on the CPU, and then the pixels tell."""
+    return next((x.device.index for x in (next(call.tower.parameters()), call.pixels) if not x.is_cpu), None)
 
 
 def auto_limit() -> int:
