@@ -3,13 +3,13 @@ RACE := build/race
 RACE_PYTHON := $(RACE)/peers/bin/python
 LLAMA := $(RACE)/llama_cpp_python-0.3.38/vendor/llama.cpp
 
-# OpenVINO reports its use if the last package is there.
+# With its telemetry OpenVINO reports its use, and torchvision may not fit this torch.
 $(RACE)/peers/.installed:
 	$(BASE_PYTHON) -m venv $(@D)
 	$(RACE_PYTHON) -m pip install --quiet --no-compile 'torch==2.13.0'
 	$(RACE_PYTHON) -m pip install --quiet --no-compile 'torch==2.13.0' 'optimum-intel==2.4.*' 'transformers==4.57.*' \
 		nncf pillow sentencepiece
-	$(RACE_PYTHON) -m pip uninstall --quiet --yes openvino-telemetry
+	$(RACE_PYTHON) -m pip uninstall --quiet --yes openvino-telemetry torchvision
 	touch $@
 
 # It is built here, for this processor, from the sources in PyPI's package. That needs CMake.

@@ -36,8 +36,8 @@ OPENVINO = {
     "OpenVINO, int8 in groups of 128": ["128"],
     "OpenVINO, int8 in groups of 32": ["32"],
 }
-# The types of the tower and of the decoder.
-LLAMA = {"llama.cpp, bfloat16 tower": ["bf16", "q8_0"], "llama.cpp, q8_0": ["q8_0", "q8_0"]}
+# The types of the tower and of the decoder. On Zen 5, its tower takes 1.4 to 1.6 times as long in q8_0, f16 or f32.
+LLAMA = {"llama.cpp, bfloat16 and q8_0": ["bf16", "q8_0"]}
 
 
 def output_of(*command):
@@ -59,27 +59,20 @@ def by_llama(folder, sources, checkpoint, tower, decoder):
             output_of(
                 folder / "peers/bin/python", sources / "convert_hf_to_gguf.py", checkpoint, "--outfile", file, *options
             )
-    options = (
-        "--threads",
-        1,
-        "--temp",
-        0,
-        "--predict",
-        MAX_TOKENS,
-        "--ctx-size",
-        2048,
-        "--flash-attn",
-        "on",
-        "--jinja",
-        "-v",
-    )
+    options = f"--threads 1 --temp 0 --predict {MAX_TOKENS} --ctx-size 2048 --flash-attn on --jinja -lv 4".split()
     inputs = "--mmproj", files[0], "--model", files[1], "--image", folder / "page.png", "--prompt", PROMPT
     done = output_of(folder / "llama/bin/llama-mtmd-cli", *inputs, *options, "--perf")
     return {"text": done.stdout, **_times(done.stderr)}
 
 
 def _times(log):
-    raise NotImplementedError
+    def stamp(event):
+        minutes, seconds = re.search(rf"(\d+)\.(\d+\.\d+)\.\d+ I .*{event}", log).groups()
+        return 60 * int(minutes) + float(seconds)
+
+    milliseconds, steps = re.search(r" eval time = +(\S+) ms / +(\d+) runs", log).groups()
+    last = stamp("total time") - stamp("encoding mtmd batch")
+    return {"tokens": int(steps) + 1, "first": last - float(milliseconds) / 1000, "last": last}
 
 
 def main():
