@@ -26,7 +26,6 @@ PAGES_WITH_A_TEST_OF_THEIR_OWN = [
     *(f"docs/{name}.md" for name in ("compile", "export", "int8", "models", "opcheck")),
     "docs/migrating.md",  # tests/flash/test_migrating.py
     "docs/distributed.md",  # tests/distributed
-    "docs/vllm.md",  # tests/vllm_plugin
 ]
 # Shell lines that no test can run, by a part of their text.
 OUT_OF_REACH = {
@@ -35,7 +34,7 @@ OUT_OF_REACH = {
     "h100": "needs a GPU",
     "ascend": "needs an NPU",
     "your_script.py": "needs a script, as tests/trained/test_frameworks.py has",
-    "vllm serve": "needs a serving engine and a checkpoint",
+    "vllm serve": "needs a serving engine, as tests/vllm_plugin/test_engine.py has",
 }
 QUICK = ("vitops info", "--op rotary_qk")
 SHELL_LINES = [line for page in PAGES for sample in samples(page, "sh") for line in sample.splitlines()]
@@ -166,7 +165,7 @@ def test_opcheck_page():
 
 def test_schemas():
     shown = re.split(r"\n(?! )", "".join(samples("docs/ops.md", "text")).strip())
-    assert len(shown) == 10
+    assert len(shown) == 11
     for schema in shown:
         op = getattr(torch.ops.vitops, schema.partition("(")[0]).default
         assert "vitops::" + " ".join(schema.split()) == str(op._schema)

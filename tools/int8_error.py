@@ -7,8 +7,11 @@ import torch
 from transformers import AutoModel
 
 import vitops
-from tools.pictures import DOCLING, OTHERS, SAMPLES, as_pixels
+from tools.pictures import DOCLING, OTHERS, PROMPT, SAMPLES, as_pixels
 from vitops.cli.bench.race import relative_error
+from vitops.cli.demo.page import typeset_page
+from vitops.cli.demo.reading import prepare
+from vitops.cli.demo.subject import load_subject
 
 BUDGET = 0.04
 # Each checkpoint's side in pixels, and the mean and deviation by which it normalises them.
@@ -44,6 +47,14 @@ def main():
             count = "".join(line for line in vitops.describe(encoder).splitlines() if "linear layers" in line)
             each = ", ".join(f"{picture} {error:.1%}" for picture, error in zip(OTHERS, errors, strict=True))
             print(f"{name}, {way}: mean {fmean(errors):.1%}; {each}{count}", flush=True)
+        encoder = vitops.patch(vitops.quantize(copy.deepcopy(stock)))
+        moved = max(map(relative_error, features(encoder, pixels * (1 + 1e-6)), features(encoder, pixels)))
+        print(f"{name}, int8: pixels that are a millionth larger move the features by up to {moved:.1%}")
+        if name == DOCLING:
+            subject = load_subject(name, torch.float32, pixels.device)
+            tiles = prepare(subject, typeset_page(), PROMPT)["pixel_values"][0]
+            worst = max(map(relative_error, features(encoder, tiles), features(vitops.patch(stock), tiles)))
+            print(f"{name}, int8: the worst tile of the A4 page is {worst:.1%} off")
 
 
 if __name__ == "__main__":

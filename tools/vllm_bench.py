@@ -3,6 +3,8 @@
 import argparse
 import os
 import statistics
+import subprocess
+import sys
 from contextlib import ExitStack
 
 from rich.console import Console
@@ -40,6 +42,8 @@ def main():
     columns = {"vLLM": {}}
     if arguments.zentorch:
         columns["with zentorch"] = {"PYTHONPATH": os.pathsep.join([arguments.zentorch, os.getcwd()])}
+        # vLLM goes on without it, and says nothing, if it cannot be imported.
+        subprocess.run([sys.executable, "-c", "import zentorch"], env=os.environ | columns["with zentorch"], check=True)
     threads = {"OMP_NUM_THREADS": arguments.threads}
     results = [first_tokens(arguments.runs, options, each | threads) for each in columns.values()]
     table = Table("seconds, and speed over plain", *columns)

@@ -94,5 +94,5 @@ def test_int8_products_have_the_bits_of_a_long_call(dtype, multiplier, channels)
     x, weight = torch.randn(2, 37, channels, generator=generator)
     (codes, scales), x, bias = int8.round_weight(weight), x.to(dtype), weight[:, 0].to(dtype).contiguous()
     together = abi.int8_linear(Operands(*abi.round_rows(x), codes, scales, bias, dtype))
-    for rows in range(1, 17):
+    for rows in (*range(1, 18), 37):
         assert torch.equal(abi.linear_of_few(x[:rows], codes, bias, scales, channels), together[:rows])

@@ -187,7 +187,7 @@ assert "12 of the blocks' 12" in vitops.describe(load())
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.parametrize("name", ["pickle_0.2.pt", "pickle_format_1.pt"])
+@pytest.mark.parametrize("name", ["pickle_0.1.pt", "pickle_format_1.pt"])
 def test_stored_pickles(name):
     stored = torch.load(STORED / name, weights_only=False)
     torch.testing.assert_close(
@@ -197,7 +197,7 @@ def test_stored_pickles(name):
 
 
 def test_stored_checkpoints():
-    """The first holds the floats that an int8 model of vitops 0.2 saved, and the second the same model in int8."""
+    """The first holds the floats that an int8 model of vitops 0.1 saved, and the second the same model in int8."""
     floats, int8 = (transformers.ViTModel.from_pretrained(STORED / name) for name in ("floats", "format_1"))
     assert "int8" not in vitops.describe(floats)
     assert "6 of the blocks' 6" in vitops.describe(int8)

@@ -21,7 +21,7 @@ def route(request, monkeypatch):
     if request.param == "onednn" and not kernels.products.has_fast_int_mm():
         pytest.skip("needs AVX-512 VNNI")
     monkeypatch.setattr(kernels, "_is_onednn_faster", lambda: request.param == "onednn")
-    monkeypatch.setattr(kernels, "_ROWS_FOR_AMX", 1)
+    monkeypatch.setattr(kernels.abi, "TOKENS_FOR_AMX", 1)
     with vitops.use_backend("reference" if request.param == "reference" else "cpu"):
         yield
 

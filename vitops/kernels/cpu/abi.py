@@ -25,6 +25,8 @@ from vitops.meta.rotary import rotary_outputs
 
 LARGEST_HEAD = 1 << 24
 FEW_TOKENS = 16  # kFewTokens in csrc/kernels.h
+# From so many tokens on, oneDNN may multiply int8 with AMX. At 64, its passes over the sums outlast our kernel.
+TOKENS_FOR_AMX = 128
 
 _NO_TABLES = (0,) * len(structs.TABLES)
 _NO_ROW_VALUES = (0,) * len(structs.ROW_VALUES)
@@ -132,14 +134,14 @@ def int8_linear(operands: Operands) -> Tensor:
 def linear_of_few(
     x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, channels: int
 ) -> Tensor | None:
-    """A decoding step's product in the fewest steps, or None for any call but a valid one of dense tensors.
+    """A small product in the fewest steps, or None for any call but a valid one of dense tensors.
 
     `channels` is the width that x must have. With `scales`, the weight is int8, and the kernel rounds x first.
     """
     loaded, shape, dtype, (outputs, inputs) = library.load(), x.shape, x.dtype, weight.shape
     tokens = x.numel() // channels
     if not (
-        0 < tokens <= FEW_TOKENS
+        0 < tokens <= (FEW_TOKENS if scales is None else TOKENS_FOR_AMX - 1)
         and shape[-1] == channels
         and dtype in DTYPES
         and weight.dtype is (dtype if scales is None else torch.int8)

@@ -16,8 +16,6 @@ from vitops.kernels.linear import epilogue
 from vitops.meta.int8 import Operands, linear_output
 
 _ROWS_IN_THE_CACHE = 256
-# oneDNN's sums take several more passes. At 64 rows those alone outlast our kernel.
-_ROWS_FOR_AMX = 128
 
 
 def round_rows(x: Tensor, norm: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,7 +32,7 @@ def linear(operands: Operands, *, warns: bool = True) -> Tensor:
     is_usual = operands.dtype in library.DTYPES and codes.shape[-1] % 4 == 0 and codes.numel() and weight.numel()
     if cause or not is_usual or _is_reference_forced():
         return reference.linear(operands)
-    is_large = codes.numel() >= _ROWS_FOR_AMX * codes.shape[-1]
+    is_large = codes.numel() >= abi.TOKENS_FOR_AMX * codes.shape[-1]
     return _by_onednn(operands) if is_large and _is_onednn_faster() else abi.int8_linear(operands)
 
 
@@ -45,7 +43,7 @@ def runs_our_kernel() -> bool:
 def name_of_kernel() -> str:
     loaded = library.load()
     ours = f"its {library.ISAS[loaded.isa]} kernel {'with' if loaded.isa in loaded.vnni_isas else 'without'} VNNI"
-    return f"oneDNN's AMX kernel, and under {_ROWS_FOR_AMX} rows on {ours}" if _is_onednn_faster() else ours
+    return f"oneDNN's AMX kernel, and under {abi.TOKENS_FOR_AMX} rows on {ours}" if _is_onednn_faster() else ours
 
 
 def whole_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
