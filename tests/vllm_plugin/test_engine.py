@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
+from tools.pictures import DOCLING
 from tools.vllm_engine import INT8, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="run `make test-vllm-engine`")]
@@ -37,20 +38,25 @@ def test_on(plain):
     assert ATTENTION in log
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        ["--enforce-eager"],
-        ["--compilation-config", '{"compile_mm_encoder": true}'],
-        ["--enforce-eager", "--tensor-parallel-size", "3"],
-    ],
-    ids=["eager", "compiled", "sharded"],
-)
+@pytest.mark.parametrize("options", [["--enforce-eager"], ["--compilation-config", '{"compile_mm_encoder": true}']], ids=["eager", "compiled"])
 def test_int8(plain, options):
     text, log = text_and_log(*INT8, *options)
     assert text == plain
     assert ATTENTION in log
     assert f"{LAYERS}, on " in log
+
+
+def test_int8_in_sharded_layers(plain, tmp_path):
+    """The decoder's heads can be shared only by three ranks, so its vocabulary is padded to suit."""
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    model = AutoModelForImageTextToText.from_pretrained(DOCLING)
+    model.resize_token_embeddings(pad_to_multiple_of=3 * 64, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    AutoProcessor.from_pretrained(DOCLING).save_pretrained(tmp_path)
+    text, log = text_and_log(*INT8, "--enforce-eager", "--tensor-parallel-size", "3", model=str(tmp_path))
+    assert text == plain
+    assert LAYERS in log
 
 
 def test_a_model_with_no_tower_is_refused():
