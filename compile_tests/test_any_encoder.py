@@ -159,7 +159,7 @@ def test_the_tower_is_served_and_the_decoder_is_not_compiled(name, fields, our_c
     model = compiled(copy.deepcopy(stock.eval()))
     inputs = encoders.images(1, 4) | {"input_ids": torch.tensor([[2, *[63] * 16, 5, 6]])}
     assert_near(model(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
-    assert (len(our_calls), graphs()) == (3, 1)
+    assert (len(our_calls), graphs()) == (3 + LANGUAGE["num_hidden_layers"], 1)
     assert vitops.describe(model.language_model).endswith("; not compiled")
 
 

@@ -64,8 +64,7 @@ def test_it_is_small_and_gives_the_same_bits(tmp_path, dtype, max_shard_size):
 def test_other_models_with_their_decoders_and_tied_heads(tmp_path, name):
     model, inputs = model_and_inputs(getattr(transformers, name))
     vitops.quantize(model, decoders=True).save_pretrained(tmp_path)
-    loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True, attn_implementation="eager")
-    model.set_attn_implementation("eager")
+    loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     assert all(map(torch.equal, outputs_of(loaded.to(model.device), inputs), outputs_of(model, inputs)))
 

@@ -78,6 +78,8 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("make", [llama, mistral, bart, gpt2])
 def test_each_way_to_generate(make, way, kernels):
+    if (make, way) == (bart, "lookup") and transformers.__version__.startswith("5.17."):
+        pytest.skip("stock raises")
     stock, model = pair(make)
     expected = generated(stock, **WAYS[way])
     assert not kernels

@@ -38,7 +38,11 @@ def test_on(plain):
     assert ATTENTION in log
 
 
-@pytest.mark.parametrize("options", [["--enforce-eager"], ["--compilation-config", '{"compile_mm_encoder": true}']], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "options",
+    [["--enforce-eager"], ["--compilation-config", '{"compile_mm_encoder": true}']],
+    ids=["eager", "compiled"],
+)
 def test_int8(plain, options):
     text, log = text_and_log(*INT8, *options)
     assert text == plain

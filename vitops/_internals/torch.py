@@ -169,7 +169,7 @@ def dynamo_settings() -> Callable[..., AbstractContextManager[Any]]:
 
 def compiling_the_backward_pass_too() -> AbstractContextManager[Any]:
     """AOTAutograd would otherwise put it off, or hide its failure, until `.backward()`."""
-    if _early_backward.or_else(None) is None:
+    if _early_backward.why_missing():  # as in torch 2.9
         return nullcontext()
     return functorch_config.get().patch(force_non_lazy_backward_lowering=True)  # type: ignore[no-any-return]
 
