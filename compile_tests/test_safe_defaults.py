@@ -104,6 +104,7 @@ class ImageBlock(Block):
         return super().forward(x.flatten(1, 2)).view(x.shape)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 hides the failure until the backward pass")
 @pytest.mark.parametrize(("kind", "shape"), [(Block, (2, 5, 32)), (ImageBlock, (1, 2, 3, 32))])
 def test_a_backward_pass_that_cannot_be_compiled(kind, shape, monkeypatch):
     def inner(graph, inputs, is_backward=False, **_):

@@ -1,4 +1,4 @@
-"""Bad offsets on a device fail an assertion there, with no wait. A simulated device stands in for a GPU."""
+"""Bad offsets or tables on a device fail an assertion there, with no wait. A simulated device stands in for a GPU."""
 
 import pytest
 import torch
@@ -26,6 +26,10 @@ with pytest.raises(RuntimeError, match="more tokens than row_bias"):
     vitops.grid_bias_attention(q, q, q, table, table, offsets(0, 3, 8))
 with pytest.raises(RuntimeError, match="the cache's length"):
     vitops.cached_attention(q[None, :1], q[None], q[None], offsets(9))
+angles = torch.outer(torch.arange(8.0), torch.tensor([1, 0.1])).to(DEVICE)
+vitops.rotary(q, angles.cos(), angles.sin())
+with pytest.raises(RuntimeError, match="full-width"):
+    vitops.rotary(q, angles.cos().repeat(1, 2), angles.sin().repeat(1, 2))
 assert not log, "something waited for the device"
 
 with vitops.use_backend("reference"), pytest.raises(ValueError, match="must never fall"):

@@ -1,5 +1,7 @@
 """transformers' tables, in a model that rotates half of each head, fit the ops' shapes."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -25,6 +27,27 @@ def test_the_wrappers_raise(name, remedy, order):
         WRAPPERS[name](angles.cos(), angles.sin())
 
 
+class Rotate(torch.nn.Module):
+    def forward(self, x, cos, sin):
+        return vitops.rotary(x, cos, sin)
+
+
+def exported(module):
+    tokens = {0: torch.export.Dim("tokens")}
+    return torch.export.export(module, (X, *torch.rand(2, 6, 8)), dynamic_shapes=[tokens] * 3).module()
+
+
+@pytest.mark.parametrize("traced", [partial(torch.compile, fullgraph=True, dynamic=True), exported])
+def test_a_graph_raises(traced):
+    rotate = traced(Rotate())
+    for angles in FULL.values():
+        with pytest.raises(RuntimeError, match="full-width"):
+            rotate(X, angles.cos(), angles.sin())
+    for angles in (FULL["chunk"][[3] * 6], torch.cat([ANGLES, ANGLES.flip(0)], 1)):
+        cos, sin = angles.cos(), angles.sin()
+        torch.testing.assert_close(rotate(X, cos, sin), oracle.rotary(X, cos, sin, False))
+
+
 @pytest.mark.parametrize(
     ("cos", "sin"),
     [
@@ -39,11 +62,11 @@ def test_what_may_be_chance_passes(cos, sin):
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_the_raw_op_a_graph_and_flash_attns_function_take_them_as_they_are():
+def test_the_raw_op_vmap_and_flash_attns_function_take_them_as_they_are():
     cos, sin = FULL["chunk"].cos(), FULL["chunk"].sin()
     for out in (
         torch.ops.vitops.rotary(X, cos, sin),
-        torch.compile(vitops.rotary, fullgraph=True, backend="eager")(X, cos, sin),
+        torch.compile(torch.vmap(vitops.rotary), fullgraph=True, backend="eager")(X[None], cos[None], sin[None])[0],
         torch.vmap(vitops.rotary)(X[None], cos[None], sin[None])[0],
         vitops.compat.apply_rotary_emb(X[None], cos, sin)[0],
     ):

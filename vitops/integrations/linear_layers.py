@@ -70,8 +70,8 @@ def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     outputs = layer.out_features
     is_narrow = outputs * layer.in_features < _WIDE[torch.float32]
     if is_narrow and type(x) is Tensor and not torch.jit.is_tracing() and x.numel() * outputs < _MIN_MULTIPLIES:
-        is_a_step = not torch.is_grad_enabled() and x.numel() <= FEW_TOKENS * layer.in_features  # under our own mode
-        return (fastest_linear if is_a_step else F.linear)(x, weight, bias)
+        # A step gets here from inside an attention module, where our own function mode is active.
+        return (fastest_linear if _is_a_step(x, layer.in_features) else F.linear)(x, weight, bias)
     return fastest_linear(x, weight, bias)
 
 
@@ -88,11 +88,15 @@ def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def _is_a_step(x: Tensor, inputs: int) -> bool:
+    return not torch.is_grad_enabled() and x.numel() <= FEW_TOKENS * inputs
+
+
 def _may_pay(x: Tensor, weight: Tensor) -> bool:
     if torch.jit.is_tracing() or weight.dim() != 2:
         return False
     dtype, multiplies = weight.dtype, x.numel() * weight.shape[0]
-    if not torch.is_grad_enabled() and x.numel() <= FEW_TOKENS * weight.shape[1]:
+    if _is_a_step(x, weight.shape[1]):
         return True
     if dtype not in products.dtypes_to_reroute():
         return dtype in products.dtypes_slower_than_float32() and multiplies >= _MIN_MULTIPLIES

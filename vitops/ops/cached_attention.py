@@ -68,7 +68,6 @@ def _attention(
     if cached.suits_our_kernel(q, k, v):
         registry.note_own_kernel("cpu")
         left, right = (min(side, k.shape[1] + q.shape[1]) for side in window) if window else (-1, -1)
-        scale = q.shape[3] ** -0.5 if scale is None else scale
         return abi.cached_attention(q, k, v, lengths, starts, scale, (left, 0 if causal else right), softcap)
     segments = cached.as_segments(q, k, v, lengths, starts)
     call = checked_call(AttentionCall, *segments, scale=scale, causal=causal, window=window, softcap=softcap)

@@ -46,9 +46,7 @@ def attention(
         return None
     registry.note_own_kernel("cpu")
     with torch.profiler.record_function("vitops::cached_attention") if is_profiled() else nullcontext():
-        return abi.cached_attention(
-            q, k, v, None, None, q.shape[3] ** -0.5 if scale is None else scale, (-1, -1), None, mask
-        )
+        return abi.cached_attention(q, k, v, None, None, scale, (-1, -1), None, mask)
 
 
 @torch.compiler.assume_constant_result

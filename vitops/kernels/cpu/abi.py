@@ -193,7 +193,7 @@ def cached_attention(
     v: Tensor,
     lengths: Tensor | None,
     starts: Tensor | None,
-    scale: float,
+    scale: float | None,
     window: Sequence[int],
     softcap: float | None,
     mask: Tensor | None = None,
@@ -203,7 +203,7 @@ def cached_attention(
     out = q.new_empty((*shape[:3], value_size))
     fields = structs.CACHED.pack(
         loaded.isa, DTYPES[q.dtype], torch.get_num_threads(), loaded.parallel,
-        *shape, keys, key_heads, value_size, *window, scale, softcap or 0,
+        *shape, keys, key_heads, value_size, *window, shape[3] ** -0.5 if scale is None else scale, softcap or 0,
         q.data_ptr(), *q.stride()[:3], k.data_ptr(), *k.stride()[:3], v.data_ptr(), *v.stride()[:3],
         *(_NO_OFFSETS if lengths is None else (*_strided(lengths), lengths.itemsize)),
         *(_NO_OFFSETS if starts is None else (*_strided(starts), starts.itemsize)),
