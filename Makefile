@@ -30,7 +30,7 @@ lint: $(INSTALLED)
 # Every family under Inductor, `vitops.compile`, `vitops.export` and AOTInductor, and training under Inductor.
 test-families: $(INSTALLED)
 	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal -m slow compile_tests tests/interface tests/devices tests/split \
-		tests/distributed tests/flash/test_compat*.py --ignore $(EVERY_ENCODER)
+		tests/distributed tests/check tests/flash/test_compat*.py --ignore $(EVERY_ENCODER)
 
 test-encoders: $(INSTALLED)
 	$(PYTHON) -m pytest -q -s $(EVERY_ENCODER)

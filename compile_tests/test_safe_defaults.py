@@ -59,7 +59,8 @@ def test_nothing_else_in_the_process_changes(options, monkeypatch):
         assert settings() == before
     (given,) = options
     assert given["unsafe_marked_cacheable_functions"]["mine"] == "1"
-    assert given.keys() == {"fallback_random", "post_grad_custom_post_pass", "unsafe_marked_cacheable_functions"}
+    passes = {"joint_custom_pre_pass", "post_grad_custom_post_pass"}
+    assert given.keys() == {"fallback_random", "unsafe_marked_cacheable_functions", *passes}
 
 
 @pytest.mark.parametrize(("users", "seen"), [(8, 256), (3, 3), (999, 999)])

@@ -39,6 +39,9 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           merge-multiple: true
-      - run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --verify-tag ./*.whl
+      # The pattern finds no file unless the tag is the package's version.
+      - run: >-
+          gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --verify-tag
+          ./vitops-"${GITHUB_REF_NAME#v}"-*.whl
         env:
           GH_TOKEN: ${{ github.token }}

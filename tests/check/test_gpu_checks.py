@@ -2,6 +2,7 @@
 
 import pickle
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -136,11 +137,26 @@ def test_the_check_for_an_assertion(cuda, monkeypatch):
 def test_tower_checks_see_a_wrong_kernel(monkeypatch, name, kernel):
     pytest.importorskip("transformers")
     real_compile = vitops.compile
-    monkeypatch.setattr(vitops, "compile", lambda tower: real_compile(tower, backend="eager"))  # Inductor is slow
+    monkeypatch.setattr(vitops, "compile", partial(real_compile, backend="eager"))  # Inductor is slow
     tower.CHECKS[name](torch.bfloat16, CPU)
     vitops.register_backend("wrong", **{kernel: lambda call: [x * 1.2 for x in getattr(reference, kernel)(call)]})
     with pytest.raises(AssertionError, match="output" if kernel == "attention" else "gradients"):
         tower.CHECKS[name](torch.bfloat16, CPU)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["hand-written tower", *(pytest.param(f"compiled {x}", marks=pytest.mark.slow) for x in ("tower", "training"))],
+)
+def test_tower_checks_pass_under_inductor(name):
+    tower.CHECKS[name](torch.bfloat16, CPU)
+
+
+@pytest.mark.filterwarnings("ignore:vitops")
+def test_a_tower_that_cannot_be_compiled_fails(monkeypatch):
+    monkeypatch.setattr("vitops._internals.torch.inductor", lambda *args, **keywords: 1 / 0)
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        tower.compiled_tower(torch.bfloat16, CPU)
 
 
 def test_step_checks_see_a_wrong_kernel(monkeypatch):

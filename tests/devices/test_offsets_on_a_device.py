@@ -34,8 +34,9 @@ assert not log, "something waited for the device"
 
 with vitops.use_backend("reference"), pytest.raises(ValueError, match="must never fall"):
     vitops.varlen_attention(q, q, q, offsets(0, 5, 4))
-dispatch.assert_on_device = None  # Our own offsets need no check.
-vitops.varlen_attention(q, q, q, torch.ops.vitops.grid_cu_seqlens(torch.tensor([[2, 2, 2]]).to(DEVICE), 8, 1))
+with pytest.raises(RuntimeError, match="cu_seqlens must start at 0"):
+    vitops.varlen_attention(q, q, q, torch.ops.vitops.grid_cu_seqlens(offsets([2, 2, 2]), 8, 1).add_(3))
+dispatch.assert_offsets = None  # Our own offsets need no check.
 vitops.cached_attention(q[None, :1], q[None], q[None], offsets(5))
 print("done")
 """

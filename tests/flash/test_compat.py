@@ -122,6 +122,37 @@ def test_a_block_table_is_refused():
         compat.flash_attn_varlen_func(*calls()["flash_attn_varlen_func"][0], block_table=offsets(0))
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="an assertion spoils a GPU for the process")
+@pytest.mark.filterwarnings("ignore:vitops")
+@pytest.mark.parametrize(
+    ("call", "bad"),
+    [
+        (lambda x, cuts: compat.flash_attn_varlen_func(x[0], x[0], x[0], cuts, cuts, 8, 8, 0.1), [(1, 8), (0, 9)]),
+        (lambda x, cuts: compat.apply_rotary_emb(x[0], *x[:, :, 0, :4], cu_seqlens=cuts), [(0, -1), (0, 9)]),
+        (
+            lambda x, ends: compat.flash_attn_with_kvcache(
+                x, x, x, cache_seqlens=ends, cache_leftpad=offsets(0, 3), return_softmax_lse=True
+            ),
+            [(9, 5)],
+        ),
+        (
+            lambda x, ends: compat.flash_attn_with_kvcache(
+                x * 1, x, x * 1, x[:, :1] * 1, x[:, :1] * 1, cache_seqlens=ends
+            ),
+            [(-1, 3)],
+        ),
+    ],
+    ids=["dropout", "rotary", "a cache with lse", "a write to a cache"],
+)
+def test_bad_offsets_raise_in_a_graph_too(call, bad):
+    for function in (call, torch.compile(call, fullgraph=True, backend="aot_eager")):
+        x = noise(2, 8, 1, 8).detach()
+        function(x, offsets(0, 5))
+        for values in bad:
+            with pytest.raises((ValueError, RuntimeError), match=r"cu_seqlens|the cache's length"):
+                function(x, offsets(*values))
+
+
 def test_bad_shapes():
     with pytest.raises(ValueError, match=r"qkv must be \[B, T, 3, H, D\], got shape \[2, 7, 2, 4, 8\]"):
         compat.flash_attn_qkvpacked_func(noise(2, 7, 2, 4, 8))

@@ -30,6 +30,15 @@ def test_the_formula_by_hand():
     torch.testing.assert_close(out[0, 0, 0], torch.tensor([6.25, -inf, 2.0]).double().softmax(0) @ v.flatten())
 
 
+def test_a_query_that_is_masked_by_the_lowest_float_still_sees_no_hidden_key(each_backend):
+    for dtype in each_backend.dtypes:
+        q, v = X.to(each_backend.device, dtype), torch.ones(12, 2, 8, dtype=dtype, device=each_backend.device)
+        rows, columns = q.new_full((12, 2, 3), torch.finfo(dtype).min), q.new_zeros(12, 2, 4)
+        rows[..., 2], v[8:] = -inf, 100
+        out = vitops.grid_bias_attention(q, q, v, rows, columns, torch.tensor([0, 12]))
+        torch.testing.assert_close(out, torch.ones_like(out))
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

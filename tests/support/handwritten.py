@@ -38,6 +38,12 @@ class Slices(Block):
         return torch.cat([F.scaled_dot_product_attention(q[:, at], k[:, at], v[:, at]) for at in spans], dim=1)
 
 
+class SlicesTogether(Block):
+    def attend(self, q, k, v, cu_seqlens):
+        qkv, spans = torch.stack([q, k, v]), pairwise(cu_seqlens.tolist())
+        return torch.cat([F.scaled_dot_product_attention(*qkv[:, :, start:end]) for start, end in spans], dim=1)
+
+
 class Splits(Block):
     def attend(self, q, k, v, cu_seqlens):
         pieces = [x[None].split(cu_seqlens.diff().tolist(), dim=2) for x in (q, k, v)]
@@ -107,7 +113,7 @@ class Centres(Slices):
         return super().forward(x - self.gate * means, cu_seqlens)
 
 
-LOOPING = [Slices, Splits, TakesLengths, FillsBools, FillsFloats]
+LOOPING = [Slices, SlicesTogether, Splits, TakesLengths, FillsBools, FillsFloats]
 STYLES = [*LOOPING, IsGivenAMask, CallsFlash, CallsOurOp]
 
 

@@ -104,8 +104,9 @@ def test_a_capture_puts_the_check_off(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:vitops. the triton backend failed")
-def test_a_failed_proof_fails_vitops_check(monkeypatch, capsys):
-    real = attention.run
-    monkeypatch.setattr(attention, "run", lambda call: [1.1 * x for x in real(call)])
-    assert main(["check", "--dtype", "bfloat16", "--case", "a tower's windows", "--device", DEVICE, "--jobs", "1"]) == 1
+@pytest.mark.parametrize(("module", "options"), [(attention, []), (rotary, ["--backend", "sdpa"])])
+def test_a_failed_proof_fails_vitops_check(monkeypatch, capsys, module, options):
+    real, case = module.run, ["--dtype", "bfloat16", "--case", "a tower's windows"]
+    monkeypatch.setattr(module, "run", lambda call: [1.1 * x for x in real(call)])
+    assert main(["check", *case, "--device", DEVICE, "--jobs", "1", *options]) == 1
     assert "triton failed its check" in " ".join(capsys.readouterr().out.split())

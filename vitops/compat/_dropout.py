@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitops._internals.torch import SDPA
 from vitops.kernels.adapt.adapters import sign_and_size
-from vitops.meta.attention import check_attention, read_offsets
+from vitops.meta.attention import assert_offsets, check_attention, read_offsets
 from vitops.ops.batches import check_batch, row_offsets
 
 
@@ -95,6 +95,8 @@ def _equal_segments(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor
 
 def _under_one_mask(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor, options: Options) -> Tensor:
     """A graph cannot read the offsets, so this forms the scores of the whole pack."""
+    assert_offsets("cu_seqlens_q", offsets, q.shape[0])
+    assert_offsets("cu_seqlens_k", key_offsets, k.shape[0])
     count = offsets.shape[0] - 1
     if count == 0 or q.shape[0] == 0 or k.shape[0] == 0:
         return _zeros(q[None], k[None], v[None])[0]

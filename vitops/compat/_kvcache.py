@@ -61,9 +61,8 @@ def flash_attn_with_kvcache(
             for name, new, cache in (("k", k, keys), ("v", v, values)):
                 check_alike(name, new, "q", q)
                 check_shape(name, new, (rows, *k.shape[1:2], *cache.shape[2:]))
-            if not torch.compiler.is_compiling():  # There the write's own indices are checked.
-                cached.check_values(keys, lengths, cache_leftpad)
-                cached.check_values(keys, lengths + k.shape[1], None)
+            cached.check_values(keys, lengths, cache_leftpad)
+            cached.check_values(keys, lengths + k.shape[1], None)
             if rotary_cos is not None and rotary_sin is not None:
                 k = _rotary.apply_rotary_emb(k, rotary_cos, rotary_sin, rotary_interleaved, seqlen_offsets=lengths)
                 # With no mask, flash-attn gives all of a row's queries the first one's position.
@@ -88,8 +87,7 @@ def _as_segments(
     q: Tensor, k: Tensor, v: Tensor, lengths: Any, starts: Any, slopes: Any, return_lse: bool, options: dict[str, Any]
 ) -> Any:
     """For what `cached_attention` lacks. Each row is two segments."""
-    if not torch.compiler.is_compiling():
-        cached.check_values(k, lengths, starts)
+    cached.check_values(k, lengths, starts)
     slopes = slopes.repeat_interleave(2, 0) if slopes is not None and slopes.dim() == 2 else slopes
     segments = cached.as_segments(q, k, v, lengths, starts)
     out, lse = varlen_attention(*segments, return_lse=True, alibi_slopes=slopes, **options)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vitops.compat._in_place import overwritten
+from vitops.meta.attention import assert_offsets
 
 
 def apply_rotary_emb(
@@ -62,6 +63,7 @@ def _positions(x: Tensor, first: int | Tensor, cu_seqlens: Tensor | None) -> Ten
     firsts = tokens.new_zeros(count) + (first.to(x.device) if isinstance(first, Tensor) else first)
     if cu_seqlens is None:
         return firsts[:, None] + tokens
+    assert_offsets("cu_seqlens", cu_seqlens, x.shape[0])
     offsets = cu_seqlens.to(x.device, torch.int64)
     segment = torch.searchsorted(offsets, tokens, right=True).clamp(max=count) - 1
     # Rows past the last offset belong to no sequence, and may lie beyond the tables.

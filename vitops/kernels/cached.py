@@ -19,9 +19,9 @@ def suits_our_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def check_values(k: Tensor, lengths: Tensor | None, starts: Tensor | None) -> None:
-    """Those on a device fail an assertion there, as a bad index does, so that nothing waits for it."""
+    """In a graph or on a device, bad ones fail an assertion, as a bad index does, so that nothing waits."""
     rows, places = k.shape[:2]
-    if all(each is None or each.is_cpu for each in (lengths, starts)):
+    if not torch.compiler.is_compiling() and all(each is None or each.is_cpu for each in (lengths, starts)):
         ends = [places] * rows if lengths is None else lengths.tolist()
         check_ranges(ends, [0] * rows if starts is None else starts.tolist(), places)
     else:
@@ -37,8 +37,8 @@ def as_segments(
     steps = torch.arange(2 * rows + 1, device=q.device)
     ends = torch.stack(_ranges(k, lengths, starts), dim=1) + steps[:rows, None] * places
     offsets, key_offsets = (steps // 2 * queries).int(), torch.cat([steps[:1], ends.flatten()]).int()
-    if not torch.compiler.is_compiling():  # `check_values` has run.
-        offsets, key_offsets = made_by_us(offsets, rows * queries), made_by_us(key_offsets, rows * places)
+    if not torch.compiler.is_compiling():  # `check_values` has run, and Dynamo cannot mark a tensor.
+        offsets, key_offsets = made_by_us(offsets), made_by_us(key_offsets)
     return q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets, key_offsets
 
 

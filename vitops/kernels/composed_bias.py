@@ -14,9 +14,11 @@ from torch import Tensor
 from vitops.kernels import devices
 from vitops.kernels.calls import AnyAttention, AttentionBackwardCall, AttentionCall, tables_of
 
-# -inf times a one-hot zero would be NaN, so a bias under `_HIDES` becomes `_LOWEST`. Two of those still add up within
-# float32. It is a power of two, since flash-attn takes the exponential of an exact product less a rounded one.
-_HIDES, _LOWEST = -(2.0**24), -(2.0**100)
+# A bias under `_COARSE` becomes `_FAINT`, and -inf becomes `_HIDDEN`, since -inf times a one-hot zero would be NaN. Any
+# sum of two is a power of two in float32, as flash-attn needs: it subtracts a rounded product from an exact one.
+_COARSE, _FAINT, _HIDDEN = -(2.0**24), -(2.0**96), -(2.0**124)
+# float16's tables are divided by this, and k's ones multiplied, so that a hidden key is far below any other.
+_FLOAT16_GAIN = 4
 
 
 class _Places(NamedTuple):
@@ -38,16 +40,14 @@ def run(kernel: Callable[[Any], Any], call: AttentionCall) -> Any:
     rows, columns = tables_of(call)
     places = _places(call)
     is_blank = _sees_no_key(rows, columns, places)
-    hides, lowest = (max(each, torch.finfo(call.dtype).min) for each in (_HIDES, _LOWEST))
-    q = torch.cat(
-        [call.q * call.scale, *(table.masked_fill(table < hides, lowest) for table in (rows, columns))], dim=2
-    )
+    gain = _FLOAT16_GAIN if call.dtype == torch.float16 else 1
+    q = torch.cat([call.q * call.scale, _finite(rows), _finite(columns)], dim=2)
     row, column = (places.key // columns.shape[2]).clamp_(max=rows.shape[2] - 1), places.key % columns.shape[2]
     one_hots = [
-        (place == torch.arange(table.shape[2], device=call.device)).to(call.dtype).expand(-1, call.k.shape[1], -1)
+        (place == torch.arange(table.shape[2], device=call.device)).to(call.dtype) * gain
         for place, table in ((row, rows), (column, columns))
     ]
-    k = torch.cat([call.k, *one_hots], dim=2)
+    k = torch.cat([call.k, *(each.expand(-1, call.k.shape[1], -1) for each in one_hots)], dim=2)
     plain = replace(call, q=q.masked_fill_(is_blank, 0), k=k, scale=1.0, row_bias=None, column_bias=None)
     by_head = is_blank[:, :, 0].T
     if not isinstance(plain, AttentionBackwardCall):
@@ -61,7 +61,13 @@ def run(kernel: Callable[[Any], Any], call: AttentionCall) -> Any:
     grad_k, *tables = (
         x.clone(memory_format=torch.contiguous_format) for x in (grad_k[..., : call.k.shape[2]], *tables)
     )
-    return (grad_q * call.scale).contiguous(), grad_k, grad_v, *tables
+    return (grad_q * call.scale).contiguous(), grad_k, grad_v, *(x.div_(gain) for x in tables)
+
+
+def _finite(table: Tensor) -> Tensor:
+    if table.dtype == torch.float16:
+        return (table / _FLOAT16_GAIN).clamp_(min=torch.finfo(torch.float16).min)
+    return table.masked_fill(table < _COARSE, _FAINT).masked_fill_(table == -inf, _HIDDEN)
 
 
 def _places(call: AttentionCall) -> _Places:

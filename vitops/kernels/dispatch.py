@@ -23,6 +23,7 @@ from vitops.kernels.calls import (
 from vitops.kernels.choice.registry import choose, must_compose
 from vitops.kernels.known_offsets import bounds, known, needs_a_check
 from vitops.kernels.reference import rotary_table_gradients
+from vitops.meta.attention import assert_offsets
 from vitops.meta.rotary import rotary_outputs, table_gradients
 
 
@@ -33,20 +34,14 @@ def _is_empty(call: AttentionCall) -> bool:
 def _backend_for(call: AttentionCall) -> Backend:
     backend = choose(call)
     if not backend.checks_offsets:
-        _assert_offsets("cu_seqlens", call.cu_seqlens, call.q.shape[0])
-        if call.cu_seqlens_k is not call.cu_seqlens:
-            _assert_offsets("cu_seqlens_k", call.cu_seqlens_k, call.k.shape[0])
+        if needs_a_check(call.cu_seqlens):
+            assert_offsets("cu_seqlens", call.cu_seqlens, call.q.shape[0])
+        if call.cu_seqlens_k is not call.cu_seqlens and needs_a_check(call.cu_seqlens_k):
+            assert_offsets("cu_seqlens_k", call.cu_seqlens_k, call.k.shape[0])
     if call.row_bias is not None and not call.cu_seqlens.is_cpu and not known(call.cu_seqlens):
         fits = call.cu_seqlens.diff() <= prod(table.shape[2] for table in tables_of(call))
         assert_on_device(fits.all(), "vitops: a segment has more tokens than row_bias and column_bias cover")
     return backend
-
-
-def _assert_offsets(name: str, offsets: Tensor, tokens: int) -> None:
-    """Bad ones fail on the device, as a bad index does, and nothing waits for it."""
-    if needs_a_check(offsets, tokens):
-        is_valid = (offsets[1:] >= offsets[:-1]).all() & (offsets[0] == 0) & (offsets[-1] <= tokens)
-        assert_on_device(is_valid, f"vitops: {name} must start at 0, never fall, and end at or before the tokens given")
 
 
 def attention(call: AttentionCall) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vitops.kernels import devices
 
-_ATTRIBUTE, _END = "_vitops_known", "_vitops_end"
+_ATTRIBUTE, _IS_VALID = "_vitops_known", "_vitops_is_valid"
 
 
 class Bounds:
@@ -68,15 +68,18 @@ def noted(offsets: Tensor, found: Bounds | None) -> Tensor:
     return offsets
 
 
-def made_by_us(offsets: Tensor, end: int) -> Tensor:
-    """`offsets` itself, which start at 0, never fall and end at or before `end`, though the host has not seen them."""
-    setattr(offsets, _END, end)
+def made_by_us(offsets: Tensor) -> Tensor:
+    """`offsets` itself, which are valid, though the host has not seen them.
+
+    Not for an op's output: its caller may write to that, and Inductor reuses the very tensor for other values.
+    """
+    setattr(offsets, _IS_VALID, True)
     return offsets
 
 
-def needs_a_check(offsets: Tensor, tokens: int) -> bool:
+def needs_a_check(offsets: Tensor) -> bool:
     """The op has checked those that are on the host, or whose values it knows."""
-    return not offsets.is_cpu and bounds(offsets) is None and getattr(offsets, _END, tokens + 1) > tokens
+    return not offsets.is_cpu and bounds(offsets) is None and not hasattr(offsets, _IS_VALID)
 
 
 def bounds(offsets: Tensor) -> Bounds | None:

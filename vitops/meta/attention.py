@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from vitops._internals.torch import assert_on_device
 from vitops.meta.checks import check_alike, check_device, check_float, check_index, check_shape, compute_dtype
 from vitops.meta.scores import check_slopes, check_softcap
 
@@ -92,6 +93,12 @@ def read_offsets(name: str, offsets: Tensor, tokens: int) -> list[int]:
     if values[-1] > tokens:
         raise ValueError(f"{name} must end at or before the {tokens} tokens given, got {values[-1]}")
     return values
+
+
+def assert_offsets(name: str, offsets: Tensor, tokens: int) -> None:
+    """For a graph or a device. Bad ones fail there, as a bad index does, and nothing waits for it."""
+    is_valid = (offsets[1:] >= offsets[:-1]).all() & (offsets[0] == 0) & (offsets[-1] <= tokens)
+    assert_on_device(is_valid, f"vitops: {name} must start at 0, never fall, and end at or before the tokens given")
 
 
 def check_attention_gradients(

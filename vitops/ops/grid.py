@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from vitops.kernels import grid as kernels
-from vitops.kernels.known_offsets import made_by_us
 from vitops.meta import grid as meta
 from vitops.ops.library import define
 
@@ -26,8 +25,7 @@ define(f"grid_positions({_GRID}) -> Tensor", run=_positions, fake=meta.positions
 
 
 def _cu_seqlens(grid_thw: Tensor, num_patches: int, merge_size: int, per_frame: bool = True) -> Tensor:
-    offsets = kernels.offsets(_checked(grid_thw, num_patches, merge_size), num_patches, merge_size, per_frame)
-    return made_by_us(offsets, num_patches)
+    return kernels.offsets(_checked(grid_thw, num_patches, merge_size), num_patches, merge_size, per_frame)
 
 
 define(f"grid_cu_seqlens({_GRID}, bool per_frame=True) -> Tensor", run=_cu_seqlens, fake=meta.cu_seqlens_output)
@@ -35,8 +33,7 @@ define(f"grid_cu_seqlens({_GRID}, bool per_frame=True) -> Tensor", run=_cu_seqle
 
 def _windows(grid_thw: Tensor, num_patches: int, merge_size: int, window_size: int) -> tuple[Tensor, Tensor]:
     meta.check_windows(window_size)
-    order, offsets = kernels.windows(_checked(grid_thw, num_patches, merge_size), num_patches, merge_size, window_size)
-    return order, made_by_us(offsets, num_patches)
+    return kernels.windows(_checked(grid_thw, num_patches, merge_size), num_patches, merge_size, window_size)
 
 
 define(

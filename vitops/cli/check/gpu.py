@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from itertools import accumulate
 from math import nan
 from multiprocessing import get_context
@@ -166,7 +168,7 @@ def graph_replay(backend: str, dtype: torch.dtype, device: torch.device) -> None
 def bad_offsets(backend: str, dtype: torch.dtype, device: torch.device) -> None:
     """They point gigabytes away, where an access faults. The kernels must bear them even with no assertion first."""
     step = _Step(backend, dtype, device)
-    made_by_us(step.offsets, _TOKENS)
+    made_by_us(step.offsets)
     step.has_a_grid = False  # Its own assertion would fail.
     for offsets in _BAD_OFFSETS:
         step.set_offsets(offsets)
@@ -178,7 +180,8 @@ def bad_offsets(backend: str, dtype: torch.dtype, device: torch.device) -> None:
 
 def offsets_assert(backend: str, dtype: torch.dtype, device: torch.device) -> None:
     """An assertion spoils the device for its process, so this takes a new one."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    aborts = [BrokenProcessPool] if torch.version.hip else []  # On ROCm, an assertion ends the process.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool, suppress(*aborts):
         pool.submit(_expect_an_assertion, backend, dtype, device).result()
 
 

@@ -56,9 +56,13 @@ def run_all(tasks: Sequence[Task], jobs: int) -> Iterator[Outcome]:
 
 def _run(task: Task) -> tuple[Status, str]:
     """Triton declines every call once a kernel has failed its proof. Other backends then serve, but it is a failure."""
+    earlier = len(proof.failures)
     status, reason = _outcome_of(task)
-    is_spoilt = status != "failed" and task.backend in ("triton", "default") and proof.failures
-    return ("failed", f"triton {next(iter(proof.failures.values()))}") if is_spoilt else (status, reason)
+    # Triton also serves the kernels that another backend lacks, such as its rotary.
+    has_met_a_failure = len(proof.failures) > (0 if task.backend in ("triton", "default") else earlier)
+    if has_met_a_failure and status != "failed":
+        return "failed", f"triton {next(iter(proof.failures.values()))}"
+    return status, reason
 
 
 def _outcome_of(task: Task) -> tuple[Status, str]:

@@ -98,7 +98,7 @@ def _compare(
     tower: nn.Module, inputs: list[tuple[Tensor, Tensor]], dtype: torch.dtype, device: torch.device, **options: Any
 ) -> nn.Module:
     exact_tower, stock = copy.deepcopy(tower).double(), tower.to(dtype)
-    compiled, results = vitops.compile(copy.deepcopy(stock).to(device), **options), []
+    compiled, results = vitops.compile(copy.deepcopy(stock).to(device), fullgraph=True, **options), []
     for index, each in enumerate(inputs):
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             results.append(_results(compiled, *each))

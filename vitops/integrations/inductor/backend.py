@@ -9,12 +9,12 @@ from torch.fx import Graph, GraphModule
 
 from vitops._internals import torch as internals
 from vitops.integrations.attention.graph import swap_attention
-from vitops.integrations.inductor import arithmetic, epilogues, int8, linear, quick_start, recompute
+from vitops.integrations.inductor import arithmetic, epilogues, int8, linear, quick_start, recompute, slices
 from vitops.kernels.cpu import products
 from vitops.kernels.cpu.int8 import runs_our_kernel
 from vitops.ops import fingerprint
 
-_PASS, _JOINT_PASS = "post_grad_custom_post_pass", "joint_custom_post_pass"
+_FIRST_PASS, _JOINT_PASS, _PASS = "joint_custom_pre_pass", "joint_custom_post_pass", "post_grad_custom_post_pass"
 
 
 def backend(
@@ -26,6 +26,7 @@ def backend(
     settings = internals.mode_options(mode or "default") | {
         name.replace("-", "_"): value for name, value in (options or {}).items()
     }
+    _add_pass(settings, _FIRST_PASS, _FirstPass())
     _add_pass(settings, _PASS, _Pass())
     if any(node.target is torch.ops.vitops.grid_bias_attention.default for node in graph.graph.nodes):
         _add_pass(settings, _JOINT_PASS, _JointPass())
@@ -82,6 +83,11 @@ class _Pass:
 
     def uuid(self) -> str:
         return f"{fingerprint.fingerprint()} {vars(self)}"
+
+
+class _FirstPass(_Pass):
+    def __call__(self, graph: Graph) -> None:
+        slices.drop_bounds_of_whole_ones(graph)
 
 
 class _JointPass(_Pass):

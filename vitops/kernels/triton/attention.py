@@ -62,7 +62,7 @@ from vitops.meta.attention import attention_outputs
 from vitops.meta.rotary import rotary_outputs
 
 # The running maximum starts here: from -inf, a row that has seen no key yet would give NaN.
-_LOWEST = tl.constexpr(-3e38)
+_LOWEST = tl.constexpr(-(2 - 2.0**-23) * 2.0**127)  # the lowest float32, which masks often hold
 _EDGE_BLOCK = 32  # with more keys, the masks of an edge would spill registers
 # In half precision, `long` fuses softmax's scale with its subtraction. Past scores this large it rounds the scale to a
 # power of two, which makes the product exact.
