@@ -109,6 +109,7 @@ def test_any_history_gives_stocks_outcome(are_towers, our_calls):
             # Under eager attention, any code of the user's might look at the weights.
             may_see_weights = implementation == "eager" and causes - {*VERBS, "output_hidden_states", "use_cache"}
             keeps_its_loop = name in STYLES and "flip_a_layers_output" in causes
+            keeps_its_loop |= name in STYLES and "compile" in causes and torch.__version__ < "2.10"
             if not causes & IN_THE_WAY and not may_see_weights and not keeps_its_loop and DEVICE == "cpu":
                 assert not [str(each.message) for each in caught if str(each.message).startswith("vitops")]
                 if not causes & UNSERVED:

@@ -66,7 +66,9 @@ def test_any_images_share_a_graph(kind, graphs):
 
 
 @needs_slices_by_a_tensor
-@pytest.mark.parametrize("kind", [pytest.param(x, marks=() if x is Slices else pytest.mark.slow) for x in STYLES])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=() if x is handwritten.SlicesTogether else pytest.mark.slow) for x in STYLES]
+)
 def test_training_under_inductor(kind, graphs):
     stock, tower = pair(kind, lambda tower: vitops.compile(tower, fullgraph=True))
     assert_as_stock(tower.train(), stock.train(), PACKS)

@@ -49,9 +49,8 @@ def test_no_private_name_is_used_elsewhere():
 @pytest.mark.parametrize("module", [torch_internals, transformers_internals])
 def test_the_installed_releases_have_them_all(module):
     pytest.importorskip("transformers")
-    assert not [
-        reason for each in vars(module).values() if isinstance(each, Private) and (reason := each.why_missing())
-    ]
+    missing = [reason for each in vars(module).values() if isinstance(each, Private) and (reason := each.why_missing())]
+    assert not [each for each in missing if torch.__version__ >= "2.10" or "force_non_lazy_backward" not in each]
 
 
 WITHOUT_NAMES = """

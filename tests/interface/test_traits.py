@@ -176,6 +176,7 @@ def test_the_offsets_of_a_decoder_do_not_cut_its_encoder():
 
 @pytest.mark.parametrize("is_loaded_so", [True, False])
 @torch.no_grad()
+@torch._dynamo.config.patch(capture_scalar_outputs=True)  # From torch 2.10, fullgraph implies it.
 def test_a_tower_by_name_takes_its_packed_branch(is_loaded_so, our_calls):
     stock, tower = stock_and_copy()
     if is_loaded_so:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -53,7 +52,7 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, cu_seqlens: Tensor) -> Tensor:
         qkv = self.qkv(x).view(-1, 3, 2, 64).permute(1, 2, 0, 3)
-        images = [F.scaled_dot_product_attention(*qkv[:, :, start:end]) for start, end in pairwise(cu_seqlens.tolist())]
+        images = [F.scaled_dot_product_attention(*each) for each in qkv.split(cu_seqlens.diff().tolist(), dim=2)]
         return x + self.out(torch.cat(images, dim=1).transpose(0, 1).flatten(1))  # type: ignore[no-any-return]
 
 
