@@ -29,6 +29,7 @@ PAGES_WITH_A_TEST_OF_THEIR_OWN = [
 ]
 # Shell lines that no test can run, by a part of their text.
 OUT_OF_REACH = {
+    "pip install": "is run by tests/packaging",
     "make test": "is what runs the tests",
     "flash_attn": "needs a GPU",
     "h100": "needs a GPU",
