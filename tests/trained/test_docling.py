@@ -55,7 +55,7 @@ def test_reads_pages_of_different_shapes_with_one_compile(dtype):
             assert tokens == read(subject.model, inputs, 64).tokens
     assert len(tile_counts) > 1
     assert counters["stats"]["unique_graphs"] == graphs + 1
-    assert vitops.describe(ours).endswith("blocks 0-11: attention patched; compiled")
+    assert "  blocks 0-11: attention patched; compiled" in vitops.describe(ours).splitlines()
 
 
 @torch.no_grad()
