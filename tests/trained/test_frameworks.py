@@ -56,6 +56,7 @@ def test_an_unedited_script(package, tmp_path):
         subprocess.run([sys.executable, *words, "script.py"], **options) for words in ([], ["-m", "vitops", "run"])
     )
     assert expected in stock.stdout, stock.stderr
-    assert (ours.returncode, ours.stdout) == (0, stock.stdout), ours.stderr
+    # In bfloat16 two of docling's location tags tie, and the choice between them moves a paragraph break.
+    assert (ours.returncode, ours.stdout.split()) == (0, stock.stdout.split()), ours.stderr
     (line,) = [each for each in ours.stderr.splitlines() if each.startswith("vitops: ")]
     assert "attention patched" in line
