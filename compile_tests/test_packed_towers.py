@@ -305,7 +305,7 @@ class Drops(Slices):
         self.register_buffer("unused", torch.zeros(3))
 
     def forward(self, x, cu_seqlens):
-        random.random()
+        random.uniform(0, 1)
         return F.dropout(super().forward(F.dropout(x, 0.1), cu_seqlens), self.rate)
 
 

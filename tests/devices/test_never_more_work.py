@@ -68,5 +68,7 @@ def test_each_layout(name):
     make_tower(name)  # This skips a family that the installed transformers lacks.
     # On a device, this family resizes its table in the tower's dtype, and the simulation can in float32 alone.
     dtype = "float32" if BY_NAME[name].name == "cosmos3_edge" else "float16"
-    cases = product(("sm_75", "sm_90", "mps"), (ONE_IMAGE, SEVERAL), (False, True))
+    # This family's own code copies from the host without waiting, which the stand-in for Metal spoils, in stock too.
+    devices = "sm_75", "sm_90", "xpu" if name == "inkling2" else "mps"
+    cases = product(devices, (ONE_IMAGE, SEVERAL), (False, True))
     assert_never_more_work([(device, dtype, name, grid, hooks) for device, grid, hooks in cases])

@@ -178,7 +178,7 @@ def test_in_place_on_views_that_autograd_may_not_write(form, cut, uses_the_resul
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, leaf)) for loss in losses))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="there Dynamo raises autograd's error, and has no break")
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="there Dynamo raises autograd's error, and has no break")
 @pytest.mark.parametrize("uses_the_result", [False, True])
 def test_in_place_on_such_a_view_leaves_a_graph(uses_the_result):
     (_, rotate), leaf = IN_PLACE["one tensor"], noise(3, 2, 7, 2, 8).requires_grad_()

@@ -22,7 +22,13 @@ def kernel_calls(monkeypatch):
 
     def count(name):
         run = getattr(dispatch, name)
-        monkeypatch.setattr(dispatch, name, lambda *args: counts.update([name]) or run(*args))
+
+        def counted(*args):
+            results = run(*args)  # The dry run that names the backend for the log does not return.
+            counts[name] += 1
+            return results
+
+        monkeypatch.setattr(dispatch, name, counted)
 
     count("attention")
     count("rotary")

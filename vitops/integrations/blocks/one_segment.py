@@ -89,6 +89,8 @@ class Cut(TorchFunctionMode):
         self.masks: list[Tensor] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.unflatten:  # Under a mode, Dynamo in torch 2.11 cannot trace the method's call of `super()`.
+            func = torch.unflatten
         if func is not call.SDPA:
             return func(*args, **(kwargs or {}))
         sdpa = call.Sdpa(*args, **(kwargs or {}))
