@@ -204,7 +204,7 @@ def test_loading_twice(monkeypatch):
     monkeypatch.setattr("vitops.integrations.vllm.layers._logger", logger := Mock())
     with plugin_on():
         assert attention_layers()[1].uses_vitops
-    logger.info_once.assert_called_with("vitops runs MMEncoderAttention")
+    logger.info_once.assert_called_with("vitops runs MMEncoderAttention, on its %s backend", "cpu")
     logger.warning_once.assert_not_called()
 
 
