@@ -78,7 +78,7 @@ def _show_tower(subject: Subject, images: list[Photo], arguments: argparse.Names
     runs = _run_each_way(subject.model, patched, photos, ours)
     stock_attention = str(attention_implementation(subject.model.config))
     console.print(_table(runs, photos, [stock_attention, stock_attention, str(backend)]))
-    console.print("This is the tower alone. vitops leaves a decoder as it is, so a whole job gains less.")
+    console.print("This is the tower alone. To time a whole job, decoder included, pass --model.")
 
 
 def _run_each_way(stock: Any, patched: Any, photos: list[Patches], ours: str) -> dict[str, Run]:
